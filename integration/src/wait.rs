@@ -1,0 +1,30 @@
+//! Waiting for a condition, with a deadline.
+
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+/// How long to wait for something that should happen before calling it a failure.
+pub fn patience() -> Duration {
+    Duration::from_secs(if crate::host::is_vm() { 600 } else { 30 })
+}
+
+/// Polls until `condition` holds; panics with `what` if it never does.
+#[track_caller]
+pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
+    eventually_some(what, || condition().then_some(()));
+}
+
+/// Polls until `probe` gives a value; panics with `what` if it never does.
+#[track_caller]
+pub fn eventually_some<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + patience();
+    let mut pause = Duration::from_millis(1);
+    loop {
+        if let Some(value) = probe() {
+            return value;
+        }
+        assert!(Instant::now() < deadline, "gave up waiting until {what}");
+        sleep(pause);
+        pause = (pause * 2).min(Duration::from_millis(50));
+    }
+}

@@ -1,0 +1,1 @@
+//! The integration tests: one module a topic, all against the built executable.
