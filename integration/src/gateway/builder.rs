@@ -11,6 +11,9 @@ use tempfile::TempDir;
 use super::{Gateway, TOKEN};
 use crate::{MountNamespace, host};
 
+/// Sessions inherit the gateway's environment, so it gets no more of the caller's than this.
+const INHERITED: [&str; 4] = ["PATH", "HOME", "LANG", "RUST_BACKTRACE"];
+
 /// The settings of a gateway. By default it has its own directories, a free port and [`TOKEN`].
 #[must_use]
 pub struct GatewayBuilder {
@@ -136,17 +139,13 @@ impl GatewayBuilder {
         command
     }
 
-    /// The executable in the gateway's mounts and environment, clear of the caller's own settings for it.
+    /// The executable in the gateway's mounts and environment.
     pub(super) fn command(&self, prefix: &[OsString]) -> Command {
         let enter = self.namespace.iter().flat_map(MountNamespace::prefix).map(OsString::from);
         let mut words = enter.chain(prefix.iter().cloned()).chain([self.executable.clone().into()]);
         let mut command = Command::new(words.next().unwrap());
         command.args(words).stdin(Stdio::null());
-        for (name, _) in std::env::vars_os() {
-            if ["ISOEXEC_", "EXECD_"].iter().any(|ours| name.to_string_lossy().starts_with(ours)) {
-                command.env_remove(name);
-            }
-        }
+        command.env_clear().envs(INHERITED.iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
         command.envs(self.env.iter().cloned());
         command
     }

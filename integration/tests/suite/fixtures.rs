@@ -1,0 +1,99 @@
+//! What the tests of sessions, runs and the sandbox share.
+
+use std::path::Path;
+
+use isoexec_integration::{
+    Gateway, GatewayBuilder, Reply, Session, Value, eventually, eventually_some, host, json, process,
+};
+
+/// A uid and gid with no entry in `/etc/passwd` or `/etc/group`.
+pub const STRANGER: u32 = 54_321;
+
+/// Shell text that waits for [`open_gate`].
+pub const AWAIT_GATE: &str = "until [ -e /tmp/gate ]; do sleep 0.01; done";
+
+pub fn open_gate(session: &Session) {
+    session.upload("/tmp/gate", "").expect(200);
+}
+
+/// A session and the gateway that must outlive it.
+pub fn one_session() -> (Gateway, Session) {
+    let gateway = Gateway::builder().args(["--spares", "0"]).start();
+    let session = gateway.session();
+    (gateway, session)
+}
+
+/// A gateway with an empty `/media` of its own, laid out by `script`. Unlike the scratch directory, which may be
+/// beneath a session's private `/tmp`, it is a part of the image that sessions see.
+pub fn with_media(script: &str) -> GatewayBuilder {
+    Gateway::builder().mounts(&format!("mount -t tmpfs -o mode=755 tmpfs /media; cd /media\n{script}"))
+}
+
+/// The create fields for running as `id`, which is given `workspace`.
+pub fn owned_by(id: u32, workspace: &Path) -> Value {
+    host::sh(workspace, &format!("chown -R {id}:{id} ."));
+    json!({"uid": id, "gid": id})
+}
+
+/// Waits for a session's process with this command line, and gives its id outside the session.
+#[track_caller]
+pub fn await_process(session: &Session, command_line: &str) -> u32 {
+    let supervisor = session.supervisor_pid();
+    eventually_some(&format!("`{command_line}` starts"), || {
+        process::descendants(supervisor).into_iter().find(|&pid| process::command_line(pid) == command_line)
+    })
+}
+
+#[track_caller]
+pub fn await_exit(pid: u32) {
+    eventually(&format!("`{}` ends", process::command_line(pid)), || !process::is_alive(pid));
+}
+
+/// Waits until a gateway without spares has no session, supervisor, socket or layer.
+#[track_caller]
+pub fn await_nothing_left(gateway: &Gateway) {
+    assert_eq!(gateway.get("/sessions").expect(200).json(), json!({"sessions": []}));
+    eventually("no process is left", || {
+        gateway.supervisors().is_empty() && process::descendants(gateway.pid()).is_empty()
+    });
+    for directory in [gateway.runtime_dir().join("sessions"), gateway.upper_root().join("layers")] {
+        eventually(&format!("{directory:?} is empty"), || {
+            host::entries(gateway.reach(&directory)).is_empty()
+        });
+    }
+}
+
+pub fn interrupt(session: &Session, run_id: &str, body: Value) -> Reply {
+    session.post(&format!("/runs/{run_id}/interrupt"), body)
+}
+
+/// Asserts that `code` fails and says `complaint`.
+#[track_caller]
+pub fn assert_fails(session: &Session, code: &str, complaint: &str) {
+    let run = session.run(code);
+    assert!(
+        run.exit_code != 0 && run.stderr.contains(complaint),
+        "`{code}` did not fail with {complaint:?}: {run:?}"
+    );
+}
+
+#[track_caller]
+pub fn assert_read_only(session: &Session, file: impl AsRef<Path>) {
+    assert_fails(session, &format!("touch {:?}", file.as_ref()), "Read-only file system");
+}
+
+/// Asserts that `actual` has every field of `expected`, at every depth; null stands for an absent field.
+#[track_caller]
+pub fn assert_has(actual: &Value, expected: Value) {
+    fn has(actual: &Value, expected: &Value) -> bool {
+        match expected.as_object() {
+            Some(fields) => fields.iter().all(|(key, value)| has(&actual[key], value)),
+            None => actual == expected,
+        }
+    }
+    assert!(has(actual, &expected), "expected {expected}\nin {actual}");
+}
+
+pub fn read(path: impl AsRef<Path>) -> String {
+    std::fs::read_to_string(&path).unwrap_or_else(|error| panic!("{:?}: {error}", path.as_ref()))
+}

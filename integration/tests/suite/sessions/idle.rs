@@ -1,0 +1,59 @@
+//! The idle timer. A neighbour that expires is the clock: it shows that the timeout has gone by.
+
+use isoexec_integration::{Gateway, Session, eventually, host, json};
+
+use crate::fixtures::{AWAIT_GATE, await_nothing_left, open_gate};
+
+/// Long enough for a busy machine to start a run in a new session.
+fn timeout_seconds() -> u64 {
+    if host::is_vm() { 20 } else { 2 }
+}
+
+fn expiring(gateway: &Gateway) -> Session {
+    gateway.session_with(json!({"idle_timeout_seconds": timeout_seconds()}))
+}
+
+fn await_expiry(session: &Session) {
+    eventually("the session expires", || session.get("").status == 404);
+}
+
+#[test]
+fn an_idle_session_is_deleted_in_spite_of_file_calls_and_leftover_processes() {
+    let gateway = Gateway::builder().args(["--spares", "0"]).start();
+    let session = expiring(&gateway);
+    session.sh("touch file; sleep 1000 &");
+    eventually("the session expires", || session.download("file").status == 404);
+    await_expiry(&session);
+    await_nothing_left(&gateway);
+}
+
+#[test]
+fn the_timer_rests_while_anything_runs_and_zero_means_never() {
+    let gateway = Gateway::start();
+    let timeless = gateway.session_with(json!({"idle_timeout_seconds": 0}));
+    let foreground = expiring(&gateway);
+    let stream = foreground.stream(json!({"code": AWAIT_GATE}));
+    let background = expiring(&gateway);
+    background.background(json!({"code": AWAIT_GATE}));
+
+    await_expiry(&expiring(&gateway));
+    for session in [&foreground, &background] {
+        assert_eq!(session.state()["status"], "active");
+        open_gate(session);
+    }
+    stream.finish().success();
+    await_expiry(&foreground);
+    await_expiry(&background);
+    assert_eq!(timeless.state()["status"], "active");
+}
+
+#[test]
+fn a_run_resets_the_timer() {
+    let gateway = Gateway::start();
+    let session = gateway.session_with(json!({"idle_timeout_seconds": 1000}));
+    let remaining = || session.state()["idle_remaining_seconds"].as_u64().unwrap();
+    eventually("the timer counts down", || remaining() <= 997);
+    let before = remaining();
+    session.sh("true");
+    assert!((before + 1..=1000).contains(&remaining()));
+}

@@ -1,0 +1,7 @@
+//! Creating, describing and ending sessions.
+
+mod bad_input;
+mod bodies;
+mod idle;
+mod lifecycle;
+mod spares;

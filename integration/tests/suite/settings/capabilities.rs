@@ -1,0 +1,94 @@
+//! What the start-up probes report, and hosts where they fail.
+
+use isoexec_integration::{Gateway, host, json, text, write_file};
+
+use crate::fixtures::{assert_has, await_nothing_left};
+
+#[test]
+fn capabilities_describe_the_host_and_the_settings() {
+    let builder = Gateway::builder().allow_writable().args(["--isolation-allowed-device", "/dev/null"]);
+    let root = builder.root().to_owned();
+    let gateway = builder.arg("--isolation-allowed-workspace").arg(&root).start();
+    let capabilities = gateway.capabilities();
+    let expected = json!({
+        "available": true, "isolator": host::isolator(), "profiles": ["strict", "balanced"],
+        "allowed_workspaces": [root], "allowed_extra_writable_prefixes": [root], "allowed_devices": ["/dev/null"],
+        "setpriv_available": true, "overlay_supported": true, "diff_supported": true, "commit_supported": true,
+        "persist": {"available": true, "max_size_bytes_default": 2_u64 << 30, "max_size_bytes_limit": 8_u64 << 30,
+            "retain_seconds_default": 3600},
+    });
+    assert_has(&capabilities, expected);
+    assert!(!text(&capabilities["version"]).is_empty());
+    assert_eq!(text(&capabilities["seccomp_profile_sha256"]).len(), 64);
+
+    let optional = [
+        "userns_available",
+        "share_net_overridable",
+        "checkpoint_supported",
+        "own_supported",
+        "limits_supported",
+    ];
+    let missing = optional.iter().filter(|flag| !capabilities[flag].as_bool().expect(flag)).count();
+    let causes = capabilities["unavailable"].as_object().unwrap();
+    assert_eq!(causes.len(), missing, "{capabilities}");
+    assert!(causes.values().all(|cause| !text(cause).is_empty()));
+}
+
+#[track_caller]
+fn assert_unavailable(gateway: &Gateway, cause: &str) {
+    let capabilities = gateway.capabilities();
+    assert_has(&capabilities, json!({"available": false, "setpriv_available": false}));
+    assert!(text(&capabilities["message"]).contains(cause), "{capabilities}");
+    assert!(gateway.log().contains(cause));
+    gateway.at("").get("/ping").expect(200);
+    for mode in ["overlay", "rw", "ro"] {
+        let body = json!({"workspace": {"path": gateway.workspace(), "mode": mode}});
+        gateway.post("/session", body).expect_error_naming(503, "SERVICE_UNAVAILABLE", cause);
+    }
+    isoexec_integration::eventually("no supervisor is left", || gateway.supervisors().is_empty());
+}
+
+#[test]
+fn without_cap_sys_admin_the_gateway_starts_says_why_and_runs_nothing() {
+    let gateway =
+        Gateway::builder().prefix(["setpriv", "--bounding-set=-sys_admin", "--inh-caps=-all"]).start();
+    assert_unavailable(&gateway, "SYS_ADMIN");
+}
+
+#[test]
+fn a_broken_seccomp_file_makes_isolation_unavailable() {
+    // The first is no whole instruction; the second is one that only the kernel can refuse.
+    for program in [&b"bad"[..], &[0xff; 8]] {
+        let builder = Gateway::builder();
+        let file = builder.root().join("broken.bpf");
+        write_file(&file, program);
+        assert_unavailable(&builder.arg("--seccomp-file").arg(file).start(), "seccomp");
+    }
+}
+
+#[test]
+fn an_upper_root_on_an_overlay_leaves_uppers_in_memory() {
+    let on_overlay = "mkdir upper disk; mount -t tmpfs tmpfs disk; mkdir disk/lower disk/upper disk/work
+        mount -t overlay overlay -o lowerdir=disk/lower,upperdir=disk/upper,workdir=disk/work upper";
+    let gateway = Gateway::builder().args(["--spares", "0"]).mounts(on_overlay).start();
+    assert_has(&gateway.capabilities(), json!({"available": true, "persist": {"available": false}}));
+
+    let body = json!({"workspace": {"path": gateway.workspace(), "persist": {"enabled": true}}});
+    gateway.post("/session", body).expect_error_naming(400, "INVALID_REQUEST_BODY", "--isolation-upper-root");
+    await_nothing_left(&gateway);
+    let session = gateway.session();
+    session.sh("touch made");
+    assert_eq!(session.changes(), ["added made"]);
+}
+
+#[test]
+fn a_noexec_runtime_directory_and_ignored_signals_do_not_matter() {
+    let builder = Gateway::builder().mounts("mkdir run; mount -t tmpfs -o noexec,mode=700 tmpfs run");
+    let gateway =
+        builder.prefix(["sh", "-c", "trap '' HUP INT QUIT PIPE; umask 077; exec \"$@\"", "sh"]).start();
+    let session = gateway.session();
+    let masks = session.sh("grep -E '^Sig(Ign|Blk)' /proc/self/status | cut -f2");
+    assert_eq!(masks, "0000000000000000\n".repeat(2));
+    let stranger = gateway.session_with(json!({"uid": crate::fixtures::STRANGER}));
+    assert_eq!(stranger.sh("whoami > ~/name && echo served"), "served\n");
+}
