@@ -1,0 +1,188 @@
+//! Archives going into a session: what other tools make is taken, and what is harmful is refused.
+
+use std::io::Write;
+
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use isoexec_integration::{Gateway, json, snapshot};
+use tar::EntryType;
+
+use super::{PROJECT, contents};
+use crate::trees::{Calls, Place, on_disk, workspace_with};
+
+const SOURCE: &str = r"put edited new; put dir/sub/more; mkdir hollow; put café; put $'\xff'; ln edited twin
+long=$(printf 'n%.0s' {1..120}); put $long/$long/$long; ln -s $long/$long/$long link; ln -s /etc absolute
+chown 3000000:7 café; chmod 4711 edited; chmod 700 hollow
+truncate -s 3M holes; for at in {1..40}; do printf $at | dd of=holes bs=64K seek=$at conv=notrunc status=none; done
+find . -exec touch -hd @1400000000 {} +";
+
+/// Asserts that an archive which `pack` writes of [`SOURCE`] arrives whole, then runs `check` in the session.
+fn assert_taken(pack: &str, check: &str) {
+    let gateway = Gateway::start();
+    let source = workspace_with(&gateway, SOURCE);
+    let session = gateway.session_with(on_disk());
+    session.apply(&source.as_path().output(&format!("PATH=/usr/bin:$PATH\n{pack}"))).expect(200);
+    session.tree().assert_is(&source.tree(), pack);
+    session.edit(&format!("test edited -ef twin; {check}"));
+}
+
+#[test]
+fn archives_of_gnu_tar_are_taken() {
+    for format in ["gnu", "posix"] {
+        assert_taken(&format!("tar -cz --format={format} ."), "");
+    }
+}
+
+#[test]
+fn sparse_archives_of_gnu_tar_keep_their_holes() {
+    for format in ["gnu", "posix", "posix --sparse-version=0.0", "posix --sparse-version=0.1"] {
+        assert_taken(&format!("tar -cSz --format={format} ."), "test $(stat -c %b holes) -lt 2048");
+    }
+}
+
+#[test]
+fn archives_of_python_are_taken() {
+    for options in ["format=tarfile.GNU_FORMAT", "pax_headers={'comment': 'a global header'}"] {
+        let open = format!("tarfile.open(fileobj=sys.stdout.buffer, mode='w|gz', {options})");
+        assert_taken(&format!("python3 -c \"import sys, tarfile\nwith {open} as out: out.add('.')\""), "");
+    }
+}
+
+#[test]
+fn an_archive_in_several_gzip_members_is_taken() {
+    assert_taken("tar -c . | split -b 100K --filter=gzip", "");
+}
+
+fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
+    encoder.write_all(bytes).unwrap();
+    encoder.finish().unwrap()
+}
+
+/// A member's type, name, and content or link target.
+type Member<'a> = (EntryType, &'a str, &'a str);
+
+fn file(name: &str) -> Member<'_> {
+    (EntryType::Regular, name, "applied")
+}
+
+/// An uncompressed archive, with names written as they are given.
+fn tar_of(members: &[Member<'_>]) -> Vec<u8> {
+    let mut archive = tar::Builder::new(Vec::new());
+    for &(kind, name, text) in members {
+        let (content, target) = if kind.is_file() { (text, "") } else { ("", text) };
+        let mut header = tar::Header::new_gnu();
+        header.as_old_mut().name[..name.len()].copy_from_slice(name.as_bytes());
+        header.set_link_name_literal(target).unwrap();
+        header.set_entry_type(kind);
+        header.set_size(content.len() as u64);
+        header.set_mode(0o755);
+        header.set_uid(0);
+        header.set_gid(0);
+        header.set_mtime(1_400_000_000);
+        header.set_device_major(1).unwrap();
+        header.set_device_minor(3).unwrap();
+        header.set_cksum();
+        archive.append(&header, content.as_bytes()).unwrap();
+    }
+    archive.into_inner().unwrap()
+}
+
+fn archive_of(members: &[Member<'_>]) -> Vec<u8> {
+    gzip(&tar_of(members))
+}
+
+#[test]
+fn whiteouts_hide_what_was_there_and_not_what_the_archive_brings() {
+    let gateway = Gateway::start();
+    let session = gateway.session_over(&workspace_with(&gateway, PROJECT), json!({}));
+    let names =
+        ["dir/before", "dir/.wh..wh..opq", "dir/later", ".wh.old", "./.wh.removed", ".wh.absent", "a/b"];
+    session.apply(&archive_of(&names.map(file))).expect(200);
+    assert_eq!(
+        contents(&session),
+        "a/b=applied dir/before=applied dir/later=applied edited=edited kept=kept"
+    );
+}
+
+#[test]
+fn a_refused_archive_says_why_and_writes_nothing() {
+    let gateway = Gateway::start();
+    let outside = workspace_with(&gateway, "put victim");
+    let untouched = snapshot(&outside);
+    let way_out = format!("../{}", outside.file_name().unwrap().display());
+    let (climbing, absolute) = (format!("{way_out}/victim"), format!("{}/victim", outside.display()));
+    let workspace = workspace_with(&gateway, &format!("{PROJECT}; ln -s {way_out} exit"));
+    let session = gateway.session_over(&workspace, json!({}));
+
+    let after_a_good_one = |members: &[Member<'_>]| archive_of(&[&[file("edited")], members].concat());
+    let large = "x".repeat(5000);
+    let plain = tar_of(&[file("edited"), (EntryType::Regular, "large", &large)]);
+    let whole = gzip(&plain);
+    let mut bad_checksum = whole.clone();
+    bad_checksum[whole.len() - 6] ^= 1;
+    for (archive, reason) in [
+        (Vec::new(), "gzip"),
+        (plain.clone(), "gzip"),
+        (whole[..whole.len() / 2].to_vec(), "truncated"),
+        (whole[..whole.len() - 4].to_vec(), "truncated"),
+        (gzip(&plain[..3000]), "truncated"),
+        (bad_checksum, "checksum"),
+        (gzip(large.as_bytes()), "tar"),
+        (after_a_good_one(&[file(&climbing)]), &climbing),
+        (after_a_good_one(&[file(&absolute)]), &absolute),
+        (after_a_good_one(&[file("dir/../../victim")]), "victim"),
+        (after_a_good_one(&[file(".wh...")]), ".wh..."),
+        (after_a_good_one(&[file("exit/victim")]), "exit"),
+        (after_a_good_one(&[file("exit/.wh.victim")]), "exit"),
+        (after_a_good_one(&[(EntryType::Symlink, "door", &way_out), file("door/victim")]), "door"),
+        (after_a_good_one(&[(EntryType::Link, "twin", &climbing)]), "victim"),
+        (after_a_good_one(&[(EntryType::Char, "null", "")]), "device"),
+        (after_a_good_one(&[(EntryType::Block, "disk", "")]), "device"),
+    ] {
+        println!("-- {reason}");
+        session.apply(&archive).expect_error_naming(400, "INVALID_REQUEST_BODY", reason);
+        assert_eq!(session.changes(), [""; 0]);
+    }
+    assert_eq!(snapshot(&outside), untouched);
+}
+
+#[test]
+fn an_archive_that_unpacks_past_the_limit_is_413() {
+    let gateway = Gateway::start();
+    let persist = json!({"enabled": true, "max_size_bytes": 1 << 20});
+    let session = gateway.session_with(json!({"workspace": {"persist": persist}}));
+    let part = "x".repeat(400_000);
+    let members = ["a", "b", "c"].map(|name| (EntryType::Regular, name, &*part));
+    session.apply(&archive_of(&members)).expect_error(413, "TOO_LARGE");
+    assert_eq!(session.changes(), [""; 0]);
+    session.apply(&archive_of(&members[..1])).expect(200);
+}
+
+#[test]
+fn an_archive_cannot_set_the_attributes_of_the_overlay() {
+    let gateway = Gateway::start();
+    let workspace = workspace_with(&gateway, PROJECT);
+    let session = gateway.session_over(&workspace, on_disk());
+    let source =
+        workspace_with(&gateway, "put dir/more; xattr dir trusted.overlay.opaque y; xattr dir user.a 1");
+    session.apply(&source.output("tar -cz --xattrs --xattrs-include='*' dir")).expect(200);
+    session.commit(json!({}));
+    assert_eq!(
+        workspace.edit("echo dir/*; py 'print(os.listxattr(\"dir\"))'"),
+        "dir/more dir/one dir/sub\n['user.a']\n"
+    );
+}
+
+#[test]
+fn apply_has_the_rights_of_the_session() {
+    let gateway = Gateway::start();
+    let workspace = workspace_with(&gateway, &format!("{PROJECT}; chown 1234 ."));
+    let session = gateway.session_over(&workspace, json!({"uid": 1234, "gid": 1234}));
+    for name in ["dir/one", "dir/.wh.one"] {
+        session.apply(&archive_of(&[file(name)])).expect_error(403, "PERMISSION_DENIED");
+    }
+    // The archive says that root owns it, which this uid cannot arrange.
+    session.apply(&archive_of(&[file("mine")])).expect(200);
+    assert_eq!(session.sh("stat -c %u:%g mine; cat dir/one"), "1234:1234\ndir/one");
+}

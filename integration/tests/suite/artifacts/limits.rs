@@ -1,0 +1,78 @@
+//! The size limit of an upper.
+
+use isoexec_integration::{Gateway, Session, eventually, json};
+
+use crate::trees::{Calls, Place, workspace_with};
+
+const OUTGROW: &str = "head -c 6M /dev/zero > large";
+
+fn limited(gateway: &Gateway, workspace: &std::path::Path) -> Session {
+    gateway.session_over(
+        workspace,
+        json!({"workspace": {"persist": {"enabled": true, "max_size_bytes": 2 << 20}}}),
+    )
+}
+
+fn await_death(session: &Session) {
+    eventually("the session dies", || session.state()["status"] == "dead");
+    assert_eq!(session.state()["reason"], "upper_limit");
+}
+
+#[test]
+fn a_session_over_its_limit_is_killed_and_its_upper_retained() {
+    let gateway = Gateway::start();
+    let workspace = gateway.workspace();
+    let (session, neighbour) = (limited(&gateway, &workspace), limited(&gateway, &workspace));
+    let run = session.run(&format!("echo evidence > log; {OUTGROW}; sleep 1000"));
+    assert_eq!(run.ending(), (137, "upper_limit"));
+    await_death(&session);
+    assert_eq!(session.run("true").reason, "session_ended");
+    session.upload("more", "x").expect_error(409, "SESSION_DEAD");
+    assert_eq!(neighbour.sh("head -c 1M /dev/zero > own; ls"), "own\n");
+
+    assert_eq!(session.changes(), ["added large", "added log"]);
+    session.end();
+    session.commit(json!({"paths": ["log"]}));
+    assert_eq!(workspace.edit("cat *"), "evidence\n");
+}
+
+#[test]
+fn the_operator_s_limit_holds_on_disk_and_in_memory() {
+    let gateway = Gateway::builder().args(["--isolation-upper-max-bytes", "2MiB"]).start();
+    for persist in [true, false] {
+        let session = gateway.session_with(json!({"workspace": {"persist": persist}}));
+        assert_eq!(session.run(&format!("{OUTGROW}; sleep 1000")).reason, "upper_limit");
+        await_death(&session);
+    }
+}
+
+#[test]
+fn the_limit_catches_a_short_run_and_a_process_left_behind() {
+    let gateway = Gateway::start();
+    let short = limited(&gateway, &gateway.workspace());
+    short.run(OUTGROW);
+    let left_behind = limited(&gateway, &gateway.workspace());
+    left_behind.sh(&format!("(sleep 1; {OUTGROW}) &"));
+    await_death(&short);
+    await_death(&left_behind);
+}
+
+#[test]
+fn the_workspace_holes_and_second_names_do_not_count() {
+    let gateway = Gateway::start();
+    let session = limited(&gateway, &workspace_with(&gateway, OUTGROW));
+    session.edit("truncate -s 1G holes; head -c 1M /dev/zero > one; ln one two; ln one three; cksum large");
+    // An upload is checked against what the upper holds.
+    session.upload("fits", vec![0; 600_000]).expect(200);
+    session.upload("too-much", vec![0; 600_000]).expect_error(413, "TOO_LARGE");
+    assert_eq!(session.state()["status"], "active");
+}
+
+#[test]
+fn a_full_tmp_is_enospc_and_the_session_lives() {
+    let gateway = Gateway::builder().args(["--isolation-upper-max-bytes", "2MiB"]).start();
+    let session = gateway.session();
+    let run = session.run(&format!("(cd /tmp; LC_ALL=C {OUTGROW})"));
+    assert!(run.exit_code == 1 && run.stderr.contains("No space left"), "{run:?}");
+    assert_eq!(session.sh("rm /tmp/large; echo alive"), "alive\n");
+}

@@ -1,0 +1,85 @@
+//! What a commit means to the other sessions on its workspace.
+
+use isoexec_integration::{Gateway, Session, json, snapshot};
+
+use super::{PROJECT, edited_session};
+use crate::trees::{Calls, Place, layer, retained, workspace_with};
+
+fn is_stale(session: &Session) -> bool {
+    session.get("/changes").expect(200).json()["stale"].as_bool().unwrap()
+}
+
+#[test]
+fn a_commit_marks_the_others_on_its_workspace_and_no_more() {
+    let mut gateway = Gateway::start();
+    let (committer, workspace) = edited_session(&gateway, json!({}));
+    let [live, closed] = [json!({}), retained()].map(|fields| gateway.session_over(&workspace, fields));
+    let (fork, elsewhere) = (committer.fork(), gateway.session());
+    closed.end();
+    committer.commit(json!({}));
+    let later = gateway.session_over(&workspace, json!({}));
+    assert_eq!([&live.state()["stale"], &committer.state()["stale"]], [true, false]);
+
+    let sessions = [live, closed, fork, committer, elsewhere, later];
+    let expected = [true, true, true, false, false, false];
+    assert_eq!(sessions.each_ref().map(is_stale), expected);
+    gateway.restart();
+    assert_eq!(sessions.map(|session| is_stale(&gateway.attach(&session.id))), expected);
+}
+
+#[test]
+fn a_commit_that_writes_nothing_marks_nobody() {
+    let gateway = Gateway::start();
+    let (session, workspace) = edited_session(&gateway, json!({}));
+    let other = gateway.session_over(&workspace, json!({}));
+    workspace.edit("put edited theirs");
+    session.post("/commit", json!({"strategy": "fail-on-conflict"})).expect(409);
+    assert!(!is_stale(&other));
+}
+
+#[test]
+fn a_stale_session_still_gives_what_is_complete() {
+    let gateway = Gateway::start();
+    let (first, workspace) = edited_session(&gateway, json!({}));
+    let second = gateway.session_over(&workspace, json!({}));
+    second.edit("put edited second; put own");
+    first.commit(json!({}));
+    assert_eq!(layer::file_names(&second.diff()), ["edited", "own"]);
+    let refusal = second.post("/commit", json!({"strategy": "fail-on-conflict"})).expect(409).json();
+    assert_eq!(refusal["paths"], json!(["edited"]));
+    second.commit(json!({}));
+    assert_eq!(workspace.edit("cat edited own new/file"), "secondownnew/file");
+    assert!(is_stale(&first));
+}
+
+#[test]
+fn a_rename_whose_source_has_changed_is_409_stale() {
+    let gateway = Gateway::start();
+    for (theirs, closed) in [("rm -r dir", false), ("mv dir theirs", true), ("rm dir/sub/two", false)] {
+        println!("-- {theirs}");
+        let workspace = workspace_with(&gateway, PROJECT);
+        let [renamer, committer] = [(); 2].map(|()| gateway.session_over(&workspace, retained()));
+        renamer.edit("mv dir moved; put own");
+        if closed {
+            renamer.end();
+        }
+        committer.edit(theirs);
+        committer.commit(json!({}));
+        let before = snapshot(&workspace);
+        renamer.get("/diff").expect_error(409, "STALE");
+        renamer.post("/commit", json!({})).expect_error(409, "STALE");
+        assert_eq!(snapshot(&workspace), before);
+    }
+}
+
+#[test]
+fn a_rename_whose_source_is_untouched_still_commits() {
+    let gateway = Gateway::start();
+    let workspace = workspace_with(&gateway, PROJECT);
+    let [renamer, committer] = [(); 2].map(|()| gateway.session_over(&workspace, json!({})));
+    renamer.sh("mv dir moved");
+    committer.edit("put edited theirs");
+    committer.commit(json!({}));
+    renamer.commit(json!({}));
+    assert_eq!(workspace.edit("test ! -e dir; cat edited moved/sub/two"), "theirsdir/sub/two");
+}

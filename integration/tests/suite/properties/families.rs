@@ -1,0 +1,175 @@
+//! Random trees of edit, checkpoint, rollback, fork, delete and commit.
+
+use std::path::PathBuf;
+
+use isoexec_integration::{Gateway, Session, json};
+
+use super::{Trial, for_each_seed};
+use crate::trees::{Calls, Gate, Place, copy_of, layer};
+
+const STEPS: usize = 60;
+const MOST_SESSIONS: usize = 5;
+
+/// What a session, or a checkpoint of one, should hold.
+struct State {
+    plain: PathBuf,
+    /// What its diff applies to.
+    original: PathBuf,
+    /// The last step that wrote to its `/tmp` and its shell, where the model knows.
+    step: Option<String>,
+}
+
+impl State {
+    fn copy(&self, gateway: &Gateway) -> Self {
+        Self {
+            plain: copy_of(gateway, &self.plain),
+            original: self.original.clone(),
+            step: self.step.clone(),
+        }
+    }
+}
+
+struct Member {
+    name: String,
+    session: Session,
+    now: State,
+    as_created: State,
+    checkpoints: Vec<(String, State)>,
+    holder: Option<Gate>,
+}
+
+impl Member {
+    fn new(gateway: &Gateway, name: String, session: Session, state: &State) -> Self {
+        let (now, as_created) = (state.copy(gateway), state.copy(gateway));
+        Self { name, session, now, as_created, checkpoints: Vec::new(), holder: None }
+    }
+
+    #[track_caller]
+    fn assert_view(&self) {
+        self.session.tree().assert_is(&self.now.plain.tree(), &format!("the view of {}", self.name));
+        if let Some(step) = &self.now.step {
+            let seen = self.session.run("printf %s $step; cat /tmp/step").stdout;
+            assert_eq!(seen, step.repeat(2), "the shell and /tmp of {}", self.name);
+        }
+    }
+
+    #[track_caller]
+    fn assert_diff(&self, gateway: &Gateway) {
+        let patched = layer::applied(gateway, &self.now.original, &self.session.diff());
+        patched.tree().assert_is(&self.now.plain.tree(), &format!("the diff of {}", self.name));
+    }
+
+    /// One of its checkpoints or none, by index, noted with the operation that is to use it.
+    fn choose_checkpoint(&self, trial: &mut Trial, operation: &str) -> Option<&(String, State)> {
+        let index = trial.rng.usize(..=self.checkpoints.len());
+        let chosen = self.checkpoints.get(index);
+        trial.note(format!("{}: {operation}, checkpoint {:?}", self.name, chosen.map(|_| index)));
+        chosen
+    }
+}
+
+struct Family<'a> {
+    gateway: &'a Gateway,
+    workspace: PathBuf,
+    members: Vec<Member>,
+}
+
+impl Family<'_> {
+    fn step(&mut self, trial: &mut Trial, step: usize) {
+        let (gateway, size) = (self.gateway, self.members.len());
+        let index = trial.rng.usize(..size);
+        let member = &mut self.members[index];
+        let name = member.name.clone();
+        match trial.rng.u8(..24) {
+            0..=4 => {
+                trial.note(format!("{name}: checkpoint {}", member.checkpoints.len()));
+                member.checkpoints.push((member.session.checkpoint(), member.now.copy(gateway)));
+                member.assert_view();
+            }
+            5..=7 => {
+                let chosen = member.choose_checkpoint(trial, "rollback");
+                member.session.rollback(chosen.map(|(id, _)| &**id));
+                member.now = chosen.map_or(&member.as_created, |(_, state)| state).copy(gateway);
+                member.holder.take().into_iter().for_each(Gate::assert_killed);
+                member.assert_view();
+            }
+            8..=10 if size < MOST_SESSIONS => {
+                let chosen = member.choose_checkpoint(trial, &format!("fork as s{step}"));
+                let session =
+                    member.session.forks(json!({"checkpoint_id": chosen.map(|(id, _)| id)})).remove(0);
+                let state = chosen.map_or(&member.now, |(_, state)| state);
+                let fork = Member::new(gateway, format!("s{step}"), session, state);
+                fork.assert_view();
+                self.members.push(fork);
+            }
+            11 if size > 1 => {
+                trial.note(format!("{name}: diff and delete"));
+                member.assert_diff(gateway);
+                self.members.remove(index).session.end();
+            }
+            12 if !member.checkpoints.is_empty() => {
+                let doomed = trial.rng.usize(..member.checkpoints.len());
+                trial.note(format!("{name}: delete checkpoint {doomed}"));
+                let (id, _) = member.checkpoints.remove(doomed);
+                member.session.delete(&format!("/checkpoints/{id}")).expect(200);
+            }
+            13 => {
+                trial.note(format!("{name}: start a process that holds the mount"));
+                member.holder = Some(Gate::process(&member.session, ":"));
+            }
+            14 => self.commit(trial, index),
+            _ => {
+                trial.note(format!("{name}: edit"));
+                for _ in 0..trial.rng.usize(1..5) {
+                    trial.edit(&member.now.plain, Some(&member.session));
+                }
+                member.session.sh(&format!("step={step}; printf $step > /tmp/step"));
+                member.now.step = Some(step.to_string());
+            }
+        }
+    }
+
+    /// Checks everyone, commits one member, and deletes the others, whose views are no longer promised.
+    fn commit(&mut self, trial: &mut Trial, index: usize) {
+        let reset = trial.rng.bool();
+        trial.note(format!(
+            "{}: commit with reset {reset}, after every view and diff",
+            self.members[index].name
+        ));
+        for member in &self.members {
+            member.assert_view();
+            member.assert_diff(self.gateway);
+        }
+        let mut winner = self.members.remove(index);
+        winner.session.commit(json!({"reset_upper_after": reset}));
+        self.workspace.tree().assert_is(&winner.now.plain.tree(), "the committed workspace");
+        for loser in self.members.drain(..) {
+            loser.session.end();
+        }
+        let committed = copy_of(self.gateway, &self.workspace);
+        if reset {
+            winner.now.original = committed.clone();
+        }
+        winner.as_created = State { plain: committed.clone(), original: committed, step: None };
+        winner.checkpoints.clear();
+        winner.assert_view();
+        winner.assert_diff(self.gateway);
+        self.members.push(winner);
+    }
+}
+
+#[test]
+fn every_session_of_a_family_equals_its_plain_copy() {
+    for_each_seed(0..4, |gateway, trial| {
+        let workspace = trial.random_workspace(gateway);
+        let original = copy_of(gateway, &workspace);
+        let state = State { plain: original.clone(), original, step: Some(String::new()) };
+        let session = gateway.session_over(&workspace, trial.create_fields());
+        let members = vec![Member::new(gateway, "s0".into(), session, &state)];
+        let mut family = Family { gateway, workspace, members };
+        for step in 1..=STEPS {
+            family.step(trial, step);
+        }
+        family.commit(trial, 0);
+    });
+}

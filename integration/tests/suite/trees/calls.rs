@@ -1,0 +1,95 @@
+//! Short forms of the artifact and checkpoint routes.
+
+use isoexec_integration::{Gateway, Reply, Session, Value, json, text};
+
+use super::Place;
+
+/// Create fields for an upper on disk that goes with its session.
+pub fn on_disk() -> Value {
+    json!({"workspace": {"persist": true}})
+}
+
+/// Create fields for an upper that outlives its session.
+pub fn retained() -> Value {
+    json!({"workspace": {"persist": {"enabled": true}}})
+}
+
+/// Runs a test with the create fields of an upper on disk, then of one in memory.
+pub fn on_each_upper(test: impl Fn(&Gateway, Value)) {
+    let gateway = Gateway::start();
+    for fields in [on_disk(), json!({"workspace": {"persist": false}})] {
+        println!("-- {fields}");
+        test(&gateway, fields);
+    }
+}
+
+/// How many files of this name the upper root holds.
+pub fn layer_files_named(gateway: &Gateway, name: &str) -> usize {
+    // Directories may vanish under `find`, which then fails.
+    gateway.reach(gateway.upper_root()).edit(&format!("find . -type f -name {name} || true")).lines().count()
+}
+
+/// Calls that must succeed, but for those that return the reply.
+pub trait Calls {
+    fn diff(&self) -> Vec<u8>;
+    fn apply(&self, archive: &[u8]) -> Reply;
+    fn commit(&self, options: Value) -> Value;
+    fn checkpoint(&self) -> String;
+    fn checkpoints(&self) -> Vec<String>;
+    fn rollback(&self, checkpoint: Option<&str>);
+    fn forks(&self, options: Value) -> Vec<Session>;
+
+    #[track_caller]
+    fn fork(&self) -> Session {
+        self.forks(json!({})).remove(0)
+    }
+}
+
+impl Calls for Session {
+    #[track_caller]
+    fn diff(&self) -> Vec<u8> {
+        self.get("/diff").expect(200).bytes
+    }
+
+    #[track_caller]
+    fn apply(&self, archive: &[u8]) -> Reply {
+        self.request("POST", "/apply").body(archive).send()
+    }
+
+    #[track_caller]
+    fn commit(&self, options: Value) -> Value {
+        self.post("/commit", options).expect(200).json()
+    }
+
+    #[track_caller]
+    fn checkpoint(&self) -> String {
+        text(&self.request("POST", "/checkpoints").send().expect(201).json()["checkpoint_id"]).into()
+    }
+
+    #[track_caller]
+    fn checkpoints(&self) -> Vec<String> {
+        let reply = self.get("/checkpoints").expect(200).json();
+        reply["checkpoints"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|one| text(&one["checkpoint_id"]).into())
+            .collect()
+    }
+
+    #[track_caller]
+    fn rollback(&self, checkpoint: Option<&str>) {
+        self.post("/rollback", json!({"checkpoint_id": checkpoint})).expect(200);
+    }
+
+    #[track_caller]
+    fn forks(&self, options: Value) -> Vec<Session> {
+        let reply = self.post("/fork", options).expect(201).json();
+        reply["sessions"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|one| self.attach(text(&one["session_id"])))
+            .collect()
+    }
+}
