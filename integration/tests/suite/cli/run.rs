@@ -1,0 +1,164 @@
+//! `isoexec run`: one command in a session of its own.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Write};
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+
+use isoexec_integration::process::{self, Signal};
+use isoexec_integration::{Gateway, eventually, host, write_file};
+
+use super::{assert_fails, outcome};
+use crate::crashes::{await_exit, await_no_state, without_spares};
+
+/// A workspace that holds `old`, on a machine where no gateway has ever run.
+struct Project {
+    /// Stopped, and kept for its directories.
+    gateway: Gateway,
+    workspace: PathBuf,
+}
+
+impl Project {
+    fn new() -> Self {
+        let mut gateway = without_spares().start();
+        gateway.stop(Signal::TERM);
+        host::sh(gateway.root(), "rm -rf run upper");
+        let workspace = gateway.workspace();
+        write_file(workspace.join("old"), "old\n");
+        Self { gateway, workspace }
+    }
+
+    fn run(&self, args: &[&str]) -> Command {
+        let mut command = self.gateway.command();
+        command.current_dir(&self.workspace).arg("run").args(args);
+        command
+    }
+
+    /// Starts endless code, and returns once its first line has arrived.
+    fn start(&self, code: &str) -> Child {
+        let mut child = self.run(&["--commit", "--", code]).stdout(Stdio::piped()).spawn().unwrap();
+        let mut line = String::new();
+        BufReader::new(child.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
+        assert_eq!(line, "up\n");
+        child
+    }
+
+    #[track_caller]
+    fn assert_no_trace(&self) {
+        assert_eq!(host::entries(&self.workspace), ["old"]);
+        eventually("the supervisor ends", || self.gateway.supervisors().is_empty());
+        await_no_state(&self.gateway);
+    }
+}
+
+#[test]
+fn gives_the_output_and_exit_code_and_leaves_no_trace() {
+    let project = Project::new();
+    let found = outcome(&mut project.run(&["--", "cat old; rm old; touch new; echo warning >&2; exit 7"]));
+    assert_eq!(found, (Some(7), "old\n".into(), "warning\n".into()));
+    project.assert_no_trace();
+}
+
+#[test]
+fn several_words_are_passed_as_they_are() {
+    let project = Project::new();
+    let words = ["--", "printf", "[%s]", "a b", "$HOME", "it's", "", "*", "two\nlines", "--commit"];
+    assert_eq!(host::output(&mut project.run(&words)), "[a b][$HOME][it's][][*][two\nlines][--commit]");
+    assert_eq!(outcome(&mut project.run(&["--", "no-such-program", "argument"])).0, Some(127));
+}
+
+#[test]
+fn bytes_pass_through_standard_input_and_output() {
+    let project = Project::new();
+    let bytes: Vec<u8> = (0..=255).cycle().take(300_000).collect();
+    let input = project.gateway.root().join("input");
+    fs::write(&input, &bytes).unwrap();
+    let output = project.run(&["--", "cat"]).stdin(File::open(&input).unwrap()).output().unwrap();
+    assert!(output.stdout == bytes, "{}", String::from_utf8_lossy(&output.stderr));
+
+    let mut child =
+        project.run(&["--", "wc -c"]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    child.stdin.take().unwrap().write_all(b"piped").unwrap();
+    assert_eq!(child.wait_with_output().unwrap().stdout, b"5\n");
+
+    fs::write(&input, vec![b'x'; (8 << 20) + 1]).unwrap();
+    assert_fails(project.run(&["--", "cat"]).stdin(File::open(&input).unwrap()), "input");
+}
+
+#[test]
+fn the_workspace_and_its_mode_can_be_chosen() {
+    let project = Project::new();
+    let name = project.workspace.file_name().unwrap().to_str().unwrap();
+    let touch = |mode| {
+        let mut command = project.run(&["-w", name, "--mode", mode, "--", "touch", mode]);
+        outcome(command.current_dir(project.gateway.root())).0
+    };
+    assert_eq!(["overlay", "ro", "rw"].map(touch), [Some(0), Some(1), Some(0)]);
+    assert_eq!(host::entries(&project.workspace), ["old", "rw"]);
+}
+
+#[test]
+fn the_diff_is_always_written_and_the_commit_only_on_success() {
+    let project = Project::new();
+    for (code, expected) in [(1, "old"), (0, "new")] {
+        let script = format!("echo {code} > new; rm old; exit {code}");
+        let found = outcome(&mut project.run(&["--diff", "../diff.tgz", "--commit", "--", &script]));
+        assert_eq!(found.0, Some(code), "{found:?}");
+        assert_eq!(host::sh(project.gateway.root(), "tar -xOzf diff.tgz new .wh.old"), format!("{code}\n"));
+        assert_eq!(host::entries(&project.workspace), [expected]);
+    }
+}
+
+#[test]
+fn ctrl_c_ends_it_with_130() {
+    let project = Project::new();
+    let mut child = project.start("touch new; trap '' INT; echo up; sleep 1000");
+    let processes = process::descendants(project.gateway.supervisors()[0]);
+
+    process::signal(child.id(), Signal::INT);
+
+    await_exit(&[processes, vec![child.id()]].concat());
+    assert_eq!(child.wait().unwrap().code(), Some(130));
+    project.assert_no_trace();
+}
+
+#[test]
+fn the_session_ends_when_the_command_is_killed_or_loses_its_reader() {
+    let project = Project::new();
+    for signal in [Some(Signal::TERM), Some(Signal::KILL), None] {
+        let mut child = project.start("touch new; yes up");
+        match signal {
+            Some(signal) => assert!(process::signal(child.id(), signal)),
+            None => drop(child.stdout.take()),
+        }
+        // A write to the full pipe must not keep it from ending.
+        await_exit(&[child.id()]);
+        assert!(!child.wait().unwrap().success());
+        project.assert_no_trace();
+    }
+}
+
+#[test]
+fn bad_arguments_run_nothing() {
+    let project = Project::new();
+    assert_fails(&mut project.run(&["-w", "old", "--", "echo ran"]), "old");
+    assert_fails(&mut project.run(&["--isolation-allowed-workspace", "/usr", "--", "echo ran"]), "workspace");
+    for args in [&[][..], &["--mode", "sideways", "--", "echo ran"]] {
+        let (code, stdout, _) = outcome(&mut project.run(args));
+        assert_eq!((code, &*stdout), (Some(2), ""), "{args:?}");
+    }
+    project.assert_no_trace();
+}
+
+#[test]
+fn works_beside_a_running_gateway() {
+    let gateway = Gateway::start();
+    let session = gateway.session();
+    session.sh("echo kept > file");
+    let mut command = gateway.command();
+    assert_eq!(
+        host::output(command.current_dir(gateway.workspace()).args(["run", "--", "echo ran"])),
+        "ran\n"
+    );
+    assert_eq!(session.sh("cat file"), "kept\n");
+}

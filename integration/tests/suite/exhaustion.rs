@@ -1,0 +1,185 @@
+//! Running out of descriptors or disk, and clients that hold connections without using them.
+//! Running out of PIDs needs a cgroup, and is in `limits`.
+
+use std::fs;
+use std::io::Read;
+
+use isoexec_integration::{
+    Client, Gateway, Multipart, RawConnection, Reply, TOKEN, eventually, eventually_some, host, json, merged,
+    patience, text,
+};
+use rustix::process::{Pid, Resource, Rlimit, prlimit};
+
+use crate::crashes::{await_no_state, listed, persisted, without_spares};
+
+/// Asserts a 429 or 503 whose message names one of `causes`.
+#[track_caller]
+pub fn assert_shortage(reply: &Reply, causes: &[&str]) {
+    let body = reply.json();
+    let refusal = (reply.status, text(&body["code"]));
+    assert!(matches!(refusal, (429, "TOO_MANY") | (503, "SERVICE_UNAVAILABLE")), "{reply:?}");
+    let message = text(&body["message"]).to_lowercase();
+    assert!(causes.iter().any(|cause| message.contains(cause)), "the cause is not named: {reply:?}");
+}
+
+/// Asks for a persisted session over a new workspace.
+pub fn try_create(gateway: &Gateway) -> Reply {
+    gateway.post("/session", merged(persisted(), json!({"workspace": {"path": gateway.workspace()}})))
+}
+
+fn open_descriptors(pid: u32) -> u64 {
+    host::entries(format!("/proc/{pid}/fd")).len() as u64
+}
+
+/// Sets the soft limit of a process's descriptors, and returns the old one.
+fn limit_descriptors(pid: u32, limit: u64) -> u64 {
+    let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
+    let pid = Pid::from_raw(pid.try_into().unwrap()).unwrap();
+    prlimit(Some(pid), Resource::Nofile, Rlimit { current: Some(limit), maximum }).unwrap().current.unwrap()
+}
+
+#[test]
+fn a_gateway_short_of_descriptors_refuses_and_recovers() {
+    let gateway = without_spares().start();
+    let resident = gateway.session();
+    let usual = limit_descriptors(gateway.pid(), 0);
+    assert_shortage(&try_create(&gateway), &["descriptor", "open files"]);
+
+    // Each limit lets a create get one step further before it fails.
+    let mut limit = open_descriptors(gateway.pid());
+    let created = eventually_some("a create succeeds", || {
+        limit += 1;
+        limit_descriptors(gateway.pid(), limit);
+        let reply = try_create(&gateway);
+        if reply.status != 201 {
+            assert_shortage(&reply, &["descriptor", "open files"]);
+        }
+        reply.json()["session_id"].as_str().map(|id| gateway.attach(id))
+    });
+
+    limit_descriptors(gateway.pid(), usual);
+    for session in [resident, created] {
+        assert_eq!(session.sh("echo served"), "served\n");
+        session.delete("?purge=true").expect(200);
+    }
+    await_no_state(&gateway);
+    eventually("no supervisor is left", || gateway.supervisors().is_empty());
+}
+
+#[test]
+fn a_supervisor_short_of_descriptors_refuses_and_recovers() {
+    let gateway = Gateway::start();
+    let session = gateway.session();
+    session.sh("KEPT=yes");
+    let supervisor = session.supervisor_pid();
+
+    let usual = limit_descriptors(supervisor, 3);
+    assert_shortage(&session.upload("file", "data"), &["descriptor", "open files"]);
+    limit_descriptors(supervisor, usual);
+
+    session.upload("file", "data").expect(200);
+    assert_eq!(session.sh("echo $KEPT $(<file)"), "yes data\n");
+}
+
+#[test]
+fn a_low_soft_limit_does_not_bound_the_sessions() {
+    let gateway = without_spares().prefix(["prlimit", "--nofile=40:"]).start();
+    let sessions: Vec<_> = (0..48).map(|_| gateway.session()).collect();
+    assert_eq!(listed(&gateway).len(), sessions.len());
+    assert_eq!(sessions[0].sh("echo served"), "served\n");
+}
+
+#[test]
+fn a_full_upper_root_refuses_and_recovers() {
+    let gateway = without_spares().mounts("mkdir upper; mount -t tmpfs -o size=4m tmpfs upper").start();
+    let session = gateway.session_with(persisted());
+    session.upload("file", "old").expect(200);
+    let large = vec![b'x'; 1 << 16];
+
+    gateway.namespace().sh(gateway.upper_root(), "! cat /dev/zero > ballast");
+    assert_shortage(&session.upload("file", &large), &["space"]);
+    assert_shortage(&try_create(&gateway), &["space"]);
+    let run = session.run("head -c 65536 /dev/zero > other");
+    assert!(run.ending() == (1, "exited") && run.stderr.contains("No space"), "{run:?}");
+    assert_eq!(session.sh("cat file"), "old");
+
+    fs::remove_file(gateway.reach(gateway.upper_root().join("ballast"))).unwrap();
+    session.upload("file", &large).expect(200);
+    assert_eq!(listed(&gateway), [session.id]);
+    try_create(&gateway).expect(201);
+}
+
+#[test]
+fn a_full_runtime_directory_refuses_and_recovers() {
+    let gateway = without_spares().mounts("mkdir run; mount -t tmpfs -o nr_inodes=64 tmpfs run").start();
+    let session = gateway.session();
+
+    gateway.namespace().sh(gateway.runtime_dir(), "! touch $(seq -f ballast-%g 64)");
+    assert_shortage(&try_create(&gateway), &["space"]);
+    assert_eq!(session.sh("echo served"), "served\n");
+
+    gateway.namespace().sh(gateway.runtime_dir(), "rm ballast-*");
+    try_create(&gateway).expect(201);
+}
+
+#[test]
+fn idle_and_slow_connections_do_not_starve_the_gateway() {
+    let gateway = without_spares().prefix(["prlimit", "--nofile=256"]).start();
+    let session = gateway.session();
+    let mut running = session.stream(json!({"code": "echo up; until [ -e go ]; do sleep 0.02; done"}));
+    running.until_output("up");
+
+    // More than the gateway has descriptors for, and none of them shows a token.
+    let mut idlers: Vec<_> = (0..320).map(|_| gateway.connect()).collect();
+    for slow in idlers.iter_mut().step_by(2) {
+        // The gateway may have closed it already.
+        let _ = std::io::Write::write_all(&mut slow.socket, b"GET /ping HTTP/1.1\r\nHost: slo");
+    }
+
+    let newcomer = Client::new(gateway.address(), Some(TOKEN));
+    assert_eq!(newcomer.raw("GET", "/capabilities", &[], 0).status(), 200);
+    assert_eq!(newcomer.create(json!({"workspace": {"path": gateway.workspace()}})).sh("echo new"), "new\n");
+    newcomer.attach(&session.id).upload("go", "").expect(200);
+    running.finish().success();
+}
+
+fn stalled_upload(session: &Client) -> RawConnection {
+    let form = Multipart::default().file(json!({"path": "stalled"}), vec![b'x'; 4096]);
+    let body = form.bytes();
+    let mut connection =
+        session.raw("POST", "/files/upload", &[("Content-Type", &form.content_type())], body.len());
+    connection.send(&body[..body.len() / 2]);
+    connection
+}
+
+#[test]
+fn stalled_requests_hold_up_neither_their_session_nor_its_delete() {
+    let gateway = without_spares().start();
+    let session = gateway.session();
+    session.sh("head -c 32M /dev/zero > large");
+    let _upload = stalled_upload(&session);
+    let _run = session.raw("POST", "/run", &[], 100);
+    let mut download = session.raw("GET", "/files/download?path=large", &[], 0);
+    assert_eq!(download.status(), 200);
+
+    assert_eq!(session.sh("ls"), "large\n");
+    session.end();
+    await_no_state(&gateway);
+}
+
+#[test]
+#[ignore = "waits for a minute, so only `make test-vm` runs it"]
+fn a_minute_of_silence_ends_a_request() {
+    let gateway = Gateway::start();
+    let session = gateway.session();
+    let mut half_a_head = gateway.connect();
+    half_a_head.send("GET /ping HTTP/1.1\r\n");
+    let bodies = [gateway.raw("POST", "/session", &[], 100), stalled_upload(&session)];
+
+    for mut connection in bodies {
+        connection.socket.set_read_timeout(Some(patience() * 4)).unwrap();
+        assert_eq!(connection.status(), 408);
+    }
+    half_a_head.socket.read_to_end(&mut Vec::new()).expect("the gateway closes the connection");
+    assert_eq!(session.sh("ls -A"), "");
+}
