@@ -1,0 +1,88 @@
+//! Messages about a session's files.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{BytePath, Time};
+
+/// Answered by `Reply::Done` unless it says otherwise.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum FileRequest {
+    /// Answered by `Reply::Files`, in the order asked.
+    Info(Vec<BytePath>),
+    /// Answered by `Reply::Files`.
+    Search {
+        path: BytePath,
+        pattern: String,
+    },
+    /// Answered by `Reply::Files`.
+    List {
+        path: BytePath,
+        depth: u64,
+    },
+    /// Answered by `Reply::Content`.
+    Download {
+        path: BytePath,
+        part: Part,
+    },
+    /// Followed by a byte stream. A stream that does not end changes nothing.
+    Upload(BytePath, Permissions),
+    Remove(Vec<BytePath>),
+    Move(Vec<(BytePath, BytePath)>),
+    SetPermissions(Vec<(BytePath, Permissions)>),
+    /// Answered by `Reply::Replaced`.
+    Replace(Vec<(BytePath, Replacement)>),
+    MakeDirectories(Vec<(BytePath, Permissions)>),
+    RemoveDirectories(Vec<BytePath>),
+}
+
+/// Which part of a file to read.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Part {
+    Whole,
+    /// Both ends included.
+    Bytes {
+        first: u64,
+        last: u64,
+    },
+    /// This many bytes from the end.
+    Tail(u64),
+    Lines {
+        skip: u64,
+        limit: u64,
+    },
+}
+
+/// What is absent stays as it is, or gets its default.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Permissions {
+    pub mode: Option<u32>,
+    pub owner: Option<String>,
+    pub group: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Replacement {
+    pub old: String,
+    pub new: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FileInfo {
+    pub path: BytePath,
+    pub kind: FileKind,
+    pub size: u64,
+    pub modified_at: Time,
+    pub created_at: Time,
+    pub owner: String,
+    pub group: String,
+    pub mode: u32,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum FileKind {
+    File,
+    Directory,
+    Symlink,
+    Other,
+}

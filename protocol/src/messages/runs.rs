@@ -1,0 +1,129 @@
+//! Messages about runs.
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::Time;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum RunRequest {
+    /// Answered by `Reply::Run`, and for a foreground run by its events with ids above `after`.
+    Start { run: Box<RunSpec>, after: u64 },
+    /// Answered like `Start`, for a durable run.
+    Follow { id: Uuid, after: u64 },
+    /// Answered by `Reply::Run`.
+    Status(Uuid),
+    /// Answered by `Reply::Runs`.
+    List,
+    /// Answered by `Reply::Done`.
+    Interrupt { id: Uuid, signal: i32 },
+    /// Answered by `Reply::Log`.
+    Log { id: Uuid, cursor: u64 },
+    /// Followed by a byte stream. Answered by `Reply::Done`.
+    Input { id: Uuid, close: bool },
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct RunSpec {
+    pub id: Uuid,
+    /// Whether the caller chose the id, so that the run outlives its connection.
+    pub durable: bool,
+    pub background: bool,
+    pub code: String,
+    pub cwd: Option<String>,
+    /// Sorted by name.
+    pub envs: Vec<(String, String)>,
+    /// `None` is the session's default, and zero is no limit.
+    pub timeout_seconds: Option<u64>,
+    pub stdin: Option<Vec<u8>>,
+    pub stdin_open: bool,
+    /// Whether output is passed on as it arrives, and not in whole lines.
+    pub raw: bool,
+    pub merge_stderr: bool,
+}
+
+/// The id of the event that opens a stream. Output is numbered on from it.
+pub const FIRST_EVENT_ID: u64 = 1;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum RunEvent {
+    /// Followed by one data frame.
+    Output { id: u64, stream: Stream },
+    /// These events, both ends included, are no longer kept.
+    Gap { from: u64, to: u64 },
+    /// The last. `next_id` is the first id that output did not use.
+    Finished { next_id: u64, started_at: Time, outcome: Outcome },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stream {
+    Stdout,
+    Stderr,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct RunStatus {
+    pub id: Uuid,
+    pub background: bool,
+    pub raw: bool,
+    /// When it was queued, until it starts.
+    pub started_at: Time,
+    pub state: RunState,
+    pub log_truncated: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum RunState {
+    Queued,
+    Running,
+    Finished(Outcome),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Outcome {
+    pub exit_code: u8,
+    pub reason: Reason,
+    pub finished_at: Time,
+    pub usage: Usage,
+}
+
+impl Outcome {
+    /// What a shell reports for SIGKILL.
+    pub const KILLED: u8 = 137;
+
+    /// The outcome of a run that was ended just now, with nothing known of its use.
+    pub fn killed(reason: Reason) -> Self {
+        Self { exit_code: Self::KILLED, reason, finished_at: Time::now(), usage: Usage::default() }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Reason {
+    Exited,
+    Timeout,
+    Interrupted,
+    OutOfMemory,
+    UpperLimit,
+    SessionEnded,
+}
+
+impl Reason {
+    /// Its name in the API and in logs.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Exited => "exited",
+            Self::Timeout => "timeout",
+            Self::Interrupted => "interrupted",
+            Self::OutOfMemory => "out_of_memory",
+            Self::UpperLimit => "upper_limit",
+            Self::SessionEnded => "session_ended",
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Usage {
+    pub cpu_ms: u64,
+    pub wall_ms: u64,
+    pub peak_memory_bytes: Option<u64>,
+}

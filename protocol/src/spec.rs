@@ -1,0 +1,172 @@
+//! A session as it was asked for, with every default filled in and every check done that needs no file system.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+/// Everything that is fixed when a session is created.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Spec {
+    /// What a spare can have ready beforehand.
+    pub shape: Shape,
+    /// At least one. The shell and relative paths start in the first.
+    pub workspaces: Vec<Workspace>,
+    /// Mounted writable in place.
+    pub extra_writable: Vec<PathBuf>,
+    /// Mounted elsewhere, or read-only.
+    pub binds: Vec<Bind>,
+    /// Masked.
+    pub hide: Vec<PathBuf>,
+    /// Device nodes to show.
+    pub devices: Vec<PathBuf>,
+    /// Zero is never.
+    pub idle_timeout_seconds: u64,
+    /// For runs that name no timeout. Zero is none.
+    pub run_timeout_seconds: u64,
+}
+
+/// The part of a spec that says who the shell is and what surrounds it, whatever it works on.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Shape {
+    pub profile: Profile,
+    pub share_net: bool,
+    pub env: EnvPolicy,
+    pub uid: u32,
+    pub gid: u32,
+    pub uid_mode: UidMode,
+    pub limits: Limits,
+}
+
+/// Decides `/tmp`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Profile {
+    /// A private one.
+    Strict,
+    /// The container's.
+    Balanced,
+}
+
+/// Which of the daemon's variables a session gets.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum EnvPolicy {
+    /// All.
+    Everything,
+    /// All but these and those that look like secrets.
+    Deny(Vec<String>),
+    /// Only these.
+    Allow(Vec<String>),
+}
+
+/// How the uid and gid are taken.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum UidMode {
+    /// As real ids.
+    Setpriv,
+    /// Mapped onto the daemon's own, in a user namespace.
+    Userns,
+}
+
+/// What a session's processes may use together.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Limits {
+    pub memory_bytes: Option<u64>,
+    pub millicpus: Option<u64>,
+    pub pids: Option<u64>,
+}
+
+impl Limits {
+    /// Whether any is set.
+    pub fn any(&self) -> bool {
+        *self != Self::default()
+    }
+}
+
+/// A directory to work in.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Workspace {
+    /// Absolute and normalised, though it may hold links.
+    pub path: PathBuf,
+    /// Where writes go.
+    pub mode: Mode,
+    /// Where an overlay keeps them.
+    pub upper: Upper,
+    /// How much an overlay may keep; zero is no limit.
+    pub max_size_bytes: u64,
+    /// Whether an overlay shows its owner's files as the session's.
+    pub own: bool,
+}
+
+/// Where a workspace's writes go.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    /// Into the directory itself.
+    Rw,
+    /// Into an upper layer.
+    Overlay,
+    /// Nowhere.
+    Ro,
+}
+
+/// Where an overlay's writes are kept.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Upper {
+    /// In a tmpfs.
+    Memory,
+    /// Under the upper root if that can serve this workspace, else in a tmpfs.
+    PreferDisk,
+    /// Under the upper root, until the session ends.
+    Disk,
+    /// Under the upper root, until this many seconds after the session ends.
+    Retained(u64),
+}
+
+impl Upper {
+    /// For how many seconds it outlives the session, if at all.
+    pub fn retention(self) -> Option<u64> {
+        match self {
+            Self::Retained(seconds) => Some(seconds),
+            _ => None,
+        }
+    }
+}
+
+/// A file or directory of the container, shown at `dest`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Bind {
+    pub source: PathBuf,
+    pub dest: PathBuf,
+    pub readonly: bool,
+}
+
+impl Spec {
+    /// The longest that any upper outlives the session, in seconds.
+    pub fn retention(&self) -> Option<u64> {
+        self.workspaces.iter().filter_map(|workspace| workspace.upper.retention()).max()
+    }
+}
+
+/// Whether a shell can have a variable of this name.
+pub fn is_variable_name(name: &[u8]) -> bool {
+    name.first().is_some_and(|first| !first.is_ascii_digit())
+        && name.iter().all(|byte| byte.is_ascii_alphanumeric() || *byte == b'_')
+}
+
+/// Appends `text` to a script as one shell word that means just that text.
+pub fn push_quoted(script: &mut Vec<u8>, text: &[u8]) {
+    script.push(b'\'');
+    for &byte in text {
+        match byte {
+            b'\'' => script.extend(b"'\\''"),
+            _ => script.push(byte),
+        }
+    }
+    script.push(b'\'');
+}
