@@ -1,0 +1,102 @@
+//! The mounts that every session starts from.
+
+use std::path::Path;
+
+/// One step of the plan. The order of the variants is the order of mounting, so that no step can erase
+/// an earlier one's work. Workspaces and everything else that depends on the request come after these,
+/// and are attached to the finished namespace by descriptor.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Segment {
+    /// The container's whole tree, read-only.
+    Root,
+    /// An empty file system over the container's `/tmp`.
+    Tmp,
+    /// An empty file system over the container's `/run`.
+    Run,
+    /// The harmless devices, and terminals of the session's own.
+    Dev,
+    /// The session's own processes.
+    Proc,
+}
+
+impl Segment {
+    /// Where it is mounted.
+    pub fn dest(self) -> &'static str {
+        match self {
+            Self::Root => "/",
+            Self::Tmp => "/tmp",
+            Self::Run => "/run",
+            Self::Dev => "/dev",
+            Self::Proc => "/proc",
+        }
+    }
+
+    fn option(self) -> &'static [&'static str] {
+        match self {
+            Self::Root => &["--ro-bind", "/"],
+            Self::Tmp | Self::Run => &["--tmpfs"],
+            Self::Dev => &["--dev"],
+            Self::Proc => &["--proc"],
+        }
+    }
+}
+
+/// New mount, PID, UTS and IPC namespaces, and what is mounted in them.
+#[derive(Debug)]
+pub struct Plan {
+    segments: Vec<Segment>,
+}
+
+impl Plan {
+    /// The host name inside.
+    pub const HOSTNAME: &str = "sandbox";
+
+    /// The plan for the image at `root`. A directory that the image lacks has nothing to cover.
+    pub fn for_image(root: &Path) -> Self {
+        let mut segments = vec![Segment::Root, Segment::Dev, Segment::Proc];
+        segments.extend(
+            [Segment::Tmp, Segment::Run].iter().filter(|cover| root.join(&cover.dest()[1..]).is_dir()),
+        );
+        segments.sort();
+        Self { segments }
+    }
+
+    /// The steps, in order.
+    pub fn segments(&self) -> &[Segment] {
+        &self.segments
+    }
+
+    /// bubblewrap's arguments for running `command` as PID 1 under this plan.
+    pub fn arguments<'a>(&self, command: &[&'a str]) -> Vec<&'a str> {
+        let mut arguments =
+            vec!["--unshare-pid", "--unshare-uts", "--unshare-ipc", "--hostname", Self::HOSTNAME];
+        arguments.extend(["--as-pid-1", "--die-with-parent"]);
+        for segment in &self.segments {
+            arguments.extend(segment.option());
+            arguments.push(segment.dest());
+        }
+        arguments.extend(["--chdir", "/", "--"]);
+        arguments.extend(command);
+        arguments
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn arguments_follow_the_segment_order() {
+        assert_eq!(
+            Plan::for_image(Path::new("/")).arguments(&["init"]).join(" "),
+            "--unshare-pid --unshare-uts --unshare-ipc --hostname sandbox --as-pid-1 --die-with-parent \
+             --ro-bind / / --tmpfs /tmp --tmpfs /run --dev /dev --proc /proc --chdir / -- init"
+        );
+    }
+
+    #[test]
+    fn a_missing_directory_is_not_covered() {
+        let plan = Plan::for_image(Path::new(env!("CARGO_MANIFEST_DIR")));
+        assert_eq!(plan.segments(), [Segment::Root, Segment::Dev, Segment::Proc]);
+    }
+}
