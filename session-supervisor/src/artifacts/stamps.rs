@@ -1,0 +1,94 @@
+//! How commits to one workspace take turns, and how other sessions learn of them, with no gateway needed.
+//!
+//! Each directory has two files here, named by a digest of its path: `.at` for commits to it and `.within` for
+//! commits to it or anywhere beneath. Each holds the time of the last, then the path. `.within` is also the lock.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use isoexec_protocol::{BytePath, Context, Kind, Ledger, Result, Time};
+use rustix::fs::{FlockOperation, flock};
+use rustix::io::Errno;
+use sha2::{Digest, Sha256};
+
+const TIME_BYTES: usize = size_of::<u64>();
+
+fn path(stamps: &Path, directory: &Path, suffix: &str) -> PathBuf {
+    stamps.join(format!("{:.32x}.{suffix}", Sha256::digest(directory.as_os_str().as_bytes())))
+}
+
+/// Whether anyone else has committed above, at or beneath `workspace` since the session began.
+pub fn is_stale(stamps: &Path, workspace: &Path, ledger: &Ledger) -> bool {
+    let above = workspace.ancestors().skip(1).map(|directory| path(stamps, directory, "at"));
+    let mut times = above
+        .chain([path(stamps, workspace, "within")])
+        .filter_map(|path| Some(Time(u64::from_le_bytes(*fs::read(path).ok()?.first_chunk()?))));
+    ledger.stale || times.any(|time| super::is_foreign(ledger, time))
+}
+
+/// The right to commit to a workspace.
+pub struct Turn(Vec<File>);
+
+impl Turn {
+    /// Waits for commits above, at and beneath `workspace`.
+    pub fn take(stamps: &Path, workspace: &Path, patience: Duration) -> Result<Self> {
+        let open = |directory: &Path, suffix| {
+            let file = File::options()
+                .write(true)
+                .create(true)
+                .truncate(false)
+                .open(path(stamps, directory, suffix))?;
+            file.write_all_at(directory.as_os_str().as_bytes(), TIME_BYTES as u64).map(|()| file)
+        };
+        let deadline = Instant::now() + patience;
+        let mut files = vec![open(workspace, "at").cannot("open a commit stamp")?];
+        // Always from the root down, so that two commits cannot each hold what the other waits for.
+        for directory in workspace.ancestors().collect::<Vec<_>>().into_iter().rev() {
+            let file = open(directory, "within").cannot("open a commit stamp")?;
+            let lock = match directory == workspace {
+                true => FlockOperation::NonBlockingLockExclusive,
+                false => FlockOperation::NonBlockingLockShared,
+            };
+            if !lock_by(&file, lock, deadline).cannot("lock a commit stamp")? {
+                return Err(Kind::Conflict.because(format!("another commit to {directory:?} does not end")));
+            }
+            files.push(file);
+        }
+        Ok(Self(files))
+    }
+
+    pub fn stamp(&self, time: Time) -> io::Result<()> {
+        self.0.iter().try_for_each(|file| file.write_all_at(&time.0.to_le_bytes(), 0))
+    }
+}
+
+/// Tries a lock that does not block until `deadline`: `flock` has no way to wait for a bounded time.
+pub fn lock_by(file: &File, lock: FlockOperation, deadline: Instant) -> io::Result<bool> {
+    loop {
+        match flock(file, lock) {
+            Err(Errno::WOULDBLOCK) if Instant::now() < deadline => {
+                std::thread::sleep(Duration::from_millis(2))
+            }
+            Err(Errno::WOULDBLOCK) => return Ok(false),
+            locked => return Ok(locked.map(|()| true)?),
+        }
+    }
+}
+
+/// Removes the stamps of directories that no longer exist.
+pub fn collect(stamps: &Path) -> io::Result<()> {
+    for entry in fs::read_dir(stamps)? {
+        let file = entry?.path();
+        let Ok(content) = fs::read(&file) else { continue };
+        let directory = BytePath::from_bytes(content.get(TIME_BYTES..).unwrap_or_default().to_vec());
+        let is_ours = ["at", "within"].iter().any(|suffix| file == path(stamps, &directory, suffix));
+        if is_ours && !directory.try_exists().unwrap_or(true) {
+            fs::remove_file(file)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,135 @@
+//! The file routes. They go through the session's own tree, with its own rights, so they and its shell agree.
+//!
+//! Each request has a thread to itself, which takes on those rights for good.
+
+mod change;
+mod list;
+mod read;
+mod resolve;
+mod write;
+
+use std::cell::OnceCell;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use isoexec_protocol::{Channel, Context, Failure, FileRequest, Kind, Reply, Result};
+use rustix::io::Errno;
+
+pub use self::resolve::Last;
+pub use self::write::Draft;
+use crate::layers::usage::Allowance;
+use crate::rights::Rights;
+use crate::view::account::Database;
+
+/// A mount that the file routes serve.
+#[derive(Debug, Clone)]
+pub struct Served {
+    /// Where it is in the session, free of links.
+    pub dest: PathBuf,
+    /// How the request that made it spelt that.
+    pub spelt: PathBuf,
+    pub is_writable: bool,
+    /// Whether it only surrounds the others, as `/tmp` does a workspace in it. Then a path in one of those may
+    /// not lead out into it.
+    pub is_surrounding: bool,
+    pub allowance: Allowance,
+}
+
+/// One request's access to a session's files.
+pub struct Files {
+    root: Arc<OwnedFd>,
+    /// The first is where relative paths start.
+    mounts: Vec<Served>,
+    rights: Rights,
+    databases: OnceCell<(Database, Database)>,
+}
+
+impl Files {
+    pub fn new(root: Arc<OwnedFd>, mounts: Vec<Served>, rights: Rights) -> Self {
+        Self { root, mounts, rights, databases: OnceCell::new() }
+    }
+
+    pub fn rights(&self) -> Rights {
+        self.rights
+    }
+
+    /// Gives the calling thread the session's rights, for good.
+    pub fn assume_rights(&self) -> Result<()> {
+        self.rights.assume_for_files().cannot("take on the session's rights")
+    }
+
+    pub fn serve(&self, request: FileRequest, client: &mut Channel) -> Result<Reply> {
+        self.assume_rights()?;
+        let done = |()| Reply::Done;
+        match request {
+            FileRequest::Info(paths) => self.info(&paths, client),
+            FileRequest::Search { path, pattern } => self.search(&path, &pattern, client),
+            FileRequest::List { path, depth } => self.list(&path, depth, client),
+            FileRequest::Download { path, part } => self.download(&path, part, client).map(done),
+            FileRequest::Upload(path, permissions) => self.upload(&path, &permissions, client).map(done),
+            FileRequest::Remove(paths) => paths.iter().try_for_each(|path| self.remove(path)).map(done),
+            FileRequest::Move(moves) => {
+                moves.iter().try_for_each(|(from, to)| self.rename(from, to)).map(done)
+            }
+            FileRequest::SetPermissions(all) => {
+                all.iter().try_for_each(|(path, to)| self.set_permissions(path, to)).map(done)
+            }
+            FileRequest::Replace(all) => all
+                .iter()
+                .map(|(path, text)| self.replace(path, text))
+                .collect::<Result<_>>()
+                .map(Reply::Replaced),
+            FileRequest::MakeDirectories(all) => {
+                all.iter().try_for_each(|(path, to)| self.make_directory(path, to)).map(done)
+            }
+            FileRequest::RemoveDirectories(paths) => {
+                paths.iter().try_for_each(|path| self.remove_directory(path)).map(done)
+            }
+        }
+    }
+
+    /// The session's users and groups.
+    fn databases(&self) -> &(Database, Database) {
+        self.databases
+            .get_or_init(|| (Database::read(&self.root, "passwd"), Database::read(&self.root, "group")))
+    }
+}
+
+/// Turns an error about a path that the caller named into a [`Failure`].
+pub trait About<T> {
+    fn about(self, verb: &str, path: &Path) -> Result<T>;
+}
+
+impl<T, E: Into<io::Error>> About<T> for Result<T, E> {
+    fn about(self, verb: &str, path: &Path) -> Result<T> {
+        self.map_err(|error| failure(error.into(), verb, path))
+    }
+}
+
+fn failure(error: io::Error, verb: &str, path: &Path) -> Failure {
+    let (kind, cause) = match Errno::from_io_error(&error) {
+        Some(Errno::NOENT) => (Kind::NoFile, None),
+        Some(Errno::ACCESS | Errno::PERM | Errno::ROFS) => (Kind::Denied, None),
+        // Links were resolved beforehand, so this one is new.
+        Some(Errno::LOOP) => (Kind::Invalid, Some("a link took the place of part of it")),
+        Some(Errno::XDEV) => (Kind::Invalid, Some("that would cross from one mount to another")),
+        Some(Errno::BUSY) => (Kind::Invalid, Some("it is, or holds, a mount point")),
+        Some(
+            Errno::NOTDIR
+            | Errno::ISDIR
+            | Errno::EXIST
+            | Errno::NOTEMPTY
+            | Errno::NAMETOOLONG
+            | Errno::INVAL
+            | Errno::NXIO,
+        ) => (Kind::Invalid, None),
+        _ if error.kind() == io::ErrorKind::FileTooLarge => (Kind::TooLarge, None),
+        _ => (Kind::of(&error), None),
+    };
+    kind.because(format!(
+        "cannot {verb} {path:?}: {}",
+        cause.map_or_else(|| error.to_string(), str::to_owned)
+    ))
+}

@@ -1,0 +1,197 @@
+//! Upload and replace. A file gets its new content whole, by rename, or not at all.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{self, BufWriter, Read, Seek, Write};
+use std::os::fd::OwnedFd;
+use std::path::Path;
+
+use isoexec_protocol::{Channel, Permissions, Replacement, Result};
+use memchr::memmem::Finder;
+use rustix::fs::{self, Access, AtFlags, Gid, MemfdFlags, Mode, OFlags, Uid};
+use rustix::io::Errno;
+use xattr::FileExt;
+
+use super::read::open_regular;
+use super::resolve::Place;
+use super::{About, Files, Last};
+use crate::transfer::{CHUNK_BYTES, Inflow};
+use crate::tree::{self, Attributes, Meta};
+
+/// A file in the making, which leaves no trace unless it is published.
+pub struct Draft<'a> {
+    directory: &'a OwnedFd,
+    pub file: File,
+    /// Its name meanwhile, where the file system cannot have files without one.
+    name: Option<String>,
+}
+
+impl<'a> Draft<'a> {
+    pub fn new(directory: &'a OwnedFd) -> io::Result<Self> {
+        match tree::create(directory, "", OFlags::RDWR | OFlags::TMPFILE, 0o600) {
+            Err(error) if tree::has_errno(&error, &[Errno::NOTSUP]) => {
+                let name = tree::temporary_name();
+                Ok(Self { directory, file: tree::create_file(directory, &name, 0o600)?, name: Some(name) })
+            }
+            unnamed => Ok(Self { directory, file: unnamed?.into(), name: None }),
+        }
+    }
+
+    /// Puts it in the place of whatever is called `name`, unless that is a directory.
+    pub fn publish(mut self, name: &OsStr) -> io::Result<()> {
+        if self.name.is_none() {
+            let link = |name: &OsStr| {
+                fs::linkat(fs::CWD, tree::path_of(&self.file), self.directory, name, AtFlags::SYMLINK_FOLLOW)
+            };
+            match link(name) {
+                Err(Errno::EXIST) => link(OsStr::new(self.name.insert(tree::temporary_name())))?,
+                linked => return Ok(linked?),
+            }
+        }
+        fs::renameat(self.directory, self.name.as_deref().unwrap_or_default(), self.directory, name)?;
+        self.name = None;
+        Ok(())
+    }
+}
+
+impl Drop for Draft<'_> {
+    fn drop(&mut self) {
+        if let Some(name) = &self.name {
+            let _ = fs::unlinkat(self.directory, name, AtFlags::empty());
+        }
+    }
+}
+
+/// Counts what is written against the mount's allowance.
+struct Metered<'a> {
+    file: &'a File,
+    place: &'a Place<'a>,
+    written: u64,
+    /// The size of the file that this one replaces.
+    freed: u64,
+}
+
+impl Write for Metered<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.place.mount.allowance.admit(self.written + bytes.len() as u64, self.freed)?;
+        self.file.write(bytes).inspect(|&written| self.written += written as u64)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Files {
+    pub(super) fn upload(&self, path: &Path, permissions: &Permissions, client: &mut Channel) -> Result<()> {
+        let (place, owner) = (self.resolve_writable(path, Last::Follow)?, self.owner(permissions)?);
+        let mut inflow = Inflow::new(client);
+        let fill = |to: &mut dyn Write| {
+            while let Some(chunk) = inflow.next_chunk()? {
+                to.write_all(&chunk)?;
+            }
+            Ok(())
+        };
+        rewrite(&place, permissions.mode, owner, fill).about("write", path)
+    }
+
+    pub(super) fn replace(&self, path: &Path, text: &Replacement) -> Result<u64> {
+        let place = self.resolve_writable(path, Last::Follow)?;
+        let (mut file, _) = open_regular(&place, path)?;
+        // A file with no match is left alone: in an overlay it would become a change.
+        let mut count = copy_replacing(&mut file, text, &mut io::sink()).about("read", path)?;
+        if count > 0 {
+            let fill = |to: &mut dyn Write| {
+                let mut to = BufWriter::with_capacity(CHUNK_BYTES, to);
+                count = file.rewind().and_then(|()| copy_replacing(&mut file, text, &mut to))?;
+                to.flush()
+            };
+            rewrite(&place, None, (None, None), fill).about("write", path)?;
+        }
+        Ok(count)
+    }
+}
+
+/// Gives `place` the content that `fill` writes. What is not given stays as the old file had it.
+fn rewrite(
+    place: &Place<'_>,
+    mode: Option<u32>,
+    (uid, gid): (Option<Uid>, Option<Gid>),
+    fill: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+) -> io::Result<()> {
+    let (directory, name) = place.made_parent()?;
+    let old = tree::if_present(Meta::at(&directory, name))?;
+    match old {
+        Some(old) if old.is_dir() => return Err(Errno::ISDIR.into()),
+        // A rename asks only the directory, but the shell's `>` would ask the file.
+        Some(old) if old.is_file() => fs::accessat(&directory, name, Access::WRITE_OK, AtFlags::EACCESS)?,
+        _ => {}
+    }
+    let old = old.filter(Meta::is_file);
+    let fill = |file: &File| {
+        let mut metered = Metered { file, place, written: 0, freed: old.map_or(0, |old| old.allocated) };
+        fill(&mut metered).map(|()| metered.written)
+    };
+    if old.is_some() && place.path == place.mount.dest {
+        // A file that is itself a mount cannot be renamed over. It is written once all the content is here.
+        let mut whole = File::from(fs::memfd_create("upload", MemfdFlags::CLOEXEC)?);
+        fill(&whole).and_then(|_| whole.rewind())?;
+        return io::copy(&mut whole, &mut File::from(place.open(OFlags::WRONLY | OFlags::TRUNC)?)).map(drop);
+    }
+
+    let draft = Draft::new(&directory)?;
+    let written = fill(&draft.file)?;
+    if let Some(old) = &old {
+        // As far as the session's rights go.
+        let _ = fs::fchown(&draft.file, Some(Uid::from_raw(old.uid)), Some(Gid::from_raw(old.gid)));
+        for (name, value) in Attributes::read(&directory, name, old).map(|old| old.xattrs).unwrap_or_default()
+        {
+            let _ = draft.file.set_xattr(name, &value);
+        }
+    }
+    fs::fchown(&draft.file, uid, gid)?;
+    fs::fchmod(&draft.file, Mode::from_raw_mode(mode.or(old.map(|old| old.mode)).unwrap_or(0o644)))?;
+    draft.publish(name)?;
+    place.mount.allowance.spend(written);
+    Ok(())
+}
+
+/// Copies with every `old` replaced by `new`, and counts them.
+fn copy_replacing(from: &mut impl Read, text: &Replacement, to: &mut impl Write) -> io::Result<u64> {
+    let (finder, mut window, mut count) = (Finder::new(&text.old), Vec::new(), 0);
+    loop {
+        let has_ended = from.take(CHUNK_BYTES.max(text.old.len()) as u64).read_to_end(&mut window)? == 0;
+        let mut copied = 0;
+        for found in finder.find_iter(&window) {
+            to.write_all(&window[copied..found])?;
+            to.write_all(text.new.as_bytes())?;
+            (copied, count) = (found + text.old.len(), count + 1);
+        }
+        // The end of the window may be the start of a match.
+        let safe = if has_ended {
+            window.len()
+        } else {
+            copied.max((window.len() + 1).saturating_sub(text.old.len().max(1)))
+        };
+        to.write_all(&window[copied..safe])?;
+        window.drain(..safe);
+        if has_ended {
+            return Ok(count);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_match_across_two_reads_is_found() {
+        for shift in 0..4 {
+            let content = format!("{}abcabc.ab", "x".repeat(CHUNK_BYTES - shift));
+            let (text, mut copy) = (Replacement { old: "abc".into(), new: "-".into() }, Vec::new());
+            assert_eq!(copy_replacing(&mut content.as_bytes(), &text, &mut copy).unwrap(), 2);
+            assert_eq!(copy, content.replace("abc", "-").as_bytes());
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! Children that are copies of this process, for the few things that `std::process` cannot do.
+
+use std::io;
+use std::os::fd::OwnedFd;
+
+use rustix::process::{self, Pid, Signal, WaitOptions};
+
+/// A copy of this process, with the pid `wanted` if that is free. `None` in the copy.
+///
+/// # Safety
+/// The process must have one thread. The copy must end in `exec` or `_exit`, and use nothing of libc that
+/// knows the thread's id.
+pub unsafe fn fork_as(wanted: Option<libc::pid_t>) -> io::Result<Option<Pid>> {
+    let mut forked = -1;
+    if let Some(wanted) = &wanted {
+        // `struct clone_args`: flags, pidfd, two tids, exit_signal, stack and its size, tls, set_tid and its size.
+        let arguments: [u64; 10] =
+            [0, 0, 0, 0, libc::SIGCHLD as u64, 0, 0, 0, std::ptr::from_ref(wanted) as u64, 1];
+        // SAFETY: with no flags this is `fork`, whose conditions the caller meets. `wanted` outlives the call.
+        forked = unsafe { libc::syscall(libc::SYS_clone3, &raw const arguments, size_of_val(&arguments)) };
+    }
+    if forked < 0 {
+        // SAFETY: the caller meets the conditions.
+        forked = unsafe { libc::fork() }.into();
+    }
+    match i32::try_from(forked) {
+        Ok(pid @ 0..) => Ok(Pid::from_raw(pid)),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+/// A child that does nothing but hold new namespaces, for as long as it takes to open them.
+pub struct Holder(Pid);
+
+impl Holder {
+    /// Starts one in the namespaces that the `CLONE_NEW*` `flags` name.
+    pub fn new(flags: libc::c_int) -> io::Result<Self> {
+        // SAFETY: with no stack and no sharing this is `fork`. The child makes only the raw calls below, which
+        // take no lock that another thread could have held.
+        let forked = unsafe { libc::syscall(libc::SYS_clone, flags | libc::SIGCHLD, 0, 0, 0, 0) };
+        match i32::try_from(forked).map(|pid| (pid >= 0).then(|| Pid::from_raw(pid))) {
+            Ok(Some(Some(child))) => Ok(Self(child)),
+            Ok(Some(None)) => loop {
+                let _ = process::set_parent_process_death_signal(Some(Signal::KILL));
+                rustix::event::pause();
+            },
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+
+    /// The path of one of its files under `/proc`.
+    pub fn file(&self, name: &str) -> String {
+        format!("/proc/{}/{name}", self.0.as_raw_nonzero())
+    }
+
+    /// Opens one of its namespaces, which then lasts without it.
+    pub fn namespace(&self, kind: &str) -> io::Result<OwnedFd> {
+        Ok(std::fs::File::open(self.file(&format!("ns/{kind}")))?.into())
+    }
+}
+
+impl Drop for Holder {
+    fn drop(&mut self) {
+        let _ = process::kill_process(self.0, Signal::KILL);
+        let _ = process::waitpid(Some(self.0), WaitOptions::empty());
+    }
+}

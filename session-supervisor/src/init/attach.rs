@@ -1,0 +1,147 @@
+//! Attaching the supervisor's mounts to the session's tree.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+
+use isoexec_protocol::{Context, Kind, Result};
+use rustix::fs::{self, FileType, OFlags};
+use rustix::io::Errno;
+use rustix::mount::{self, FsMountFlags, FsOpenFlags};
+
+use super::messages::Step;
+use crate::mounts::{self, HARMLESS, READ_ONLY, Reach};
+use crate::tree::{self, Attributes, Meta};
+
+/// Through these, uid 0 could reconfigure or stop the machine with no capability at all.
+pub const KERNEL_CONTROLS: [&str; 4] = ["sys", "sysrq-trigger", "irq", "bus"];
+
+pub struct Root {
+    pub directory: OwnedFd,
+    /// The way to write in `/dev`, which the session sees read-only.
+    pub dev: OwnedFd,
+    /// Grafts that stay writable until the present steps are done.
+    unsealed: Vec<OwnedFd>,
+}
+
+impl Root {
+    /// Makes read-only what an isolator leaves open to uid 0. bubblewrap passes over `/proc/sys`, whose
+    /// directory is not writable though its files are. The nodes in `/dev` are the container's own, whose modes
+    /// could be changed for everyone; reading and writing a device works on a read-only mount.
+    pub fn seal() -> io::Result<Self> {
+        let directory = tree::open_trusted_dir(Path::new("/"))?;
+        for name in KERNEL_CONTROLS {
+            if let Some(control) =
+                tree::if_present(tree::open(&directory, format!("proc/{name}"), OFlags::PATH))?
+                && !fs::fstatvfs(&control)?.f_flag.contains(fs::StatVfsMountFlags::RDONLY)
+            {
+                let cover = mounts::clone(&control, Reach::One)?;
+                mounts::restrict(&cover, READ_ONLY, Reach::One)?;
+                mounts::attach(cover, control)?;
+            }
+        }
+        let shown = tree::open_dir(&directory, "dev")?;
+        let dev = mounts::clone(&shown, Reach::One)?;
+        mounts::restrict(&shown, READ_ONLY, Reach::Tree)?;
+        mounts::relax(tree::open_dir(&shown, "pts")?, READ_ONLY)?;
+        Ok(Self { directory, dev, unsealed: Vec::new() })
+    }
+
+    /// Carries out `Call::Mount`.
+    pub fn change(&mut self, steps: &[Step], detached: Vec<OwnedFd>) -> Result<()> {
+        let mut detached = detached.into_iter();
+        let changed = steps.iter().try_for_each(|step| match step {
+            Step::Detach(dest) => self.detach(dest).cannot(format_args!("unmount {dest:?}")),
+            Step::Attach(dest) => {
+                let mount =
+                    detached.next().ok_or_else(|| Kind::Internal.because("a step came without its mount"))?;
+                self.attach(&mount, dest).map_err(|error| {
+                    let is_unsuitable = tree::has_errno(&error, &[Errno::NOTDIR, Errno::ISDIR, Errno::LOOP]);
+                    let kind = if is_unsuitable { Kind::Invalid } else { Kind::of(&error) };
+                    kind.because(format!("cannot mount on {dest:?}: {error}"))
+                })
+            }
+        });
+        for graft in self.unsealed.drain(..) {
+            mounts::restrict(graft, READ_ONLY, Reach::One).cannot("make a mount point's parent read-only")?;
+        }
+        changed
+    }
+
+    fn open(&self, path: &Path) -> io::Result<OwnedFd> {
+        tree::open(&self.directory, tree::relative(path), OFlags::PATH)
+    }
+
+    fn detach(&self, dest: &Path) -> io::Result<()> {
+        let (parent, name) = tree::open_parent(&self.directory, tree::relative(dest))?;
+        mounts::detach(Path::new(&tree::path_of(&parent)).join(name))
+    }
+
+    fn attach(&mut self, mount: &OwnedFd, dest: &Path) -> io::Result<()> {
+        let is_dir = Meta::of(mount)?.is_dir();
+        let target = self.mount_point(dest, is_dir)?;
+        match (is_dir, Meta::of(&target)?.is_dir()) {
+            (true, false) => Err(Errno::NOTDIR.into()),
+            (false, true) => Err(Errno::ISDIR.into()),
+            _ => mounts::attach(mount, target),
+        }
+    }
+
+    /// Opens `path`, making it and its parents if need be.
+    fn mount_point(&mut self, path: &Path, is_dir: bool) -> io::Result<OwnedFd> {
+        match (self.open(path), path.parent(), path.file_name()) {
+            (Err(error), Some(parent_path), Some(name)) if error.kind() == io::ErrorKind::NotFound => {
+                let mut parent = self.mount_point(parent_path, true)?;
+                if let Ok(in_dev) = parent_path.strip_prefix("/dev")
+                    && Meta::of(&parent)?.inode.0 == Meta::of(&self.dev)?.inode.0
+                {
+                    parent = tree::open_dir(&self.dev, in_dev)?;
+                }
+                match make_node(&parent, Path::new(name), is_dir) {
+                    Err(error) if error.kind() == io::ErrorKind::ReadOnlyFilesystem => {
+                        make_node(self.graft(parent_path)?, Path::new(name), is_dir)?;
+                    }
+                    made => made?,
+                }
+                self.open(path)
+            }
+            (opened, ..) => opened,
+        }
+    }
+
+    /// Replaces a read-only directory by a tmpfs that shows the same entries and has room for one more.
+    fn graft(&mut self, path: &Path) -> io::Result<OwnedFd> {
+        let original = tree::open_dir(&self.directory, tree::relative(path))?;
+        let context = mount::fsopen("tmpfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
+        mount::fsconfig_create(&context)?;
+        let graft = mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, HARMLESS)?;
+        let meta = Meta::of(&original)?;
+        Attributes::plain(meta.mode, (meta.uid, meta.gid)).give_at(&graft, "", FileType::Directory)?;
+        mounts::attach(&graft, &original)?;
+
+        for (name, kind) in tree::entries(&original)? {
+            if kind == FileType::Symlink {
+                fs::symlinkat(tree::read_link(&original, &name)?, &graft, &name)?;
+            } else if let Some(entry) = tree::if_present(tree::open(&original, &name, OFlags::PATH))? {
+                make_node(&graft, Path::new(&name), kind == FileType::Directory)?;
+                mounts::attach(mounts::clone(entry, Reach::Tree)?, tree::open(&graft, &name, OFlags::PATH)?)?;
+            }
+        }
+        if path == Path::new("/") {
+            // A mount on the root is not seen until it is made the root, for every process of the session.
+            rustix::process::fchdir(&graft)?;
+            rustix::process::pivot_root(".", ".")?;
+            mounts::detach(".")?;
+            self.directory = tree::open_trusted_dir(path)?;
+        }
+        self.unsealed.push(graft.try_clone()?);
+        Ok(graft)
+    }
+}
+
+fn make_node(directory: impl AsFd, name: &Path, is_dir: bool) -> io::Result<()> {
+    match is_dir {
+        true => tree::ensure_dir(directory, name, 0o755).map(drop),
+        false => tree::create_file(directory, name, 0o644).map(drop),
+    }
+}

@@ -1,0 +1,68 @@
+//! What a supervisor asks of its `init`. Both are the same executable, so none of this is versioned.
+//!
+//! `init` opens with `Ok(0)` and three descriptors: the session's root, a writable `/dev` and its own pidfd.
+//! It answers each [`Call`] with an [`Answer`], and exits when the socket closes.
+
+use std::ops::RangeInclusive;
+
+use isoexec_protocol::{BytePath, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::rights::Rights;
+
+/// The number means what the call says, or nothing.
+pub type Answer = Result<u64>;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Call {
+    /// Comes with a detached mount for each attachment. A good answer comes with the root, which may be new.
+    Mount(Vec<Step>),
+    /// Leaves the container's network for one with only loopback.
+    LeaveNetwork,
+    /// Leaves System V objects and message queues behind.
+    RenewIpc,
+    /// Comes with a socket for the [`Exit`], then the descriptors that [`Spawn`] announces. Gives the pid.
+    Spawn(Spawn),
+    /// Signals `shell` and the processes with these tags. For SIGKILL it waits for their end, and gives the
+    /// milliseconds of CPU that all but `shell` had used.
+    Signal { shell: u32, tags: RangeInclusive<u64>, signal: i32 },
+    /// Kills every process and waits for its end.
+    KillAll,
+    /// Stops every process but the one with this pid.
+    Freeze { except: Option<u32> },
+    /// Lets go on what `Freeze` stopped.
+    Thaw,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Step {
+    Detach(BytePath),
+    /// Makes the mount point if there is none.
+    Attach(BytePath),
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Spawn {
+    pub program: BytePath,
+    pub arguments: Vec<String>,
+    /// Each as `NAME=value`.
+    pub environment: Vec<Vec<u8>>,
+    pub rights: Rights,
+    pub seccomp: Vec<u8>,
+    pub open_files: u64,
+    pub tag: u64,
+    /// Whether `cgroup.procs` comes with the call.
+    pub in_cgroup: bool,
+    /// A job comes with its input and its output. The main shell has neither, and is PID 2 if it can be.
+    pub is_job: bool,
+}
+
+/// How a spawned process ended.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Exit {
+    /// As a shell would give it: 128 plus the number for a signal.
+    pub code: u8,
+    /// These two take in the children that it waited for.
+    pub cpu_ms: u64,
+    pub peak_memory_bytes: u64,
+}

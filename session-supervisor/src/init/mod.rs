@@ -1,0 +1,160 @@
+//! `isoexec init`: PID 1 of a session.
+//!
+//! It exists because only a process inside the namespaces can mount there, start shells and reap orphans. It
+//! keeps the daemon's capabilities, and that, with being undumpable, puts it beyond the reach of the session,
+//! whose processes all start through [`spawn`]. It does what its supervisor asks over standard input, and exits
+//! when that closes; the kernel then kills the rest. The isolator's process reaps it.
+
+mod attach;
+pub mod messages;
+mod network;
+mod signal;
+mod spawn;
+
+use std::collections::HashMap;
+use std::os::fd::{AsFd, OwnedFd};
+use std::process::ExitCode;
+
+use isoexec_protocol::{Channel, ChannelError, Context, Kind, Result};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::process::{self, DumpableBehavior, PidfdFlags};
+use rustix::thread::UnshareFlags;
+
+pub use self::attach::KERNEL_CONTROLS;
+use self::attach::Root;
+use self::messages::{Answer, Call, Exit};
+use crate::procfs::Procfs;
+
+/// Runs `init`. With `native` it first makes the namespaces and mounts that bwrap otherwise has.
+pub fn main(native: bool) -> ExitCode {
+    match Init::start(native) {
+        Ok(init) => init.serve(),
+        Err(failure) => {
+            eprintln!("{failure}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+struct Init {
+    supervisor: Channel,
+    child_signals: SignalFd,
+    root: Root,
+    procfs: Procfs,
+    /// Who waits for which process to end.
+    waiting: HashMap<u32, Channel>,
+    frozen: Vec<u32>,
+}
+
+impl Init {
+    fn start(native: bool) -> Result<Self> {
+        // Everything below, and above all signalling every process, is safe only in a namespace of our own.
+        if !process::getpid().is_init() {
+            return Err(Kind::Internal.because("init must be PID 1 of a new namespace"));
+        }
+        crate::process::start_clean(c"isoexec-init");
+        process::set_dumpable_behavior(DumpableBehavior::NotDumpable).cannot("become undumpable")?;
+        if native {
+            crate::isolator::native::enter()?;
+        }
+        let supervisor =
+            Channel::new(std::io::stdin().as_fd().try_clone_to_owned().cannot("take the socket")?);
+        let root = Root::seal().cannot("make /dev and /proc/sys read-only")?;
+        let procfs = Procfs::under(&root.directory).cannot("open /proc")?;
+        let children = SigSet::from(Signal::SIGCHLD);
+        children.thread_block().cannot("block SIGCHLD")?;
+        let child_signals = SignalFd::with_flags(&children, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)
+            .cannot("watch children")?;
+        let own = process::pidfd_open(process::getpid(), PidfdFlags::empty()).cannot("open a pidfd")?;
+        crate::process::silence_stdio().cannot("open /dev/null")?;
+        supervisor.send_with(&Answer::Ok(0), &[root.directory.as_fd(), root.dev.as_fd(), own.as_fd()])?;
+        Ok(Self { supervisor, child_signals, root, procfs, waiting: HashMap::new(), frozen: Vec::new() })
+    }
+
+    fn serve(mut self) -> ExitCode {
+        loop {
+            let mut watched = [
+                PollFd::new(&self.supervisor, PollFlags::IN),
+                PollFd::new(&self.child_signals, PollFlags::IN),
+            ];
+            if poll(&mut watched, None).is_err() {
+                continue;
+            }
+            let [called, child_ended] = watched.map(|source| !source.revents().is_empty());
+            if child_ended {
+                let _ = self.child_signals.read_signal();
+                self.reap(libc::WNOHANG);
+            }
+            if called && self.answer().is_err() {
+                return ExitCode::SUCCESS;
+            }
+        }
+    }
+
+    fn answer(&mut self) -> Result<(), ChannelError> {
+        let call = self.supervisor.receive()?;
+        let fds: Vec<_> = std::iter::from_fn(|| self.supervisor.take_fd().ok()).collect();
+        let with_root = matches!(call, Call::Mount(_));
+        match self.perform(call, fds) {
+            answer @ Ok(_) if with_root => self.supervisor.send_with(&answer, &[self.root.directory.as_fd()]),
+            answer => self.supervisor.send(&answer),
+        }
+    }
+
+    fn perform(&mut self, call: Call, fds: Vec<OwnedFd>) -> Answer {
+        match call {
+            Call::Mount(steps) => self.root.change(&steps, fds)?,
+            Call::LeaveNetwork => network::leave().cannot("make a network namespace")?,
+            Call::RenewIpc => crate::mounts::unshare(UnshareFlags::NEWIPC).cannot("make an IPC namespace")?,
+            Call::Spawn(request) => {
+                let mut fds = fds.into_iter();
+                let waiter =
+                    fds.next().ok_or_else(|| Kind::Internal.because("a spawn came without its socket"))?;
+                let pid = spawn::spawn(&request, fds.collect())?;
+                self.waiting.insert(pid, Channel::new(waiter));
+                return Ok(pid.into());
+            }
+            Call::Signal { shell, tags, signal } => {
+                let cpu_ms = signal::signal_run(&self.procfs, shell, &tags, signal);
+                self.reap(libc::WNOHANG);
+                return cpu_ms;
+            }
+            Call::KillAll => {
+                // `start` made sure that this is PID 1, so "all" is the session.
+                let _ = nix::sys::signal::kill(nix::unistd::Pid::from_raw(-1), Signal::SIGKILL);
+                self.frozen.clear();
+                self.reap(0);
+            }
+            Call::Freeze { except } => signal::freeze(&self.procfs, except, &mut self.frozen)?,
+            Call::Thaw => signal::thaw(&mut self.frozen),
+        }
+        Ok(0)
+    }
+
+    /// Reaps until no child is left, or with `WNOHANG` until none is ready.
+    fn reap(&mut self, flags: libc::c_int) {
+        while let Some((pid, exit)) = wait(flags) {
+            if let Some(waiter) = self.waiting.remove(&pid) {
+                let _ = waiter.send(&exit);
+            }
+        }
+    }
+}
+
+fn wait(flags: libc::c_int) -> Option<(u32, Exit)> {
+    let mut status = 0;
+    // SAFETY: `rusage` is plain numbers, for which zero is a value.
+    let mut usage: libc::rusage = unsafe { std::mem::zeroed() };
+    // SAFETY: both pointers are to live values of the types that the call fills in.
+    let pid = unsafe { libc::wait4(-1, &raw mut status, flags | libc::__WALL, &raw mut usage) };
+    let code = if libc::WIFEXITED(status) { libc::WEXITSTATUS(status) } else { 128 + libc::WTERMSIG(status) };
+    let millis = |time: libc::timeval| (time.tv_sec * 1000 + time.tv_usec / 1000).unsigned_abs();
+    let exit = Exit {
+        code: code.to_le_bytes()[0],
+        cpu_ms: millis(usage.ru_utime) + millis(usage.ru_stime),
+        peak_memory_bytes: usage.ru_maxrss.unsigned_abs() * 1024,
+    };
+    (pid > 0).then_some((pid.unsigned_abs(), exit))
+}

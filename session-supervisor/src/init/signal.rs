@@ -1,0 +1,92 @@
+//! Finding, stopping and killing the processes of a run.
+
+use std::collections::HashSet;
+use std::ops::RangeInclusive;
+use std::time::{Duration, Instant};
+
+use isoexec_protocol::{Context, Kind, Result};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+
+use crate::procfs::Procfs;
+
+/// For killed processes to go. One that frees hundreds of gigabytes, or sleeps on a dead mount, takes longer.
+const KILL_PATIENCE: Duration = Duration::from_secs(20);
+/// For a process to stop. One that sleeps in the kernel longer, as the parent of a `vfork` does, is as good as stopped.
+const STOP_PATIENCE: Duration = Duration::from_millis(500);
+
+fn send(pid: u32, signal: i32) {
+    // SAFETY: takes no pointer. A pid from `/proc` is positive, so this reaches one process.
+    unsafe { libc::kill(pid.cast_signed(), signal) };
+}
+
+/// Stops the processes that `wanted` picks and adds them to `seen`, until a pass finds no more. Stopped, they
+/// can neither fork nor free a pid for another to fork into, so this ends even for a fork bomb.
+fn stop_all(procfs: &Procfs, seen: &mut HashSet<u32>, wanted: impl Fn(u32) -> bool) -> Result<Vec<u32>> {
+    let (mut stopped, deadline) = (Vec::new(), Instant::now() + KILL_PATIENCE);
+    loop {
+        let before = stopped.len();
+        for pid in procfs.pids().cannot("list processes")? {
+            if !seen.contains(&pid) && wanted(pid) {
+                send(pid, libc::SIGSTOP);
+                seen.insert(pid);
+                stopped.push(pid);
+            }
+        }
+        if stopped.len() == before || Instant::now() > deadline {
+            return Ok(stopped);
+        }
+    }
+}
+
+/// Carries out `Call::Signal`.
+pub fn signal_run(procfs: &Procfs, shell: u32, tags: &RangeInclusive<u64>, signal: i32) -> Result<u64> {
+    let belongs = |pid| pid == shell || procfs.tag(pid).is_some_and(|tag| tags.contains(&tag));
+    if signal != libc::SIGKILL {
+        let pids: Vec<_> =
+            procfs.pids().cannot("list processes")?.into_iter().filter(|&pid| belongs(pid)).collect();
+        pids.into_iter().for_each(|pid| send(pid, signal));
+        return Ok(0);
+    }
+    let (mut seen, mut cpu_ms, deadline) = (HashSet::new(), 0, Instant::now() + KILL_PATIENCE);
+    // A fork that was under way when its parent was stopped shows only in the next round.
+    loop {
+        let victims = stop_all(procfs, &mut seen, belongs)?;
+        if victims.is_empty() {
+            return Ok(cpu_ms);
+        }
+        let others = victims.iter().filter(|&&pid| pid != shell);
+        cpu_ms += others.filter_map(|&pid| Some(procfs.stat(pid)?.cpu_ms)).sum::<u64>();
+        victims.iter().for_each(|&pid| send(pid, libc::SIGKILL));
+        if let Some(pid) = victims.into_iter().find(|&pid| !ends_by(pid, deadline)) {
+            return Err(Kind::Unavailable.because(format!("process {pid} was killed but does not end")));
+        }
+    }
+}
+
+fn ends_by(pid: u32, deadline: Instant) -> bool {
+    let pidfd = Pid::from_raw(pid.cast_signed()).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
+    let left = Timespec::try_from(deadline.saturating_duration_since(Instant::now())).unwrap_or_default();
+    pidfd.is_none_or(|pidfd| poll(&mut [PollFd::new(&pidfd, PollFlags::IN)], Some(&left)) != Ok(0))
+}
+
+/// Carries out `Call::Freeze`. What was stopped already is not added to `frozen`, and so stays stopped.
+pub fn freeze(procfs: &Procfs, except: Option<u32>, frozen: &mut Vec<u32>) -> Result<()> {
+    let is_still = |pid| procfs.thread_states(pid).all(|state| matches!(state, 'T' | 't' | 'Z' | 'X'));
+    let (mut seen, deadline) = (except.into_iter().collect(), Instant::now() + STOP_PATIENCE);
+    loop {
+        let stopping = stop_all(procfs, &mut seen, |pid| !is_still(pid))?;
+        if stopping.is_empty() {
+            return Ok(());
+        }
+        frozen.extend(&stopping);
+        // Only a parent is told that a process has stopped, so there is no event to wait for.
+        while !stopping.iter().all(|&pid| is_still(pid)) && Instant::now() < deadline {
+            rustix::thread::sched_yield();
+        }
+    }
+}
+
+pub fn thaw(frozen: &mut Vec<u32>) {
+    frozen.drain(..).for_each(|pid| send(pid, libc::SIGCONT));
+}

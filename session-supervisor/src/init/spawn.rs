@@ -1,0 +1,77 @@
+//! Starting a shell: the one place where a session's processes lose the daemon's rights.
+
+use std::convert::Infallible;
+use std::ffi::CString;
+use std::io::{self, Read, Write};
+use std::os::fd::OwnedFd;
+
+use isoexec_protocol::{Context, Kind, Result};
+use rustix::fs::Mode;
+use rustix::process::{self, Resource, Rlimit};
+
+use super::messages::Spawn;
+
+/// Clients take `$$` of at most 2 as the sign of a PID namespace.
+const MAIN_SHELL_PID: libc::pid_t = 2;
+
+/// Returns the pid once the program is running.
+pub fn spawn(request: &Spawn, fds: Vec<OwnedFd>) -> Result<u32> {
+    let (mut complaints, mut complain) = io::pipe().cannot("make a pipe")?;
+    // SAFETY: `init` has one thread, and the copy goes on to `execve` or `_exit` just below.
+    let forked = unsafe { crate::fork::fork_as((!request.is_job).then_some(MAIN_SHELL_PID)) };
+    let Some(child) = forked.cannot("start a shell")? else {
+        let Err(failure) = become_shell(request, fds);
+        let _ = complain.write_all(&isoexec_protocol::encode(&failure).unwrap_or_default());
+        // SAFETY: ends the copy without running anything that belongs to the original.
+        unsafe { libc::_exit(127) }
+    };
+    drop(complain);
+    let mut complaint = Vec::new();
+    complaints.read_to_end(&mut complaint).cannot("hear from the new shell")?;
+    let mut decoder = isoexec_protocol::Decoder::default();
+    decoder.extend(&complaint);
+    match decoder.take()? {
+        Some(isoexec_protocol::Frame::Message(failure)) => Err(failure),
+        _ => Ok(child.as_raw_nonzero().get().unsigned_abs()),
+    }
+}
+
+fn become_shell(request: &Spawn, fds: Vec<OwnedFd>) -> Result<Infallible> {
+    let mut fds = fds.into_iter();
+    let mut next_fd =
+        || fds.next().ok_or_else(|| Kind::Internal.because("a spawn came without a descriptor"));
+    if request.in_cgroup {
+        rustix::io::write(next_fd()?, b"0").cannot("join the session's cgroup")?;
+    }
+    if request.is_job {
+        let (input, output) = (next_fd()?, next_fd()?);
+        rustix::stdio::dup2_stdin(input)
+            .and_then(|()| rustix::stdio::dup2_stdout(&output))
+            .and_then(|()| rustix::stdio::dup2_stderr(&output))
+            .cannot("connect the shell's input and output")?;
+    }
+    process::setsid().cannot("start a process group")?;
+    process::umask(Mode::from_raw_mode(0o022));
+    crate::process::reset_signals().cannot("reset signals")?;
+    // When the Pod runs out of memory, the kernel must take a session's process before any of ours.
+    std::fs::write("/proc/self/oom_score_adj", "1000").cannot("set oom_score_adj")?;
+    let open_files = Rlimit { current: Some(request.open_files), ..process::getrlimit(Resource::Nofile) };
+    let tag = Rlimit { current: Some(request.tag), maximum: Some(request.tag) };
+    process::setrlimit(Resource::Nofile, open_files).cannot("set the limit on open files")?;
+    process::setrlimit(Resource::Locks, tag)
+        .cannot("set the limit on file locks, which must be unlimited")?;
+
+    let rights = request.rights;
+    rights.assume_for_process().map_err(|error| {
+        Kind::Unsupported.because(format!("cannot become uid {} and gid {}: {error}", rights.uid, rights.gid))
+    })?;
+    isoexec_seccomp::install(&request.seccomp).cannot("install the seccomp filter")?;
+
+    let program = CString::new(request.program.as_bytes()).cannot("name the shell")?;
+    let (arguments, environment) = (c_strings(&request.arguments)?, c_strings(&request.environment)?);
+    nix::unistd::execve(&program, &arguments, &environment).cannot(format_args!("run {:?}", request.program))
+}
+
+fn c_strings(strings: &[impl AsRef<[u8]>]) -> Result<Vec<CString>> {
+    strings.iter().map(|string| CString::new(string.as_ref()).cannot("pass a string with a NUL")).collect()
+}

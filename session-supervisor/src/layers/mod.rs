@@ -1,0 +1,135 @@
+//! Layers: the directories that hold a session's writes.
+//!
+//! A layer is `<pool>/<session id>.<n>/`, with the files in `upper/` and overlayfs's scratch space in `work/`.
+//! Every supervisor that uses it holds a shared `flock` on it, and every persisted session that needs it has a
+//! `keep.<session id>` file in it. Whoever finds neither removes it. The kernel drops a dead process's locks, so
+//! no crash can leave a count wrong.
+
+pub mod merge;
+pub mod stack;
+mod stage;
+pub mod usage;
+mod volume;
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use isoexec_protocol::{Records, Uuid};
+use rustix::fs::{self, AtFlags, FlockOperation, OFlags};
+
+pub use self::stage::{Pool, Stage, disk_pool};
+pub use self::volume::{Base, Volume};
+use crate::mounts::{self, Reach};
+use crate::{threads, tree};
+
+const PIN_PREFIX: &str = "keep.";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Place {
+    Disk,
+    /// In this supervisor's tmpfs.
+    Memory,
+    /// In another's, mounted here.
+    Borrowed,
+}
+
+#[derive(Debug)]
+pub struct Layer {
+    path: PathBuf,
+    /// Open for as long as the layer is used; it carries the lock.
+    directory: Option<OwnedFd>,
+    place: Place,
+    was_lent: AtomicBool,
+}
+
+impl Layer {
+    /// Joins the users of the layer at `path`. Fails with `NotFound` if it was removed first.
+    fn join(path: PathBuf, place: Place) -> io::Result<Self> {
+        let directory = tree::open_trusted_dir(&path)?;
+        fs::flock(&directory, FlockOperation::LockShared)?;
+        if tree::Meta::of(&directory)?.links == 0 {
+            return Err(io::ErrorKind::NotFound.into());
+        }
+        Ok(Self { path, directory: Some(directory), place, was_lent: AtomicBool::new(false) })
+    }
+
+    pub fn name(&self) -> String {
+        self.path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+    }
+
+    /// The layer's own directory.
+    pub fn directory(&self) -> &OwnedFd {
+        self.directory.as_ref().expect("only `drop` takes it")
+    }
+
+    /// Opens the root of its files.
+    pub fn upper(&self) -> io::Result<OwnedFd> {
+        tree::open_dir(self.directory(), "upper")
+    }
+
+    /// A mount of a layer in memory, by which another supervisor can reach it.
+    pub fn lend(&self) -> io::Result<OwnedFd> {
+        self.was_lent.store(true, Ordering::Relaxed);
+        mounts::clone(self.directory(), Reach::One)
+    }
+
+    /// Keeps the layer for as long as `session` has a record.
+    pub fn pin(&self, session: Uuid) -> io::Result<()> {
+        let flags = OFlags::WRONLY | OFlags::CREATE;
+        tree::create(self.directory(), format!("{PIN_PREFIX}{session}"), flags, 0o600).map(drop)
+    }
+
+    pub fn unpin(&self, session: Uuid) {
+        let _ = fs::unlinkat(self.directory(), format!("{PIN_PREFIX}{session}"), AtFlags::empty());
+    }
+}
+
+impl Drop for Layer {
+    fn drop(&mut self) {
+        let (path, directory, place) = (std::mem::take(&mut self.path), self.directory.take(), self.place);
+        if place == Place::Memory && !*self.was_lent.get_mut() && threads::is_exiting() {
+            return;
+        }
+        threads::later(move || {
+            drop(directory);
+            // What this leaves, the collector takes.
+            let _ = remove_if_unused(&path, |_| true);
+            if place == Place::Borrowed && !threads::is_exiting() {
+                let _ = mounts::detach(&path).and_then(|()| std::fs::remove_dir(&path));
+            }
+        });
+    }
+}
+
+/// Removes a layer unless it is locked, or pinned by a session that `has_record`.
+fn remove_if_unused(path: &Path, has_record: impl Fn(Uuid) -> bool) -> io::Result<()> {
+    let directory = tree::open_trusted_dir(path)?;
+    fs::flock(&directory, FlockOperation::NonBlockingLockExclusive)?;
+    let entries = tree::entries(&directory)?;
+    let mut pins =
+        entries.iter().filter_map(|(name, _)| name.to_str()?.strip_prefix(PIN_PREFIX)?.parse().ok());
+    if pins.any(has_record) {
+        return Ok(());
+    }
+    entries.iter().try_for_each(|(name, _)| tree::remove_all(&directory, name))?;
+    std::fs::remove_dir(path)
+}
+
+/// Removes the layers on disk that crashes left behind. An entry that is not named like a layer is not ours.
+pub fn collect(upper_root: &Path) -> io::Result<()> {
+    let records = Records::under(upper_root);
+    let is_layer = |name: &str| {
+        name.split_once('.')
+            .is_some_and(|(id, number)| id.parse::<Uuid>().is_ok() && number.parse::<u64>().is_ok())
+    };
+    for entry in std::fs::read_dir(disk_pool(upper_root))? {
+        let entry = entry?;
+        if entry.file_type()?.is_dir() && entry.file_name().to_str().is_some_and(is_layer) {
+            // In doubt, a record is there.
+            let _ = remove_if_unused(&entry.path(), |id| records.path(id).try_exists().unwrap_or(true));
+        }
+    }
+    Ok(())
+}

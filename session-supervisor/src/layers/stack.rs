@@ -1,0 +1,126 @@
+//! Reads a stack of layers as overlayfs would, without mounting it.
+//!
+//! A name shows the topmost entry that has it. A directory also takes in the directories of that name beneath
+//! it, unless it is *opaque*; one with a *redirect* was renamed, and takes in those at its old place instead.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use rustix::io::Errno;
+
+use super::Layer;
+use crate::tree::{self, Meta};
+
+pub const OPAQUE: &str = "trusted.overlay.opaque";
+pub const REDIRECT: &str = "trusted.overlay.redirect";
+/// On a file that was copied up from beneath.
+pub const ORIGIN: &str = "trusted.overlay.origin";
+
+/// The roots of some layers, topmost first.
+pub struct Stack(pub Vec<OwnedFd>);
+
+/// A directory of the merged view.
+pub struct Dir {
+    /// The real directories that make it up, topmost first.
+    pub parts: Vec<Part>,
+    /// The directory beneath the whole stack that it takes in, if it takes in any.
+    pub origin: Option<PathBuf>,
+}
+
+pub struct Part {
+    pub layer: usize,
+    /// Where it lies in that layer.
+    pub path: PathBuf,
+    pub directory: OwnedFd,
+}
+
+impl Stack {
+    /// From layers that are oldest first, as chains are.
+    pub fn of(chain: &[Arc<Layer>]) -> io::Result<Self> {
+        chain.iter().rev().map(|layer| layer.upper()).collect::<io::Result<_>>().map(Self)
+    }
+
+    /// The directory at `path`.
+    pub fn find(&self, path: &Path) -> io::Result<Dir> {
+        self.find_from(0, path)
+    }
+
+    fn find_from(&self, first: usize, path: &Path) -> io::Result<Dir> {
+        let root =
+            |(layer, root)| Ok(Part { layer, path: PathBuf::new(), directory: tree::open_dir(root, "")? });
+        let parts = self.0.iter().enumerate().skip(first).map(root).collect::<io::Result<_>>()?;
+        path.iter()
+            .try_fold(Dir { parts, origin: Some(PathBuf::new()) }, |parent, name| self.enter(&parent, name))
+    }
+
+    /// The directory `name` in `parent`. It has no parts if no layer shows a directory there.
+    pub fn enter(&self, parent: &Dir, name: &OsStr) -> io::Result<Dir> {
+        let (mut parts, mut name) = (Vec::new(), name.to_owned());
+        // A caller may have added the directory beneath the stack as a last part.
+        for part in parent.parts.iter().filter(|part| part.layer < self.0.len()) {
+            let directory = match tree::open_dir(&part.directory, &name) {
+                Err(error) if tree::has_errno(&error, &[Errno::NOENT]) => continue,
+                Err(error) if tree::has_errno(&error, &[Errno::NOTDIR, Errno::LOOP]) => {
+                    return Ok(Dir { parts, origin: None });
+                }
+                opened => opened?,
+            };
+            let (is_opaque, redirect) =
+                (mark(&directory, OPAQUE)?.is_some_and(|y| y == "y"), mark(&directory, REDIRECT)?);
+            parts.push(Part { layer: part.layer, path: part.path.join(&name), directory });
+            match redirect {
+                _ if is_opaque => return Ok(Dir { parts, origin: None }),
+                Some(from_root) if Path::new(&from_root).is_absolute() => {
+                    let beneath = self.find_from(part.layer + 1, tree::relative(Path::new(&from_root)))?;
+                    parts.extend(beneath.parts);
+                    return Ok(Dir { parts, origin: beneath.origin });
+                }
+                Some(sibling) => name = sibling,
+                None => {}
+            }
+        }
+        Ok(Dir { parts, origin: parent.origin.as_ref().map(|origin| origin.join(name)) })
+    }
+}
+
+impl Dir {
+    /// The topmost entry of each name, whiteouts too, with the index of the part that has it.
+    pub fn entries(&self) -> io::Result<BTreeMap<OsString, (usize, Meta)>> {
+        let mut entries = BTreeMap::new();
+        for (index, part) in self.parts.iter().enumerate() {
+            for (name, _) in tree::if_present(tree::entries(&part.directory))?.unwrap_or_default() {
+                if !entries.contains_key(&name)
+                    && let Some(meta) = tree::if_present(Meta::at(&part.directory, &name))?
+                {
+                    entries.insert(name, (index, meta));
+                }
+            }
+        }
+        Ok(entries)
+    }
+
+    /// Whether it shows anything under `name`.
+    pub fn shows(&self, name: &OsStr) -> io::Result<bool> {
+        for part in &self.parts {
+            if let Some(meta) = tree::if_present(Meta::at(&part.directory, name))? {
+                return Ok(!meta.is_whiteout);
+            }
+        }
+        Ok(false)
+    }
+}
+
+/// The value of one of overlayfs's own extended attributes.
+pub fn mark(file: impl std::os::fd::AsFd, name: &str) -> io::Result<Option<OsString>> {
+    let mut value = [0; libc::PATH_MAX as usize];
+    match rustix::fs::fgetxattr(file, name, &mut value) {
+        Ok(length) => Ok(Some(OsString::from_vec(value[..length].to_vec()))),
+        Err(Errno::NODATA | Errno::NOTSUP) => Ok(None),
+        Err(errno) => Err(errno.into()),
+    }
+}

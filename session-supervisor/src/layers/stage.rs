@@ -1,0 +1,150 @@
+//! The stage: a tmpfs that only this supervisor sees, where mounts are put together before the session gets
+//! copies of them. Before Linux 6.15, overlayfs takes layers only from its caller's mount namespace.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use isoexec_protocol::{Context, Host, Result, Time, Uuid};
+use rustix::fs::{self, Timespec, Timestamps};
+use rustix::mount::{MountFlags, MountPropagationFlags, mount_change};
+use rustix::thread::UnshareFlags;
+
+use super::{Layer, Place};
+use crate::mounts;
+use crate::tree::{self, Meta};
+
+/// Where a new layer goes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Pool {
+    /// Under the upper root.
+    Disk,
+    /// The stage itself, whose size the kernel limits: `/tmp`, home and their like.
+    Scratch,
+    /// A tmpfs for workspaces, so that a full `/tmp` does not fill them.
+    Memory,
+}
+
+pub struct Stage {
+    id: Uuid,
+    path: PathBuf,
+    pub directory: OwnedFd,
+    disk: Option<PathBuf>,
+    names_used: AtomicU64,
+    clock: File,
+}
+
+pub fn disk_pool(upper_root: &Path) -> PathBuf {
+    upper_root.join("layers")
+}
+
+fn mount_tmpfs(path: &Path, size: u64) -> io::Result<()> {
+    mounts::mount("tmpfs", path, MountFlags::NODEV, &format!("mode=0700,size={size}"))
+}
+
+impl Stage {
+    /// Gives this process, which must still have one thread, mounts of its own. Nothing that the container mounts
+    /// later reaches it, or its session, where it would be writable.
+    pub fn leave_container_mounts() -> Result<()> {
+        mounts::unshare(UnshareFlags::NEWNS).cannot("make a mount namespace")?;
+        mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
+            .cannot("make mounts private")
+    }
+
+    pub fn mount(host: &Host, id: Uuid) -> Result<Self> {
+        let path = host.runtime_dir.stage();
+        let mount = || {
+            mount_tmpfs(&path, host.upper_max_bytes)?;
+            let directory = tree::open_trusted_dir(&path)?;
+            let clock = tree::create_file(&directory, "clock", 0o600)?;
+            io::Result::Ok((directory, clock))
+        };
+        let (directory, clock) = mount().cannot(format_args!("mount a tmpfs on {path:?}"))?;
+        let disk = host.upper_root.as_deref().map(disk_pool);
+        Ok(Self { id, path, directory, disk, names_used: AtomicU64::new(0), clock })
+    }
+
+    /// Makes [`Pool::Memory`], to hold at most `size` bytes; zero is no limit.
+    pub fn mount_memory_pool(&self, size: u64) -> io::Result<()> {
+        std::fs::create_dir(self.pool_path(Pool::Memory)?)?;
+        mount_tmpfs(&self.pool_path(Pool::Memory)?, size)
+    }
+
+    /// For what is large and need not be fast.
+    pub fn roomiest_pool(&self) -> Pool {
+        if self.disk.is_some() { Pool::Disk } else { Pool::Scratch }
+    }
+
+    fn pool_path(&self, pool: Pool) -> io::Result<PathBuf> {
+        match pool {
+            Pool::Disk => self.disk.clone().ok_or_else(|| io::Error::other("there is no upper root")),
+            Pool::Scratch => Ok(self.path.clone()),
+            Pool::Memory => Ok(self.path.join("memory")),
+        }
+    }
+
+    fn new_name(&self) -> String {
+        format!("{}.{}", self.id, self.names_used.fetch_add(1, Ordering::Relaxed))
+    }
+
+    /// Makes a layer with an empty `upper`.
+    pub fn new_layer(&self, pool: Pool) -> io::Result<Arc<Layer>> {
+        /// Each try can lose only to a collector that came between `mkdir` and `flock`.
+        const TRIES: usize = 8;
+        let (parent, place) =
+            (self.pool_path(pool)?, if pool == Pool::Disk { Place::Disk } else { Place::Memory });
+        for _ in 0..TRIES {
+            // A session served from its record starts counting anew, and passes over the names in use.
+            let path = loop {
+                let path = parent.join(self.new_name());
+                if tree::ensure_dir(fs::CWD, &path, 0o700)? {
+                    break path;
+                }
+            };
+            if let Some(layer) = tree::if_present(Layer::join(path, place))? {
+                tree::ensure_dir(layer.directory(), "upper", 0o700)?;
+                return Ok(Arc::new(layer));
+            }
+        }
+        Err(rustix::io::Errno::AGAIN.into())
+    }
+
+    /// Joins the users of a layer on disk.
+    pub fn open_layer(&self, name: &str) -> io::Result<Arc<Layer>> {
+        Layer::join(self.pool_path(Pool::Disk)?.join(name), Place::Disk).map(Arc::new)
+    }
+
+    /// Joins the users of a layer in another supervisor's memory.
+    pub fn borrow_layer(&self, name: &str, mount: OwnedFd) -> io::Result<Arc<Layer>> {
+        tree::ensure_dir(&self.directory, name, 0o700)?;
+        mounts::attach(mount, tree::open_dir(&self.directory, name)?)?;
+        Layer::join(self.path.join(name), Place::Borrowed).map(Arc::new)
+    }
+
+    /// Makes an empty directory to mount on.
+    pub fn new_mount_point(&self) -> io::Result<PathBuf> {
+        let path = self.path.join(format!("mount-{}", self.new_name()));
+        std::fs::create_dir(&path).map(|()| path)
+    }
+
+    /// Makes a file that everyone may read.
+    pub fn new_file(&self, content: &[u8]) -> io::Result<OwnedFd> {
+        let mut file = tree::create_file(&self.directory, format!("file-{}", self.new_name()), 0o644)?;
+        io::Write::write_all(&mut file, content).map(|()| file.into())
+    }
+
+    /// The time as files are stamped with it, which lags the wall clock by up to a tick. Nothing changed later has
+    /// an earlier stamp. Since Linux 6.13, touching a file whose stamp was just read also moves that clock on,
+    /// so that everything changed earlier has an earlier one.
+    pub fn file_time(&self) -> io::Result<Time> {
+        let now = Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW };
+        let touch = || {
+            fs::futimens(&self.clock, &Timestamps { last_access: now, last_modification: now })?;
+            Meta::of(&self.clock).map(|meta| meta.changed)
+        };
+        touch().and_then(|_| touch())
+    }
+}

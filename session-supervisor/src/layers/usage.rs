@@ -1,0 +1,86 @@
+//! How much a volume's layers hold.
+
+use std::collections::HashSet;
+use std::io;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use super::Layer;
+use crate::tree;
+
+/// Remembers the last measurement of one volume.
+#[derive(Debug, Default)]
+pub struct Gauge {
+    bytes: AtomicU64,
+    /// Sealed layers never change, so these are measured again only when they are other ones.
+    sealed: Mutex<(Vec<String>, u64)>,
+}
+
+impl Gauge {
+    /// The last measurement, with what was added since.
+    pub fn bytes(&self) -> u64 {
+        self.bytes.load(Ordering::Relaxed)
+    }
+
+    /// Walks the layers. `sealed` must name each once.
+    pub fn measure(&self, sealed: &[Arc<Layer>], top: &Arc<Layer>) -> io::Result<u64> {
+        let names: Vec<_> = sealed.iter().map(|layer| layer.name()).collect();
+        let mut known = self.sealed.lock().unwrap_or_else(PoisonError::into_inner);
+        if known.0 != names {
+            *known = (names, allocated(sealed)?);
+        }
+        drop(known);
+        self.measure_top(top)
+    }
+
+    fn measure_top(&self, top: &Arc<Layer>) -> io::Result<u64> {
+        let sealed = self.sealed.lock().unwrap_or_else(PoisonError::into_inner).1;
+        let bytes = sealed + allocated(std::slice::from_ref(top))?;
+        self.bytes.store(bytes, Ordering::Relaxed);
+        Ok(bytes)
+    }
+}
+
+/// How much may still be written to a mount.
+#[derive(Debug, Clone)]
+pub struct Allowance {
+    /// Zero is no limit.
+    pub limit: u64,
+    /// For an overlay, what counts against the limit already. Elsewhere it bounds each file alone.
+    pub used: Option<(Arc<Gauge>, Arc<Layer>)>,
+}
+
+impl Allowance {
+    /// Fails unless `bytes` fit. `freed` may come free when they are in place.
+    pub fn admit(&self, bytes: u64, freed: u64) -> io::Result<()> {
+        let fits =
+            |used: u64| self.limit == 0 || used.saturating_sub(freed).saturating_add(bytes) <= self.limit;
+        let fits = match &self.used {
+            None => fits(0),
+            // Files may have gone since the last measurement.
+            Some((gauge, top)) => fits(gauge.bytes()) || gauge.measure_top(top).is_ok_and(fits),
+        };
+        let refusal =
+            || io::Error::new(io::ErrorKind::FileTooLarge, format!("over the limit of {} bytes", self.limit));
+        fits.then_some(()).ok_or_else(refusal)
+    }
+
+    pub fn spend(&self, bytes: u64) {
+        if let Some((gauge, _)) = &self.used {
+            gauge.bytes.fetch_add(bytes, Ordering::Relaxed);
+        }
+    }
+}
+
+/// A file with several names, in one layer or in several, counts once.
+fn allocated(layers: &[Arc<Layer>]) -> io::Result<u64> {
+    let (mut bytes, mut seen) = (0, HashSet::new());
+    for layer in layers {
+        tree::walk(&layer.upper()?, &mut |meta| {
+            if meta.is_dir() || meta.links < 2 || seen.insert(meta.inode) {
+                bytes += meta.allocated;
+            }
+        })?;
+    }
+    Ok(bytes)
+}

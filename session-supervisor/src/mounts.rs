@@ -1,0 +1,87 @@
+//! The mount calls that the supervisor and `init` both use.
+
+use std::ffi::CString;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::path::Path;
+
+use rustix::mount::{self, MountAttrFlags, MountFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
+use rustix::thread::UnshareFlags;
+
+/// No session may gain rights through a file that it finds.
+pub const HARMLESS: MountAttrFlags =
+    MountAttrFlags::MOUNT_ATTR_NOSUID.union(MountAttrFlags::MOUNT_ATTR_NODEV);
+pub const READ_ONLY: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_RDONLY;
+
+/// Whether an operation takes in the mounts beneath its target.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Reach {
+    One,
+    Tree,
+}
+
+/// Gives the calling thread new namespaces.
+pub fn unshare(namespaces: UnshareFlags) -> io::Result<()> {
+    assert!(!namespaces.contains(UnshareFlags::FILES));
+    // SAFETY: only a split of the descriptor table is unsound, and that was ruled out above.
+    Ok(unsafe { rustix::thread::unshare_unsafe(namespaces) }?)
+}
+
+/// A detached bind mount of what `source` is open on.
+pub fn clone(source: impl AsFd, reach: Reach) -> io::Result<OwnedFd> {
+    let mut flags =
+        OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_EMPTY_PATH;
+    flags.set(OpenTreeFlags::AT_RECURSIVE, reach == Reach::Tree);
+    Ok(mount::open_tree(source, "", flags)?)
+}
+
+/// Puts a detached mount on what `target` is open on.
+pub fn attach(detached: impl AsFd, target: impl AsFd) -> io::Result<()> {
+    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
+    Ok(mount::move_mount(detached, "", target, "", flags)?)
+}
+
+/// Takes away the top mount at `path` and all beneath it. Whoever still uses them may go on.
+pub fn detach(path: impl AsRef<Path>) -> io::Result<()> {
+    Ok(mount::unmount(path.as_ref(), UnmountFlags::DETACH | UnmountFlags::NOFOLLOW)?)
+}
+
+/// Mounts a new file system at `path`. `options` must hold nothing that a user wrote.
+pub fn mount(kind: &str, path: impl AsRef<Path>, flags: MountFlags, options: &str) -> io::Result<()> {
+    Ok(mount::mount(kind, path.as_ref(), kind, flags | MountFlags::NOSUID, &*CString::new(options)?)?)
+}
+
+/// Adds restrictions to a mount.
+pub fn restrict(mount: impl AsFd, flags: MountAttrFlags, reach: Reach) -> io::Result<()> {
+    set_attributes(mount, reach, flags.bits().into(), 0, 0)
+}
+
+/// Takes a restriction off a mount.
+pub fn relax(mount: impl AsFd, flags: MountAttrFlags) -> io::Result<()> {
+    set_attributes(mount, Reach::One, 0, flags.bits().into(), 0)
+}
+
+/// Makes a detached mount show owners as `user_namespace` maps them.
+pub fn map_ids(detached: impl AsFd, user_namespace: impl AsFd) -> io::Result<()> {
+    let namespace = user_namespace.as_fd().as_raw_fd().unsigned_abs().into();
+    set_attributes(detached, Reach::One, libc::MOUNT_ATTR_IDMAP, 0, namespace)
+}
+
+fn set_attributes(
+    mount: impl AsFd,
+    reach: Reach,
+    attr_set: u64,
+    attr_clr: u64,
+    userns_fd: u64,
+) -> io::Result<()> {
+    let attributes = libc::mount_attr { attr_set, attr_clr, propagation: 0, userns_fd };
+    let flags = libc::AT_EMPTY_PATH | if reach == Reach::Tree { libc::AT_RECURSIVE } else { 0 };
+    let (mount, size) = (mount.as_fd().as_raw_fd(), size_of_val(&attributes));
+    // SAFETY: the kernel only reads the empty path and `size` bytes of `attributes`, and both outlive the call.
+    match unsafe {
+        libc::syscall(libc::SYS_mount_setattr, mount, c"".as_ptr(), flags, &raw const attributes, size)
+    } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}

@@ -1,0 +1,19 @@
+//! What the gateway needs to know and prepare before it starts a supervisor.
+
+use std::io;
+use std::path::Path;
+
+use isoexec_protocol::Records;
+
+pub use crate::cgroup::claim as claim_cgroup;
+pub use isoexec_bwrap::{VERSION as BWRAP_VERSION, extract as extract_bwrap};
+pub use isoexec_seccomp::{Error as FilterError, Filter};
+
+/// Makes the directories that supervisors expect under the upper root, for root alone.
+pub fn prepare_upper_root(upper_root: &Path) -> io::Result<()> {
+    use std::os::unix::fs::DirBuilderExt;
+    let directories = [crate::layers::disk_pool(upper_root), Records::under(upper_root).directory().into()];
+    directories
+        .iter()
+        .try_for_each(|directory| std::fs::DirBuilder::new().recursive(true).mode(0o700).create(directory))
+}

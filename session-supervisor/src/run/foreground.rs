@@ -1,0 +1,159 @@
+//! Carrying out a run in the main shell.
+
+use std::time::Duration;
+
+use isoexec_protocol::{Context, Kind, Outcome, Reason, Result, RunSpec, Stream, Usage};
+use rustix::fs::OFlags;
+use tokio::time::{sleep, timeout};
+
+use super::effect::{Effect, effect};
+use super::lines::Lines;
+use super::script::Script;
+use super::shell::{PATIENCE, Report};
+use super::tap::Tap;
+use super::{Launcher, Main, Run, Runner};
+use crate::init::messages::Call;
+
+const FIFOS: [&str; 2] = ["out", "err"];
+
+impl Main {
+    pub(super) fn open_taps(&mut self, launcher: &Launcher) -> Result<()> {
+        for (tap, name) in self.taps.iter_mut().zip(FIFOS).filter(|(tap, _)| tap.is_none()) {
+            *tap = Some(launcher.open_fifo(name, OFlags::RDONLY).and_then(Tap::new).cannot("make a FIFO")?);
+        }
+        Ok(())
+    }
+}
+
+/// One of a run's two streams, on its way from the pipe to the record.
+struct Outlet<'a> {
+    run: &'a Run,
+    stream: Stream,
+    is_raw: bool,
+    tap: Tap,
+    lines: Lines,
+}
+
+impl Outlet<'_> {
+    fn pump(&mut self) {
+        self.tap.take(&mut self.lines.buffer);
+        while let Some(event) = if self.is_raw { self.lines.rest() } else { self.lines.next_event() } {
+            self.run.push(self.stream, event);
+        }
+    }
+
+    /// Passes on all that the run wrote, whether or not its reader has room: it is at most a pipe's worth.
+    async fn close(mut self, linger: bool) -> Option<Tap> {
+        self.pump();
+        let tap = if linger {
+            self.tap.linger(&mut self.lines.buffer).await;
+            None
+        } else {
+            self.tap.release()
+        };
+        while let Some(event) = self.lines.next_event().or_else(|| self.lines.rest()) {
+            self.run.push(self.stream, event);
+        }
+        tap
+    }
+}
+
+impl Runner {
+    /// Runs `spec` to its end. Fails only if it could not be started. [`Runner::settle`] must follow.
+    pub async fn execute(
+        &self,
+        main: &mut Main,
+        run: &Run,
+        spec: &RunSpec,
+        limit: Duration,
+    ) -> Result<Outcome> {
+        if Self::shell_pid(main).is_none() {
+            self.replace_shell(main).await?;
+        }
+        main.open_taps(&self.launcher)?;
+        let tag = self.foreground_tag.get() - 1;
+        let (command, effect) = self.prepare(tag, spec)?;
+        let (Some(shell), [Some(out), Some(err)]) = (&mut main.shell, std::mem::take(&mut main.taps)) else {
+            return Err(Kind::Internal.because("the shell has gone"));
+        };
+        let oom_kills = self.launcher.oom_kills();
+        self.foreground_tag.set(tag);
+        shell.tell(&command)?;
+
+        let outlet = |stream, tap| Outlet { run, stream, is_raw: spec.raw, tap, lines: Lines::default() };
+        let (mut out, mut err) = (outlet(Stream::Stdout, out), outlet(Stream::Stderr, err));
+        let mut deadline = std::pin::pin!(sleep(limit));
+        let (mut may_time_out, mut killed_cpu_ms) = (!limit.is_zero(), 0);
+        let exit_code = loop {
+            let has_room = run.has_room();
+            tokio::select! {
+                report = shell.next_report(&self.state) => match report {
+                    Report::Status(code) => {
+                        main.is_dumping = effect != Effect::Nothing;
+                        break code;
+                    }
+                    Report::Exited(exit) => break exit.code,
+                    Report::Dumped => {}
+                },
+                () = out.tap.ready(), if has_room => out.pump(),
+                () = err.tap.ready(), if has_room => err.pump(),
+                () = run.until(Run::has_room), if !has_room => {}
+                () = &mut deadline, if may_time_out => {
+                    may_time_out = false;
+                    run.stop(libc::SIGKILL, Reason::Timeout);
+                }
+                signal = run.next_signal() => {
+                    let call = Call::Signal { shell: shell.pid(), tags: 0..=tag, signal };
+                    match self.launcher.sandbox.call(call).await {
+                        Ok(cpu_ms) => killed_cpu_ms += cpu_ms,
+                        Err(_) => break Outcome::KILLED,
+                    }
+                }
+            }
+        };
+        let usage = Usage { cpu_ms: shell.cpu_ms_used() + killed_cpu_ms, ..Usage::default() };
+        // `exec > >(tee log)` leaves the end of the output with a process that no one waits for.
+        let linger = effect == Effect::Anything && spec.code.contains(">(");
+        main.taps = [out.close(linger).await, err.close(linger).await];
+        Ok(self.outcome(run, exit_code, usage, oom_kills))
+    }
+
+    /// Writes the run's files, and returns what to tell the shell.
+    fn prepare(&self, tag: u64, spec: &RunSpec) -> Result<(Vec<u8>, Effect)> {
+        let (launcher, state) = (&self.launcher, self.state.borrow());
+        launcher.write("run", spec.code.as_bytes())?;
+        if let Some(stdin) = &spec.stdin {
+            launcher.write("stdin", stdin)?;
+        }
+        let mut effect = effect(&spec.code, &state.commands);
+        let setup = Script::setup(launcher.dialect, spec, &state, &self.workspace);
+        if let Some(setup) = &setup {
+            launcher.write("setup", &setup.text)?;
+            effect =
+                if spec.code.contains("trap") { Effect::Anything } else { effect.max(Effect::Variables) };
+        }
+        let mut command = Script::new(launcher.dialect);
+        command.run(tag, spec, setup.is_some(), effect);
+        Ok((command.text, effect))
+    }
+
+    /// What follows a run, off its caller's path: waiting for the dump.
+    pub async fn settle(&self, main: &mut Main, spec: &RunSpec) {
+        if std::mem::take(&mut main.is_dumping)
+            && let Some(shell) = &mut main.shell
+            && !matches!(timeout(PATIENCE, shell.next_report(&self.state)).await, Ok(Report::Dumped))
+        {
+            self.drop_shell(main).await;
+        }
+        if spec.stdin.is_some() {
+            self.launcher.remove("stdin");
+        }
+    }
+
+    /// Replaces a lost shell before the next run has to wait for that. If it fails, that run tries again.
+    pub async fn revive(&self, main: &mut Main) {
+        if Self::shell_pid(main).is_none() {
+            let _ = self.replace_shell(main).await;
+        }
+    }
+}

@@ -1,0 +1,104 @@
+# What a session's bash knows before its first run. It reads the FIFO /dev/shell/commands as its script, and
+# answers on /dev/shell/reports in records of one letter, a text and a NUL. Between runs it holds nothing open
+# that a run could close. Everything goes through `builtin`, since a run may define any name.
+
+BASH_ARGV0=bash
+shopt -s expand_aliases
+
+# $1: the tag that the run's processes inherit. $2: the FIFO for errors.
+__isoexec_begin() {
+    builtin ulimit -x "$1"
+    command exec >/dev/shell/out 2>"/dev/shell/$2"
+}
+
+# Ends a run that cannot have changed anything. A shell that cannot report is of no more use.
+__isoexec_end() {
+    command exec >/dev/null 2>&1
+    builtin printf 'S%s\0' "$1" >/dev/shell/reports || builtin exit "$1"
+}
+
+# Ends a run that can have changed only variables, the directory and the umask.
+__isoexec_end_variables() {
+    __isoexec_end "$1"
+    __isoexec_dump
+}
+
+# Comes straight after any other run, with its own output discarded, so that `set -x` shows nothing of ours.
+__isoexec_ran() {
+    if [[ $SHELLOPTS != braceexpand:hashall:interactive-comments ]]; then
+        builtin set +abefkmuvxCEHPT +o history +o pipefail +o posix -Bh
+        builtin shopt -s expand_aliases
+    fi
+    __isoexec_status=$1
+}
+
+__isoexec_end_anything() {
+    builtin local status=${__isoexec_status-1} trap
+    builtin unset __isoexec_status
+    # A FIFO of its own carries the text back into this shell without a fork.
+    { builtin trap -p EXIT && builtin printf '\0' && IFS= builtin read -rd '' trap; } <>/dev/shell/loop >&0
+    if [[ $trap != "trap -- '$__isoexec_on_exit' EXIT"$'\n' ]]; then
+        builtin trap -- "$__isoexec_on_exit" EXIT
+        builtin eval "builtin set -- $trap"
+        __isoexec_return "$status"
+        builtin eval -- "${3-}"
+        { __isoexec_ran 0; } &>/dev/null
+    fi
+    __isoexec_end "$status"
+    builtin trap - {1..64}
+    __isoexec_dump all
+}
+
+__isoexec_return() {
+    builtin return "$1"
+}
+
+__isoexec_dump() {
+    command exec </dev/null
+    builtin eval -- "${__isoexec_undo-}"
+    builtin unset __isoexec_undo __isoexec_status
+    {
+        builtin printf P
+        if [[ ${PWD-} -ef . ]]; then builtin printf '%s\n' "$PWD"; else builtin pwd -P; fi
+        builtin printf '\0U'; builtin umask
+        builtin printf '\0V'; builtin declare -p
+        if [[ ${1-} ]]; then
+            builtin printf '\0N'; builtin declare -F
+            builtin printf '\0F'; builtin declare -f
+            builtin printf '\0A'; builtin alias -p
+        fi
+        builtin printf '\0D\0'
+    } >/dev/shell/reports || builtin exit
+}
+
+# The state survives `exit` and `set -e`, for the next shell to start from.
+__isoexec_leave() {
+    __isoexec_ran 0
+    __isoexec_dump all
+}
+
+# A run's own EXIT trap takes the place of ours. For a run that may set one, these catch the usual ways out.
+__isoexec_guard_exit() {
+    __isoexec_undo+=$'\nbuiltin unset -f exit'
+    exit() {
+        { builtin local status=$?; [[ $BASHPID != "$$" ]] || (__isoexec_leave); } &>/dev/null
+        builtin exit "${@:-$status}"
+    }
+}
+
+__isoexec_guard_errexit() {
+    builtin set -E
+    builtin trap '{ [[ $- != *e* || $BASHPID != "$$" ]] || (__isoexec_leave); } &>/dev/null' ERR
+}
+
+# Goes to the first of the arguments that can be entered, and reports whether that was the first and is writable.
+__isoexec_enter() {
+    builtin local OLDPWD
+    builtin cd -- "$1" || builtin cd -- "$2" || builtin cd /
+    [[ $PWD -ef $1 && -w . ]]
+    __isoexec_end "$?"
+}
+
+readonly -f __isoexec_{begin,end,end_variables,ran,end_anything,return,dump,leave,guard_exit,guard_errexit,enter}
+readonly __isoexec_on_exit='{ __isoexec_leave; } &>/dev/null'
+trap -- "$__isoexec_on_exit" EXIT

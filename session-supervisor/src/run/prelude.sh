@@ -1,0 +1,50 @@
+# The same as prelude.bash, for an image that has only a POSIX shell.
+
+__isoexec_begin() {
+    # dash and BusyBox have different letters for the limit on file locks.
+    command ulimit -x "$1" || command ulimit -w "$1"
+    command exec >/dev/shell/out 2>"/dev/shell/$2"
+}
+
+__isoexec_end() {
+    command exec >/dev/null 2>&1
+    command printf 'S%s\000' "$1" >/dev/shell/reports || exit "$1"
+}
+
+__isoexec_end_variables() {
+    __isoexec_end "$1"
+    __isoexec_dump
+}
+
+__isoexec_ran() {
+    set +aefuvxC
+    __isoexec_status=$1
+}
+
+__isoexec_end_anything() {
+    __isoexec_end "${__isoexec_status-1}"
+    command set +o pipefail
+    trap - HUP INT QUIT ABRT USR1 USR2 PIPE ALRM TERM CHLD
+    trap '{ __isoexec_ran 0; __isoexec_dump; } >/dev/null 2>&1' EXIT
+    __isoexec_dump
+}
+
+__isoexec_dump() {
+    command exec </dev/null
+    command eval "${__isoexec_undo-}"
+    unset __isoexec_undo __isoexec_status
+    {
+        command printf P; command pwd
+        command printf '\000U'; command umask
+        command printf '\000V'; set; export -p
+        command printf '\000D\000'
+    } >/dev/shell/reports || exit
+}
+
+__isoexec_enter() {
+    command cd -- "$1" || command cd -- "$2" || command cd /
+    command [ "$PWD" = "$1" ] && command [ -w . ]
+    __isoexec_end "$?"
+}
+
+trap '{ __isoexec_ran 0; __isoexec_dump; } >/dev/null 2>&1' EXIT

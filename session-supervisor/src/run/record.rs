@@ -1,0 +1,242 @@
+//! One run, as the task that carries it out and the connections that watch it share it.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::io;
+
+use bytes::{Buf, Bytes};
+use isoexec_protocol::{
+    AsyncChannel, ChannelError, Context, FIRST_EVENT_ID, Outcome, Reason, Reply, Result, RunEvent, RunSpec,
+    RunState, RunStatus, Stream, Time,
+};
+use tokio::net::unix::pipe;
+use tokio::sync::{Mutex, Notify};
+
+use super::spool::Spool;
+
+/// How far a durable run may get ahead of its reader.
+const MAX_LEAD_BYTES: u64 = 1 << 20;
+/// An event in a spool: its id, whether it is stderr, and the length of what follows.
+const EVENT_HEADER_BYTES: usize = 8 + 1 + 4;
+
+pub enum Output {
+    /// Events on their way to the one connection that may have them.
+    Passing(VecDeque<(u64, Stream, Bytes)>),
+    /// That connection has gone.
+    Nowhere,
+    /// A durable run's events.
+    Events(Spool),
+    /// A background run's bytes.
+    Log(Spool),
+}
+
+pub struct Run {
+    status: Cell<RunStatus>,
+    /// A digest of the request, for a run whose id the caller chose.
+    pub fingerprint: Option<[u8; 32]>,
+    pub output: RefCell<Output>,
+    next_id: Cell<u64>,
+    /// The number of the latest reader and its offset. Only that one holds the run back, since an earlier one
+    /// may be a connection that died unnoticed.
+    reader: Cell<(u64, Option<u64>)>,
+    /// A signal that is yet to be sent, and why the run was first told to stop.
+    signal: Cell<Option<i32>>,
+    pub stopped_for: Cell<Option<Reason>>,
+    pub input: Mutex<Option<pipe::Sender>>,
+    changed: Notify,
+}
+
+impl Run {
+    pub fn new(spec: &RunSpec, fingerprint: Option<[u8; 32]>, output: Output) -> Self {
+        let RunSpec { id, background, raw, .. } = *spec;
+        let status = RunStatus {
+            id,
+            background,
+            raw,
+            started_at: Time::now(),
+            state: RunState::Queued,
+            log_truncated: false,
+        };
+        Self {
+            status: Cell::new(status),
+            fingerprint,
+            output: RefCell::new(output),
+            next_id: Cell::new(FIRST_EVENT_ID + 1),
+            reader: Cell::default(),
+            signal: Cell::new(None),
+            stopped_for: Cell::new(None),
+            input: Mutex::new(None),
+            changed: Notify::new(),
+        }
+    }
+
+    pub fn status(&self) -> RunStatus {
+        let log_truncated = self.with_spool(|spool| spool.kept_bytes() < spool.end).unwrap_or(false);
+        RunStatus { log_truncated, ..self.status.get() }
+    }
+
+    pub fn is_finished(&self) -> bool {
+        matches!(self.status.get().state, RunState::Finished(_))
+    }
+
+    pub fn with_spool<T>(&self, action: impl FnOnce(&mut Spool) -> T) -> Option<T> {
+        match &mut *self.output.borrow_mut() {
+            Output::Events(spool) | Output::Log(spool) => Some(action(spool)),
+            Output::Passing(_) | Output::Nowhere => None,
+        }
+    }
+
+    /// Resolves once `condition` holds.
+    pub async fn until(&self, condition: impl Fn(&Self) -> bool) {
+        while !condition(self) {
+            self.changed.notified().await;
+        }
+    }
+
+    pub fn start(&self) {
+        self.status.set(RunStatus { started_at: Time::now(), state: RunState::Running, ..self.status.get() });
+    }
+
+    pub fn finish(&self, outcome: Outcome) {
+        self.with_spool(Spool::close);
+        self.status.set(RunStatus { state: RunState::Finished(outcome), ..self.status.get() });
+        self.changed.notify_waiters();
+    }
+
+    /// Asks the run's task to send `signal`. SIGKILL overrides any other, and its reason theirs.
+    pub fn stop(&self, signal: i32, reason: Reason) {
+        if self.signal.get() != Some(libc::SIGKILL) {
+            self.signal.set(Some(signal));
+            self.stopped_for.set(Some(reason));
+            self.changed.notify_waiters();
+        }
+    }
+
+    /// Waits for a signal to send.
+    pub async fn next_signal(&self) -> i32 {
+        self.until(|run| run.signal.get().is_some()).await;
+        self.signal.take().unwrap_or(libc::SIGKILL)
+    }
+
+    /// Whether its reader has kept up.
+    pub fn has_room(&self) -> bool {
+        match &*self.output.borrow() {
+            Output::Passing(queue) => queue.is_empty(),
+            Output::Events(spool) => {
+                self.reader.get().1.is_none_or(|offset| spool.end <= offset + MAX_LEAD_BYTES)
+            }
+            Output::Nowhere | Output::Log(_) => true,
+        }
+    }
+
+    pub fn push(&self, stream: Stream, bytes: Vec<u8>) {
+        let id = self.next_id.replace(self.next_id.get() + 1);
+        match &mut *self.output.borrow_mut() {
+            Output::Passing(queue) => queue.push_back((id, stream, bytes.into())),
+            Output::Nowhere => {}
+            Output::Events(spool) => {
+                let (is_stderr, length) =
+                    (u8::from(stream == Stream::Stderr), u32::try_from(bytes.len()).unwrap_or(0));
+                spool.append(&[&id.to_le_bytes()[..], &[is_stderr], &length.to_le_bytes(), &bytes].concat());
+            }
+            Output::Log(spool) => spool.append(&bytes),
+        }
+        self.changed.notify_waiters();
+    }
+
+    /// Sends the status, then the events after `after` as they come, and returns the last.
+    pub async fn follow(&self, client: &AsyncChannel, after: u64) -> Result<Reply> {
+        let mut reader = Reader::new(self);
+        client.send(&Reply::Run(self.status())).await?;
+        let mut wanted = after.max(FIRST_EVENT_ID).saturating_add(1);
+        let gap = |from, next: u64| Reply::Event(RunEvent::Gap { from, to: next - 1 });
+        loop {
+            while let Some((id, stream, bytes)) = reader.next_event().cannot("read the run's output")? {
+                if id > wanted {
+                    client.send(&gap(wanted, id)).await?;
+                }
+                if id >= wanted {
+                    client.send_announced(&Reply::Event(RunEvent::Output { id, stream }), &bytes).await?;
+                    wanted = id + 1;
+                }
+            }
+            let (RunStatus { started_at, state, .. }, next_id) = (self.status.get(), self.next_id.get());
+            if let RunState::Finished(outcome) = state {
+                if next_id > wanted {
+                    client.send(&gap(wanted, next_id)).await?;
+                }
+                return Ok(Reply::Event(RunEvent::Finished { next_id, started_at, outcome }));
+            }
+            tokio::select! {
+                () = self.until(|run| run.is_finished() || run.next_id.get() != next_id) => {}
+                () = client.closed() => return Err(ChannelError::Closed.into()),
+            }
+        }
+    }
+}
+
+/// One connection's place in a run's output.
+struct Reader<'a> {
+    run: &'a Run,
+    number: u64,
+    /// The spool's offset of `buffer`.
+    offset: u64,
+    buffer: Bytes,
+}
+
+impl<'a> Reader<'a> {
+    fn new(run: &'a Run) -> Self {
+        let number = run.reader.get().0 + 1;
+        run.reader.set((number, Some(0)));
+        Self { run, number, offset: 0, buffer: Bytes::new() }
+    }
+
+    fn next_event(&mut self) -> io::Result<Option<(u64, Stream, Bytes)>> {
+        let run = self.run;
+        let event = match &mut *run.output.borrow_mut() {
+            Output::Passing(queue) => queue.pop_front(),
+            Output::Events(spool) => self.next_in(spool)?,
+            Output::Nowhere | Output::Log(_) => None,
+        };
+        self.tell_run(Some(self.offset));
+        Ok(event)
+    }
+
+    fn next_in(&mut self, spool: &Spool) -> io::Result<Option<(u64, Stream, Bytes)>> {
+        loop {
+            let mut header = self.buffer.get(..EVENT_HEADER_BYTES).unwrap_or(&[0; EVENT_HEADER_BYTES]);
+            let (id, is_stderr, length) =
+                (header.get_u64_le(), header.get_u8() != 0, header.get_u32_le() as usize);
+            let size = EVENT_HEADER_BYTES + length;
+            if self.buffer.len() >= size {
+                self.offset += size as u64;
+                let stream = if is_stderr { Stream::Stderr } else { Stream::Stdout };
+                return Ok(Some((id, stream, self.buffer.split_to(size).slice(EVENT_HEADER_BYTES..))));
+            }
+            let (offset, bytes) = spool.read(self.offset, size.max(256 << 10) as u64)?;
+            (self.offset, self.buffer) = (offset, bytes.into());
+            if self.buffer.is_empty() {
+                return Ok(None);
+            }
+        }
+    }
+
+    fn tell_run(&self, offset: Option<u64>) {
+        if self.run.reader.get().0 == self.number {
+            self.run.reader.set((self.number, offset));
+            self.run.changed.notify_waiters();
+        }
+    }
+}
+
+impl Drop for Reader<'_> {
+    /// A run that is not durable ends with its connection.
+    fn drop(&mut self) {
+        self.tell_run(None);
+        let mut output = self.run.output.borrow_mut();
+        if matches!(*output, Output::Passing(_)) {
+            *output = Output::Nowhere;
+            self.run.stop(libc::SIGKILL, Reason::Interrupted);
+        }
+    }
+}

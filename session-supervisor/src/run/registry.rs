@@ -1,0 +1,137 @@
+//! The runs that a session remembers. Every part of it is bounded.
+
+use std::collections::{HashMap, VecDeque};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use isoexec_protocol::{Context, Kind, Result, RunSpec, RunStatus, Uuid};
+use sha2::{Digest, Sha256};
+
+use super::record::{Output, Run};
+use super::spool::{Keep, Spool};
+use crate::layers::{Layer, Stage};
+
+const MAX_QUEUED: usize = 256;
+const MAX_BACKGROUND: usize = 64;
+/// Finished runs that someone may come back for, and others.
+const MAX_KEPT: usize = 10_000;
+const MAX_PLAIN: usize = 100;
+const MAX_KEPT_BYTES: u64 = 256 << 20;
+
+#[derive(Default)]
+pub struct Registry {
+    by_id: HashMap<Uuid, Rc<Run>>,
+    /// Oldest first, like the rest.
+    unfinished: Vec<Rc<Run>>,
+    plain: VecDeque<Rc<Run>>,
+    kept: VecDeque<Rc<Run>>,
+    /// How many at the front of `kept` have lost their output, and how much the others have.
+    emptied: usize,
+    kept_bytes: u64,
+    /// Where spools lie; made for the first.
+    spools: Option<Arc<Layer>>,
+    pub total: u64,
+    pub cpu_ms: u64,
+}
+
+pub enum Admission {
+    New(Rc<Run>),
+    /// The same request came before.
+    Known(Rc<Run>),
+}
+
+impl Registry {
+    pub fn get(&self, id: Uuid) -> Result<Rc<Run>> {
+        self.by_id
+            .get(&id)
+            .cloned()
+            .ok_or_else(|| Kind::NoSession.because(format!("no run {id} in this session")))
+    }
+
+    pub fn unfinished(&self) -> &[Rc<Run>] {
+        &self.unfinished
+    }
+
+    pub fn list(&self) -> Vec<RunStatus> {
+        let mut all: Vec<_> = self.by_id.values().map(|run| run.status()).collect();
+        all.sort_by_key(|status| status.started_at);
+        all
+    }
+
+    pub fn admit(&mut self, spec: &RunSpec, stage: &Stage) -> Result<Admission> {
+        let fingerprint = match spec.durable {
+            true => Some(Sha256::digest(isoexec_protocol::encode(spec)?).into()),
+            false => None,
+        };
+        if let Some(known) = self.by_id.get(&spec.id) {
+            return match known.fingerprint == fingerprint {
+                true => Ok(Admission::Known(known.clone())),
+                false => {
+                    Err(Kind::Conflict.because(format!("run_id {} was used for another request", spec.id)))
+                }
+            };
+        }
+        let (most, what) =
+            if spec.background { (MAX_BACKGROUND, "background") } else { (MAX_QUEUED, "queued") };
+        if self.unfinished.iter().filter(|run| run.status().background == spec.background).count() >= most {
+            return Err(
+                Kind::TooMany.because(format!("a session may have {most} {what} runs; wait for one to end"))
+            );
+        }
+        let output = match spec {
+            RunSpec { background: true, .. } => {
+                Output::Log(self.new_spool(stage, spec.id, Keep::BothEnds)?)
+            }
+            RunSpec { durable: true, .. } => Output::Events(self.new_spool(stage, spec.id, Keep::Tail)?),
+            _ => Output::Passing(VecDeque::new()),
+        };
+        let run = Rc::new(Run::new(spec, fingerprint, output));
+        self.by_id.insert(spec.id, run.clone());
+        self.unfinished.push(run.clone());
+        Ok(Admission::New(run))
+    }
+
+    fn new_spool(&mut self, stage: &Stage, id: Uuid, keep: Keep) -> Result<Spool> {
+        let home = match &self.spools {
+            Some(home) => home,
+            None => {
+                self.spools.insert(stage.new_layer(stage.roomiest_pool()).cannot("make a place for output")?)
+            }
+        };
+        Ok(Spool::new(home.clone(), id, keep))
+    }
+
+    /// Forgets a run that never started, so that its id may be tried again.
+    pub fn withdraw(&mut self, run: &Rc<Run>) {
+        self.unfinished.retain(|other| !Rc::ptr_eq(other, run));
+        self.by_id.remove(&run.status().id);
+    }
+
+    /// Files a finished run, and makes room for it.
+    pub fn retire(&mut self, run: &Rc<Run>, cpu_ms: u64) {
+        self.unfinished.retain(|other| !Rc::ptr_eq(other, run));
+        self.total += 1;
+        self.cpu_ms += cpu_ms;
+        match run.with_spool(|spool| spool.kept_bytes()) {
+            Some(bytes) => {
+                self.kept_bytes += bytes;
+                self.kept.push_back(run.clone());
+            }
+            None => self.plain.push_back(run.clone()),
+        }
+        while self.kept_bytes > MAX_KEPT_BYTES || (self.kept.len() > MAX_KEPT && self.emptied == 0) {
+            self.kept[self.emptied].with_spool(|spool| {
+                self.kept_bytes -= spool.kept_bytes();
+                spool.clear();
+            });
+            self.emptied += 1;
+        }
+        let forgotten = if self.kept.len() > MAX_KEPT {
+            self.emptied -= 1;
+            self.kept.pop_front()
+        } else {
+            (self.plain.len() > MAX_PLAIN).then(|| self.plain.pop_front()).flatten()
+        };
+        forgotten.inspect(|run| drop(self.by_id.remove(&run.status().id)));
+    }
+}

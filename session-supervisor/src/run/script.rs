@@ -1,0 +1,213 @@
+//! The text that a shell is given: to start a run, to take back a run's own settings, to restore a state.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use isoexec_protocol::{RunSpec, ShellState, is_variable_name, push_quoted};
+
+use super::effect::Effect;
+
+/// Variables that the shell keeps itself, and that would be wrong or refused in another.
+const SHELLS_OWN: &str = "BASH BASHOPTS BASHPID BASH_ALIASES BASH_ARGC BASH_ARGV BASH_ARGV0 BASH_CMDS BASH_COMMAND \
+    BASH_LINENO BASH_MONOSECONDS BASH_SOURCE BASH_SUBSHELL BASH_TRAPSIG BASH_VERSINFO BASH_VERSION BASH_XTRACEFD DIRSTACK \
+    EPOCHREALTIME EPOCHSECONDS EUID FUNCNAME GROUPS HISTCMD LINENO PIPESTATUS PPID PWD RANDOM SECONDS SHELLOPTS \
+    SRANDOM UID _";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Dialect {
+    Bash,
+    Posix,
+}
+
+/// Shell text in the making. Whatever a user wrote goes in through [`Script::word`].
+pub struct Script {
+    dialect: Dialect,
+    pub text: Vec<u8>,
+}
+
+impl Script {
+    pub fn new(dialect: Dialect) -> Self {
+        Self { dialect, text: Vec::new() }
+    }
+
+    pub fn raw(&mut self, text: impl AsRef<[u8]>) -> &mut Self {
+        self.text.extend(text.as_ref());
+        self
+    }
+
+    pub fn word(&mut self, text: impl AsRef<[u8]>) -> &mut Self {
+        push_quoted(&mut self.text, text.as_ref());
+        self
+    }
+
+    /// Starts a command that no alias or function can take over, and whose failure does not end a POSIX shell.
+    pub fn builtin(&mut self, text: &str) -> &mut Self {
+        self.raw(if self.dialect == Dialect::Bash { "\\builtin " } else { "\\command " }).raw(text)
+    }
+
+    /// The lines that make the main shell carry out a run. It reads them a byte at a time, so they are short.
+    pub fn run(&mut self, tag: u64, spec: &RunSpec, has_setup: bool, effect: Effect) -> &mut Self {
+        self.raw(format!("__isoexec_begin {tag} {};", if spec.merge_stderr { "out" } else { "err" }));
+        if has_setup {
+            self.builtin(". /dev/shell/setup&&");
+        }
+        self.builtin(". /dev/shell/run");
+        // Some errors make bash drop the rest of a line, so the end of a run has a line of its own.
+        match effect {
+            Effect::Nothing => self.raw("\n__isoexec_end $?\n"),
+            Effect::Variables => self.raw("\n__isoexec_end_variables $?\n"),
+            Effect::Anything => {
+                self.raw(";{ __isoexec_ran $?;").builtin("set --;");
+                if self.dialect == Dialect::Bash {
+                    // Inside a function, these three would come back when it returns.
+                    self.builtin("trap - ERR DEBUG RETURN;");
+                }
+                self.raw("} >/dev/null 2>&1\n__isoexec_end_anything\n")
+            }
+        }
+    }
+
+    /// Sets a run's `envs` and `cwd`. Fails if the directory cannot be entered.
+    pub fn settings(&mut self, spec: &RunSpec, workspace: &Path) -> &mut Self {
+        for (name, value) in &spec.envs {
+            self.builtin("export ").raw(name).raw("=").word(value).raw("\n");
+        }
+        match &spec.cwd {
+            Some(cwd) => self.builtin("cd -- ").word(workspace.join(cwd).as_os_str().as_bytes()).raw("\n"),
+            None => self.raw("\\:\n"),
+        }
+    }
+
+    /// What the main shell needs before `spec`, if anything: its input, its settings and how to take them back.
+    pub fn setup(dialect: Dialect, spec: &RunSpec, state: &ShellState, workspace: &Path) -> Option<Self> {
+        let may_trap = dialect == Dialect::Bash && spec.code.contains("trap");
+        if spec.envs.is_empty() && spec.cwd.is_none() && spec.stdin.is_none() && !may_trap {
+            return None;
+        }
+        let mut script = Self::new(dialect);
+        script.raw("__isoexec_undo=").word(Self::undo(dialect, spec, state).text).raw("\n");
+        if spec.stdin.is_some() {
+            script.raw("\\command exec </dev/shell/stdin\n");
+        }
+        if may_trap && !state.commands.iter().any(|name| name == b"exit") {
+            script.raw("__isoexec_guard_exit\n");
+        }
+        if may_trap && !spec.code.contains("ERR") {
+            script.raw("__isoexec_guard_errexit\n");
+        }
+        script.settings(spec, workspace);
+        Some(script)
+    }
+
+    fn undo(dialect: Dialect, spec: &RunSpec, state: &ShellState) -> Self {
+        let mut script = Self::new(dialect);
+        let mut names: Vec<_> = spec.envs.iter().map(|(name, _)| name.as_bytes()).collect();
+        if spec.cwd.is_some() {
+            script.builtin("cd -- ").word(&state.directory).raw("\n");
+            names.push(b"OLDPWD");
+        }
+        names.retain(|name| !is_shells_own(name));
+        script.unset(&names);
+        for (_, line) in declarations(&state.variables).filter(|(name, _)| names.contains(name)) {
+            // It is evaluated inside a function, where a plain `declare` would be local.
+            match line.strip_prefix(b"declare ") {
+                Some(rest) => script.raw("\\declare -g ").raw(rest),
+                None => script.raw(line),
+            };
+        }
+        script
+    }
+
+    /// Brings a new shell, which was started with `environment`, into `state`.
+    pub fn restore(&mut self, state: &ShellState, environment: &BTreeMap<OsString, OsString>) -> &mut Self {
+        let inherited = environment.keys().map(|name| name.as_bytes()).filter(|name| is_variable_name(name));
+        self.unset(&inherited.filter(|name| !is_shells_own(name)).collect::<Vec<_>>());
+        for (name, line) in declarations(&state.variables) {
+            if name == b"BASHOPTS" {
+                // Functions that use `extglob` cannot even be read without it.
+                let options = line.split(|&byte| byte == b'"').nth(1).unwrap_or_default();
+                self.raw("IFS=: read -ra __isoexec_shopts <<<\"$BASHOPTS\"; shopt -u \"${__isoexec_shopts[@]}\"; shopt -s");
+                for option in options.split(|&byte| byte == b':') {
+                    self.raw(" ").word(option);
+                }
+                self.raw("\n");
+            } else if !is_shells_own(name) {
+                self.raw(line);
+            }
+        }
+        self.builtin("umask ")
+            .word(&state.umask)
+            .raw("\n")
+            .raw(&state.functions)
+            .raw("\n")
+            .raw(&state.aliases)
+    }
+
+    fn unset(&mut self, names: &[&[u8]]) {
+        self.builtin("unset -v");
+        for name in names {
+            self.raw(" ").raw(name);
+        }
+        self.raw("\n");
+    }
+}
+
+/// The state of a shell that has done nothing yet.
+pub fn initial_state(environment: &BTreeMap<OsString, OsString>, directory: &Path) -> ShellState {
+    let mut script = Script::new(Dialect::Posix);
+    for (name, value) in environment.iter().filter(|(name, _)| is_variable_name(name.as_bytes())) {
+        script.raw("export ").raw(name.as_bytes()).raw("=").word(value.as_bytes()).raw("\n");
+    }
+    let directory = directory.as_os_str().as_bytes().to_vec();
+    ShellState { directory, umask: b"022".to_vec(), variables: script.text, ..ShellState::default() }
+}
+
+fn is_shells_own(name: &[u8]) -> bool {
+    name.starts_with(b"__isoexec") || SHELLS_OWN.split_whitespace().any(|own| own.as_bytes() == name)
+}
+
+/// The variables in the output of `declare -p`, `export -p` or `set`, each with its whole line.
+fn declarations(dump: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
+    named_lines(dump).filter(|(name, _)| is_variable_name(name))
+}
+
+/// Splits a shell's listing into lines, though quotes may hold line breaks, and finds what each defines.
+pub fn named_lines(mut dump: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
+    std::iter::from_fn(move || {
+        let line;
+        (line, dump) = dump.split_at(line_length(dump)?);
+        let head = &line[..memchr::memchr2(b'=', b'\n', line)?];
+        Some((head.rsplit(|&byte| byte == b' ').next()?, line))
+    })
+}
+
+fn line_length(text: &[u8]) -> Option<usize> {
+    // The quote that is open, and whether backslashes count in it.
+    let (mut open, mut at) = (None, 0);
+    loop {
+        match (open, &text[at..]) {
+            (_, []) => return None,
+            (None, [b'\n', ..]) => return Some(at + 1),
+            (None | Some((_, true)), [b'\\', _, ..]) => at += 1,
+            (None, [b'$', b'\'', ..]) => (open, at) = (Some((b'\'', true)), at + 1),
+            (None, &[quote @ (b'\'' | b'"'), ..]) => open = Some((quote, quote == b'"')),
+            (Some((quote, _)), &[byte, ..]) if byte == quote => open = None,
+            _ => {}
+        }
+        at += 1;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_value_cannot_pass_for_another_line() {
+        let dump = b"declare -x A=\"1\\\"\ndeclare -x B=2\"\ndeclare -a C=([0]=$'\\'\\n')\nD='x\\'\"'\"'\nE=1'\nexport F\n";
+        let names: Vec<_> = declarations(dump).map(|(name, _)| name).collect();
+        assert_eq!(names, [b"A", b"C", b"D", b"F"]);
+    }
+}

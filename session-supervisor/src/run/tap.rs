@@ -1,0 +1,118 @@
+//! The reading end of a run's output.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use isoexec_protocol::watch;
+use rustix::buffer::spare_capacity;
+use rustix::fs::OFlags;
+use rustix::io::Errno;
+use rustix::pipe::fcntl_setpipe_size;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use crate::tree;
+
+/// Pipes count against their owner's quota by capacity, and over it the kernel gives uid 0 tiny ones. With a
+/// thousand sessions, a pipe must be small unless it is busy.
+pub const IDLE_PIPE_BYTES: usize = 4 << 10;
+const BUSY_PIPE_BYTES: usize = 512 << 10;
+
+/// A pipe that a run writes to.
+pub struct Tap {
+    reader: AsyncFd<OwnedFd>,
+    /// Our own writing end. Without one, the event loop would take the first pause between writers for the end.
+    keeper: Option<OwnedFd>,
+    is_widened: bool,
+}
+
+impl Tap {
+    /// `reader` must not block.
+    pub fn new(reader: OwnedFd) -> io::Result<Self> {
+        fcntl_setpipe_size(&reader, IDLE_PIPE_BYTES)?;
+        let keeper = Some(open_writer(&reader)?);
+        Ok(Self { reader: watch(reader, Interest::READABLE)?, keeper, is_widened: false })
+    }
+
+    /// Resolves when there is something to take.
+    pub async fn ready(&self) {
+        while let Ok(mut ready) = self.reader.readable().await {
+            if self.pending() > 0 {
+                return;
+            }
+            ready.clear_ready();
+        }
+    }
+
+    fn pending(&self) -> usize {
+        rustix::io::ioctl_fionread(self.reader.get_ref()).map_or(0, |bytes| bytes.try_into().unwrap_or(0))
+    }
+
+    /// Appends what is in the pipe now.
+    pub fn take(&mut self, buffer: &mut Vec<u8>) {
+        let pending = self.pending();
+        if pending > IDLE_PIPE_BYTES / 2 && !self.is_widened {
+            self.is_widened = true;
+            let _ = fcntl_setpipe_size(self.reader.get_ref(), BUSY_PIPE_BYTES);
+        }
+        if pending > 0 {
+            buffer.reserve(pending);
+            let _ = rustix::io::read(self.reader.get_ref(), spare_capacity(buffer));
+        }
+    }
+
+    /// Appends what comes until the last writer has gone, within bounds. The tap cannot serve again.
+    pub async fn linger(mut self, buffer: &mut Vec<u8>) {
+        const PATIENCE: Duration = Duration::from_millis(250);
+        let most = buffer.len() + 2 * BUSY_PIPE_BYTES;
+        self.keeper = None;
+        let _ = tokio::time::timeout(PATIENCE, async {
+            while buffer.len() < most && self.read_more(buffer).await {}
+        })
+        .await;
+        self.discard_rest();
+    }
+
+    /// Returns the tap for another run, unless something that this one left behind can still write to it.
+    pub fn release(mut self) -> Option<Self> {
+        self.keeper = None;
+        if rustix::io::read(self.reader.get_ref(), &mut [0]) != Ok(0) {
+            self.discard_rest();
+            return None;
+        }
+        if std::mem::take(&mut self.is_widened) {
+            let _ = fcntl_setpipe_size(self.reader.get_ref(), IDLE_PIPE_BYTES);
+        }
+        self.keeper = Some(open_writer(self.reader.get_ref()).ok()?);
+        Some(self)
+    }
+
+    /// Lets a server that outlives its run write on, without blocking and without SIGPIPE.
+    fn discard_rest(self) {
+        tokio::task::spawn_local(async move {
+            while self.read_more(&mut Vec::new()).await {
+                tokio::task::yield_now().await;
+            }
+        });
+    }
+
+    /// Waits for more and appends it; false when the last writer has gone.
+    async fn read_more(&self, buffer: &mut Vec<u8>) -> bool {
+        loop {
+            buffer.reserve(self.pending().max(1));
+            match rustix::io::read(self.reader.get_ref(), spare_capacity(buffer)) {
+                Err(Errno::AGAIN) => match self.reader.readable().await {
+                    Ok(mut ready) => ready.clear_ready(),
+                    Err(_) => return false,
+                },
+                read => return read.is_ok_and(|bytes| bytes > 0),
+            }
+        }
+    }
+}
+
+/// Opens a writing end of the pipe that `reader` is open on.
+fn open_writer(reader: &OwnedFd) -> io::Result<OwnedFd> {
+    Ok(rustix::fs::open(tree::path_of(reader), OFlags::WRONLY | OFlags::CLOEXEC, rustix::fs::Mode::empty())?)
+}

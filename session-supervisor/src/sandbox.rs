@@ -1,0 +1,172 @@
+//! The supervisor's handle on its namespaces and the `init` in them.
+
+use std::cell::RefCell;
+use std::io::{self, Read};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::process::Child;
+use std::sync::Arc;
+use std::time::Duration;
+
+use isoexec_bwrap::Plan;
+use isoexec_protocol::{AsyncChannel, Channel, Context, Kind, Result, watch};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Signal, pidfd_send_signal};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::sync::Mutex;
+use tokio::time::timeout;
+
+use crate::init::messages::{Answer, Call, Exit, Spawn, Step};
+use crate::isolator::Isolator;
+use crate::procfs::Procfs;
+
+/// Longer than `init` itself waits for anything.
+const PATIENCE: Duration = Duration::from_secs(60);
+/// Fewer than the kernel passes in one message.
+const MOUNTS_PER_CALL: usize = 128;
+
+pub struct Sandbox {
+    isolator: Child,
+    init: AsyncFd<OwnedFd>,
+    line: Mutex<Line>,
+    root: RefCell<Arc<OwnedFd>>,
+    /// The session's `/dev`, writable.
+    pub dev: OwnedFd,
+    pub procfs: Procfs,
+}
+
+struct Line {
+    channel: AsyncChannel,
+    /// Whether an answer is due to a caller that has stopped waiting.
+    is_behind: bool,
+}
+
+/// A process that `init` started.
+pub struct Spawned {
+    pub pid: u32,
+    exit: AsyncChannel,
+}
+
+impl Spawned {
+    pub fn has_ended(&self) -> bool {
+        is_readable(&self.exit)
+    }
+
+    /// Waits for its end. If `init` went first, the kernel killed it.
+    pub async fn ended(&mut self) -> Exit {
+        let killed = Exit { code: isoexec_protocol::Outcome::KILLED, cpu_ms: 0, peak_memory_bytes: 0 };
+        self.exit.receive().await.unwrap_or(killed)
+    }
+}
+
+/// Asks the kernel, since the event loop may not have heard yet.
+fn is_readable(fd: impl AsFd) -> bool {
+    poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&Timespec::default())) != Ok(0)
+}
+
+fn socket_pair() -> Result<(AsyncChannel, OwnedFd)> {
+    let (ours, theirs) = UnixStream::pair().cannot("make a socket pair")?;
+    Ok((AsyncChannel::new(Channel::new(ours))?, theirs.into()))
+}
+
+impl Sandbox {
+    pub async fn start(isolator: &dyn Isolator) -> Result<Self> {
+        let (mut channel, socket) = socket_pair()?;
+        let (complaints, complain) = io::pipe().cannot("make a pipe")?;
+        let plan = Plan::for_image(Path::new("/"));
+        let mut isolator = isolator.start(&plan, socket, complain.into()).cannot("start the isolator")?;
+        if !matches!(timeout(PATIENCE, channel.receive::<Answer>()).await, Ok(Ok(Ok(_)))) {
+            let _ = isolator.kill();
+            let _ = isolator.wait();
+            let mut complaint = String::new();
+            let _ = rustix::io::ioctl_fionbio(&complaints, true);
+            let _ = complaints.take(4096).read_to_string(&mut complaint);
+            return Err(
+                Kind::Unavailable.because(format!("cannot make the namespaces: {}", complaint.trim()))
+            );
+        }
+        let (root, dev, init) = (channel.take_fd()?, channel.take_fd()?, channel.take_fd()?);
+        Ok(Self {
+            isolator,
+            init: watch(init, Interest::READABLE).cannot("watch init")?,
+            line: Mutex::new(Line { channel, is_behind: false }),
+            procfs: Procfs::under(&root).cannot("open the session's /proc")?,
+            root: RefCell::new(Arc::new(root)),
+            dev,
+        })
+    }
+
+    /// The root of the tree that the session sees.
+    pub fn root(&self) -> Arc<OwnedFd> {
+        self.root.borrow().clone()
+    }
+
+    /// Resolves when `init` has gone, and every process with it.
+    pub async fn lost(&self) {
+        let _ = self.init.readable().await;
+    }
+
+    /// Whether `init` has gone or is going. Its socket closes well before its pidfd says so.
+    pub fn is_lost(&self) -> bool {
+        self.line.try_lock().is_ok_and(|line| !line.is_behind && is_readable(&line.channel))
+    }
+
+    /// Ends `init` without asking it.
+    pub fn destroy(&self) {
+        let _ = pidfd_send_signal(self.init.get_ref(), Signal::KILL);
+    }
+
+    pub async fn call(&self, call: Call) -> Answer {
+        self.call_with(call, &[]).await
+    }
+
+    pub async fn spawn(&self, request: Spawn, fds: &[BorrowedFd<'_>]) -> Result<Spawned> {
+        let (exit, waiter) = socket_pair()?;
+        let pid = self.call_with(Call::Spawn(request), &[&[waiter.as_fd()], fds].concat()).await?;
+        Ok(Spawned { pid: pid.try_into().unwrap_or(u32::MAX), exit })
+    }
+
+    /// Takes each step in turn; an attachment has its detached mount beside it.
+    pub async fn mount(&self, mut steps: Vec<(Step, Option<OwnedFd>)>) -> Result<()> {
+        while !steps.is_empty() {
+            let (batch, mounts): (_, Vec<_>) = steps.drain(..steps.len().min(MOUNTS_PER_CALL)).unzip();
+            let mounts: Vec<_> = mounts.iter().flatten().map(AsFd::as_fd).collect();
+            self.call_with(Call::Mount(batch), &mounts).await?;
+        }
+        Ok(())
+    }
+
+    async fn call_with(&self, call: Call, fds: &[BorrowedFd<'_>]) -> Answer {
+        let mut line = self.line.lock().await;
+        let exchange = async {
+            if line.is_behind {
+                self.next_answer(&mut line).await?.ok();
+            }
+            line.channel.send_with(&call, fds).await?;
+            line.is_behind = true;
+            self.next_answer(&mut line).await?
+        };
+        timeout(PATIENCE, exchange).await.unwrap_or_else(|_| {
+            self.destroy();
+            Err(Kind::Unavailable.because("the session's init does not answer"))
+        })
+    }
+
+    async fn next_answer(&self, line: &mut Line) -> Result<Answer> {
+        let answer = line.channel.receive().await?;
+        line.is_behind = false;
+        if let Ok(root) = line.channel.take_fd() {
+            self.root.replace(Arc::new(root));
+        }
+        Ok(answer)
+    }
+}
+
+impl Drop for Sandbox {
+    fn drop(&mut self) {
+        self.destroy();
+        let _ = self.isolator.wait();
+    }
+}

@@ -1,0 +1,253 @@
+//! Checkpoints and rollback.
+//!
+//! A checkpoint is a chain of sealed layers for each volume, and the shell's state. Taking one seals each top that
+//! has been written and mounts a new one above it, so its cost does not depend on what was written. A process
+//! that holds the old mount would go on writing into the sealed layer; while there may be one, the tops are
+//! copied instead, with every process stopped.
+
+use std::collections::HashMap;
+use std::io;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use isoexec_protocol::{
+    Checkpoint, CheckpointRequest, Context, DeathReason, Kind, Mode, Reason, Reply, Result, ShellState, Time,
+    Uuid,
+};
+
+use super::{Live, Session};
+use crate::client::Client;
+use crate::init::messages::Call;
+use crate::layers::{Layer, Volume};
+use crate::run::{Main, Runner};
+use crate::threads::on_thread;
+use crate::view::Change;
+
+const MAX_CHECKPOINTS: usize = 4096;
+
+pub(super) struct Snapshot {
+    /// In the order of the session's volumes.
+    pub chains: Vec<Vec<Arc<Layer>>>,
+    pub shell: Rc<ShellState>,
+}
+
+#[derive(Default)]
+pub(super) struct Checkpoints {
+    /// Oldest first.
+    taken: Vec<(Checkpoint, Rc<Snapshot>)>,
+    /// The session as created; `None` once a commit has made that impossible to show.
+    origin: Option<Rc<Snapshot>>,
+    /// What forks may borrow.
+    pub offers: HashMap<Uuid, Rc<Snapshot>>,
+}
+
+impl Checkpoints {
+    fn position(&self, id: Uuid) -> Result<usize> {
+        let position = self.taken.iter().position(|(checkpoint, _)| checkpoint.id == id);
+        position.ok_or_else(|| Kind::NoCheckpoint.because(format!("no checkpoint {id} in this session")))
+    }
+
+    pub fn get(&self, id: Uuid) -> Result<Rc<Snapshot>> {
+        self.position(id).map(|position| self.taken[position].1.clone())
+    }
+
+    /// The layers that are kept for one volume, some more than once.
+    pub fn layers(&self, volume: usize) -> Vec<Arc<Layer>> {
+        let snapshots = self.taken.iter().map(|(_, snapshot)| snapshot).chain(&self.origin);
+        snapshots.flat_map(|snapshot| &snapshot.chains[volume]).cloned().collect()
+    }
+
+    /// A commit has changed what lies beneath `volume`, and so what every checkpoint would show. A fork's origin
+    /// has layers too: after a reset they are in the workspace, and a renamed directory in them has lost its source.
+    pub fn outdate(&mut self, volume: usize, had_renames: bool, was_reset: bool) {
+        self.taken.clear();
+        self.offers.clear();
+        self.origin = self.origin.take().and_then(|origin| {
+            let mut chains = origin.chains.clone();
+            if was_reset {
+                chains[volume].clear();
+            }
+            (!had_renames || chains[volume].is_empty())
+                .then(|| Rc::new(Snapshot { chains, shell: origin.shell.clone() }))
+        });
+    }
+}
+
+impl Session {
+    pub(super) fn remember_origin(&self) {
+        let chains = self.volumes.borrow().iter().map(|volume| volume.sealed.clone()).collect();
+        self.checkpoints.borrow_mut().origin =
+            self.live.as_ref().map(|live| Rc::new(Snapshot { chains, shell: live.runner.state() }));
+    }
+
+    pub async fn serve_checkpoint(&self, request: CheckpointRequest, client: &mut Client) -> Result<Reply> {
+        self.live()?;
+        let _busy = self.activity.hold();
+        match request {
+            CheckpointRequest::Take => {
+                if self.checkpoints.borrow().taken.len() >= MAX_CHECKPOINTS {
+                    return Err(Kind::TooMany
+                        .because(format!("a session may have {MAX_CHECKPOINTS} checkpoints; delete some")));
+                }
+                let snapshot = self.snapshot(client).await?;
+                let checkpoint = Checkpoint { id: Uuid::new_v4(), created_at: Time::now() };
+                self.checkpoints.borrow_mut().taken.push((checkpoint, snapshot));
+                self.note(format!("checkpoint {}", checkpoint.id));
+                Ok(Reply::Checkpoint(checkpoint))
+            }
+            CheckpointRequest::List => Ok(Reply::Checkpoints(
+                self.checkpoints.borrow().taken.iter().map(|(checkpoint, _)| *checkpoint).collect(),
+            )),
+            CheckpointRequest::Delete(id) => {
+                let position = self.checkpoints.borrow().position(id)?;
+                self.checkpoints.borrow_mut().taken.remove(position);
+                Ok(Reply::Done)
+            }
+            CheckpointRequest::Rollback(id) => self.rollback(id, client).await.map(|()| Reply::Done),
+            CheckpointRequest::Offer(id) => self.offer(id, client).await,
+            CheckpointRequest::Borrow(id) => self.lend(id, client).await,
+        }
+    }
+
+    /// Fails if the session writes anywhere that a checkpoint cannot hold.
+    pub(super) fn check_reversible(&self) -> Result<()> {
+        if !self.host.overlay {
+            return Err(Kind::Unsupported.because("checkpoints need overlayfs, which is not available here"));
+        }
+        let spec = &self.spec;
+        let workspaces = spec
+            .workspaces
+            .iter()
+            .filter(|workspace| workspace.mode == Mode::Rw)
+            .map(|workspace| &workspace.path);
+        let binds = spec.binds.iter().filter(|bind| !bind.readonly).map(|bind| &bind.dest);
+        match workspaces.chain(binds).chain(&spec.extra_writable).next() {
+            Some(path) => Err(Kind::Conflict.because(format!(
+                "writes to {path:?} go to the real directory and cannot be rolled back; mount it as an overlay or read-only"
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    /// Captures the session as it is now.
+    pub(super) async fn snapshot(&self, client: &Client) -> Result<Rc<Snapshot>> {
+        self.check_reversible()?;
+        let _alone = self.alone(client).await?;
+        let live = self.live()?;
+        let mut main = live.runner.main.lock().await;
+        let chains = match live.runner.has_other_users(&main)? {
+            true => self.frozen(live, &main, self.copy_tops(live)).await?,
+            false => self.seal_tops(live, &mut main).await?,
+        };
+        Ok(Rc::new(Snapshot { chains, shell: live.runner.state() }))
+    }
+
+    /// Does `work` with every process but the idle shell stopped.
+    async fn frozen<T>(&self, live: &Live, main: &Main, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let frozen = live.sandbox().call(Call::Freeze { except: Runner::shell_pid(main) }).await;
+        let result = match frozen {
+            Ok(_) => work.await,
+            Err(failure) => Err(failure),
+        };
+        live.sandbox().call(Call::Thaw).await.and(result)
+    }
+
+    async fn copy_tops(&self, live: &Live) -> Result<Vec<Vec<Arc<Layer>>>> {
+        let (volumes, stage, fixtures) = (self.volumes.borrow().clone(), self.stage.clone(), live.fixtures());
+        let chain = move |volume: &Volume| match volume.is_written(&fixtures)? {
+            true => volume.chain_with_copy(&stage),
+            false => Ok(volume.sealed.clone()),
+        };
+        on_thread(move || {
+            volumes
+                .iter()
+                .map(|volume| chain(volume).cannot(format_args!("copy {:?}", volume.dest)))
+                .collect()
+        })
+        .await
+    }
+
+    async fn seal_tops(&self, live: &Live, main: &mut Main) -> Result<Vec<Vec<Arc<Layer>>>> {
+        let (mut volumes, fixtures, mut is_changed) = (self.volumes.borrow().clone(), live.fixtures(), false);
+        for volume in &mut volumes {
+            if !volume.is_written(&fixtures).cannot(format_args!("read {:?}", volume.dest))? {
+                continue;
+            }
+            let (old, stage) = (volume.clone(), self.stage.clone());
+            let seal = move || {
+                old.chain_with_top(&stage)
+                    .and_then(|chain| old.restarted(&stage, chain))
+                    .cannot(format_args!("seal {:?}", old.dest))
+            };
+            *volume = if volume.is_long() { on_thread(seal).await? } else { seal()? };
+            is_changed = true;
+        }
+        let chains = volumes.iter().map(|volume| volume.sealed.clone()).collect();
+        if is_changed {
+            self.switch(live, self.prepare_switch(live, &volumes)?, volumes).await?;
+            live.runner.reenter(main).await?;
+        }
+        Ok(chains)
+    }
+
+    async fn rollback(&self, id: Option<Uuid>, client: &Client) -> Result<()> {
+        self.check_reversible()?;
+        let _alone = self.alone(client).await?;
+        let lost = || {
+            Kind::Stale
+                .because("this fork's commit removed the source of a directory that it began with renamed")
+        };
+        let snapshot = match id {
+            Some(id) => self.checkpoints.borrow().get(id)?,
+            None => self.checkpoints.borrow().origin.clone().ok_or_else(lost)?,
+        };
+        let live = self.live()?;
+        let mut main = live.runner.main.lock().await;
+        // Nothing is killed until all that can fail has been done.
+        let prepare = async {
+            let volumes = self.volumes_at(live, &snapshot).cannot("mount the checkpoint")?;
+            let change = self.prepare_switch(live, &volumes)?;
+            self.kill_all(live, Reason::Interrupted).await.map(|()| (change, volumes))
+        };
+        let (change, volumes) = match live.runner.has_other_users(&main)? {
+            true => self.frozen(live, &main, prepare).await?,
+            false => prepare.await?,
+        };
+        self.switch(live, change, volumes).await?;
+        live.sandbox().call(Call::RenewIpc).await?;
+        self.note(id.map_or("rolled back to the start".into(), |id| format!("rolled back to {id}")));
+        live.runner.restart(&mut main, snapshot.shell.clone()).await
+    }
+
+    fn volumes_at(&self, live: &Live, snapshot: &Snapshot) -> io::Result<Vec<Volume>> {
+        let at = |(volume, chain): (&Volume, &Vec<Arc<Layer>>)| {
+            let is_same = volume.sealed.iter().map(Arc::as_ptr).eq(chain.iter().map(Arc::as_ptr));
+            // Even a fixture may have been removed or filled, so a volume that has any is always made anew.
+            if is_same && !volume.is_written(&[])? && !live.furniture.belongs_in(volume) {
+                return Ok(volume.clone());
+            }
+            let restarted = volume.restarted(&self.stage, chain.clone())?;
+            live.furniture.put_in(&restarted).map(|()| restarted)
+        };
+        self.volumes.borrow().iter().zip(&snapshot.chains).map(at).collect()
+    }
+
+    /// The last step that may fail and leave the session as it was.
+    pub(super) fn prepare_switch(&self, live: &Live, volumes: &[Volume]) -> Result<Change> {
+        let change = live.view.borrow().plan(live.layout.view(volumes))?;
+        self.record(volumes).map(|()| change)
+    }
+
+    /// Shows the session `volumes` in place of the ones it has.
+    pub(super) async fn switch(&self, live: &Live, change: Change, volumes: Vec<Volume>) -> Result<()> {
+        self.volumes.replace(volumes);
+        match change.apply(live.sandbox()).await {
+            Ok(view) => Ok(drop(live.view.replace(view))),
+            Err(failure) => {
+                // With a mount missing, it might see what should be hidden.
+                self.die(DeathReason::SandboxLost, failure.message.clone()).await;
+                Err(failure)
+            }
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! Holding overlay workspaces to their size limits.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use isoexec_protocol::{DeathReason, Kind, Result};
+use tokio::time::{Instant, sleep};
+
+use super::Session;
+use crate::threads::on_thread;
+
+const SHORTEST_PAUSE: Duration = Duration::from_millis(250);
+/// The pause between measurements, in multiples of how long the last one took.
+const PAUSE_FACTOR: u32 = 20;
+
+impl Session {
+    /// Measures while anything can be writing, and otherwise sleeps without a timer.
+    pub(super) async fn enforce_limits(&self) {
+        let mut pause = SHORTEST_PAUSE;
+        loop {
+            self.activity.stirred().await;
+            loop {
+                sleep(pause).await;
+                // Asked first, so that the last measurement comes after the last write.
+                let (may_grow, started) = (self.may_grow(), Instant::now());
+                for index in self.limited() {
+                    self.enforce(index).await;
+                }
+                pause = SHORTEST_PAUSE.max(started.elapsed() * PAUSE_FACTOR);
+                if !may_grow {
+                    crate::process::release_memory();
+                    break;
+                }
+            }
+        }
+    }
+
+    fn may_grow(&self) -> bool {
+        let has_jobs = |live: &super::Live| live.sandbox().procfs.pids().is_ok_and(|pids| pids.len() > 1);
+        self.limited().next().is_some()
+            && self.live().is_ok_and(|live| self.activity.is_busy() || has_jobs(live))
+    }
+
+    fn limited(&self) -> impl Iterator<Item = usize> {
+        (0..self.workspaces.len()).filter(|&index| self.workspaces[index].limit > 0)
+    }
+
+    /// Catches a run that went over between two measurements, so that its own reason says so. A walk is worth
+    /// its time only if the file system has filled by more than the workspace had left.
+    pub(super) async fn enforce_after_run(&self) {
+        for index in self.limited() {
+            let workspace = &self.workspaces[index];
+            let filled = workspace.free_bytes.get().saturating_sub(self.volumes.borrow()[index].free_bytes());
+            if workspace.gauge.bytes() + filled > workspace.limit {
+                self.enforce(index).await;
+            }
+        }
+    }
+
+    async fn enforce(&self, index: usize) {
+        let limit = self.workspaces[index].limit;
+        let excess = match self.measure(index).await {
+            Ok(bytes) if bytes > limit => format!("holds {bytes} bytes, over its limit of {limit}"),
+            // What cannot be measured could hold anything.
+            Err(failure) if failure.kind == Kind::TooLarge => failure.message,
+            _ => return,
+        };
+        let path = self.volumes.borrow()[index].dest.clone();
+        self.die(DeathReason::UpperLimit, format!("the upper of {path:?} {excess}")).await;
+    }
+
+    /// What a workspace's layers hold, its checkpoints' too.
+    pub(super) async fn measure(&self, index: usize) -> Result<u64> {
+        let (workspace, volume) = (&self.workspaces[index], self.volumes.borrow()[index].clone());
+        let in_checkpoints = self.checkpoints.borrow().layers(index);
+        let sealed: BTreeMap<_, _> = in_checkpoints
+            .into_iter()
+            .chain(volume.sealed.clone())
+            .map(|layer| (layer.name(), layer))
+            .collect();
+        let (gauge, sealed): (_, Vec<_>) = (workspace.gauge.clone(), sealed.into_values().collect());
+        workspace.free_bytes.set(volume.free_bytes());
+        let top = volume.top;
+        on_thread(move || {
+            gauge.measure(&sealed, &top).map_err(|error| match error.kind() {
+                std::io::ErrorKind::InvalidFilename => {
+                    Kind::TooLarge.because("is nested too deeply to measure")
+                }
+                _ => Kind::of(&error).because(format!("cannot measure the upper: {error}")),
+            })
+        })
+        .await
+    }
+}

@@ -1,0 +1,72 @@
+//! Work that must not hold up the event loop. No thread outlives its work, so an idle session has none.
+
+use std::collections::VecDeque;
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread;
+
+use isoexec_protocol::{Context, Kind, Result};
+use tokio::sync::oneshot;
+
+/// Room for a walk of `tree::MAX_DEPTH` levels. Only what is touched costs memory.
+const STACK_BYTES: usize = 32 << 20;
+
+fn spawn(work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+    thread::Builder::new().stack_size(STACK_BYTES).spawn(work).map(drop)
+}
+
+/// Runs `work` on a thread of its own.
+pub async fn on_thread<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    let (sender, result) = oneshot::channel();
+    spawn(move || drop(sender.send(work()))).cannot("start a thread")?;
+    result.await.map_err(|_| Kind::Internal.because("a thread ended without a result"))?
+}
+
+/// Clearing away that nobody waits for. There is at most one chore for each mount and layer.
+struct Chores {
+    queue: VecDeque<Box<dyn FnOnce() + Send>>,
+    attended: bool,
+    exiting: bool,
+}
+
+static CHORES: Mutex<Chores> = Mutex::new(Chores { queue: VecDeque::new(), attended: false, exiting: false });
+static UNATTENDED: Condvar = Condvar::new();
+
+fn chores() -> MutexGuard<'static, Chores> {
+    CHORES.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Queues `chore` behind earlier ones. If no thread can be had, it waits for the next one or for the exit.
+pub fn later(chore: impl FnOnce() + Send + 'static) {
+    let mut chores = chores();
+    chores.queue.push_back(Box::new(chore));
+    if !chores.attended && !chores.exiting {
+        chores.attended = spawn(attend).is_ok();
+    }
+}
+
+fn attend() {
+    loop {
+        let mut chores = chores();
+        let Some(chore) = chores.queue.pop_front() else {
+            chores.attended = false;
+            return UNATTENDED.notify_all();
+        };
+        drop(chores);
+        chore();
+    }
+}
+
+/// From now on the process is on its way out, and what its exit clears away needs no chore.
+pub fn begin_exit() {
+    chores().exiting = true;
+}
+
+pub fn is_exiting() -> bool {
+    chores().exiting
+}
+
+/// Returns when every chore is done.
+pub fn finish_chores() {
+    drop(UNATTENDED.wait_while(chores(), |chores| chores.attended));
+    attend();
+}
