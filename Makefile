@@ -1,0 +1,101 @@
+# `make run` and `make test` install whatever they lack; Rust is the one prerequisite.
+
+SHELL := /bin/bash
+.SHELLFLAGS := -euo pipefail -c
+
+# `make PROFILE=quick ...` builds in a fraction of the time, and runs nearly as fast.
+PROFILE ?= release
+TRIPLE := $(shell uname -m)-unknown-linux-gnu
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+AS_ROOT := $(if $(SUDO),sudo --preserve-env env "PATH=$$PATH" "HOME=$$HOME")
+VENV := target/venv
+# A fixed load address leaves no relocations to apply, so the two processes that each session runs from this
+# executable start sooner and share nearly all of its pages.
+STATIC := -C target-feature=+crt-static -C relocation-model=static
+REQUIREMENTS := $(shell git ls-files '*requirements.txt' 2>/dev/null || find clients deploy integration -name requirements.txt)
+# The tests' executable is built as the user and run as root.
+SUITE = $$(cargo test -p isoexec-integration --test suite --no-run 2>&1 | tee /dev/stderr | sed -n 's/.*Executable.*(\(.*\))/\1/p')
+
+# Installs the Debian packages that are missing. A command of the same name counts, wherever it came from.
+define install
+@missing=(); for package in $(1); do \
+	command -v $$package >/dev/null || dpkg-query -Wf '$${Status}' $$package 2>/dev/null | grep -q 'ok installed' || missing+=($$package); \
+done; if (($${#missing[@]})); then \
+	$(SUDO) apt-get update -qq && $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "$${missing[@]}"; \
+fi
+endef
+
+.PHONY: build run test test-unit test-suite test-pod test-sdks test-clients test-vm test-dist lint bench soak dist openapi tools
+
+build:
+	$(call install,gcc libc6-dev musl-tools)
+	RUSTFLAGS='$(STATIC)' cargo build --locked -p isoexec --profile $(PROFILE) --target $(TRIPLE)
+	@cp target/$(TRIPLE)/$(PROFILE)/isoexec target/isoexec.new && mv target/isoexec.new target/isoexec
+
+run: build
+	$(call install,curl)
+	@echo 'In another terminal, paste:'
+	@echo '  curl -H "X-EXECD-ACCESS-TOKEN: $$($(SUDO) cat /run/isoexec/token)" localhost:44772/v1/isolated/session -d '\''{"workspace": {"path": "$(CURDIR)"}}'\'
+	$(SUDO) target/isoexec serve
+
+tools: $(VENV)/.installed integration/sdk/js/node_modules
+
+$(VENV)/.installed: $(REQUIREMENTS) integration/packages.txt integration/hosts/packages.txt
+	$(call install,$(shell cat integration/packages.txt integration/hosts/packages.txt))
+	python3 -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet $(addprefix -r ,$(REQUIREMENTS))
+	touch $@
+
+integration/sdk/js/node_modules: integration/sdk/js/package-lock.json | $(VENV)/.installed
+	cd integration/sdk/js && npm ci --no-audit --no-fund
+	touch $@
+
+test: test-unit test-suite test-pod test-sdks test-clients
+
+test-unit:
+	$(call install,gcc libc6-dev musl-tools)
+	cargo test --locked --workspace --exclude isoexec-integration
+
+test-suite: build tools
+	suite=$(SUITE); for isolator in bwrap native; do $(AS_ROOT) env ISOEXEC_TEST_ISOLATOR=$$isolator $$suite --quiet; done
+
+test-pod: build tools
+	suite=$(SUITE); $(AS_ROOT) integration/hosts/pod.sh $$suite --quiet
+
+test-sdks: build tools
+	$(AS_ROOT) $(VENV)/bin/python -m pytest --quiet integration/sdk/python
+	cd integration/sdk/js && $(AS_ROOT) node --test
+
+test-clients: build tools
+	$(AS_ROOT) $(VENV)/bin/python -m pytest --quiet clients/python
+	$(AS_ROOT) $(VENV)/bin/python -m pytest --quiet integration/adoption
+
+test-vm: build tools
+	suite=$(SUITE); $(AS_ROOT) integration/hosts/vm.sh $$suite $$(cat integration/hosts/vm-tests.txt)
+
+test-dist: dist tools
+	$(AS_ROOT) $(VENV)/bin/python -m pytest --quiet integration/install
+
+lint: tools
+	$(call install,gcc libc6-dev musl-tools)
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy --strict clients/python/src deploy/ray
+
+# `make bench BENCH='--url URL --token TOKEN'` measures another server of this API.
+bench: build
+	$(call install,rsync)
+	cargo build --locked --profile quick -p isoexec-integration --bin bench
+	$(AS_ROOT) target/quick/bench $(BENCH)
+
+soak: build
+	cargo build --locked --profile quick -p isoexec-integration --bin soak
+	$(AS_ROOT) target/quick/soak $(SOAK)
+
+dist: build
+	deploy/package/build.sh
+
+openapi: build
+	target/isoexec openapi > docs/openapi.json

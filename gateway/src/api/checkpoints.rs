@@ -1,0 +1,124 @@
+//! Checkpoints, rollback and fork.
+
+use axum::extract::State;
+use axum::http::StatusCode;
+use isoexec_protocol::{self as protocol, CheckpointRequest, Kind, Reply, Request, Uuid};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::error::{Result, invalid};
+use super::sessions::NewSession;
+use super::wire::{Ids, Json, Timestamp};
+use super::{Api, Shared};
+use crate::supervisors::unexpected;
+
+pub const MAX_FORKS: u32 = 1024;
+
+#[derive(Serialize, ToSchema)]
+pub struct Checkpoint {
+    checkpoint_id: Uuid,
+    created_at: Timestamp,
+}
+
+impl From<protocol::Checkpoint> for Checkpoint {
+    fn from(checkpoint: protocol::Checkpoint) -> Self {
+        Self { checkpoint_id: checkpoint.id, created_at: Timestamp(checkpoint.created_at) }
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct CheckpointList {
+    checkpoints: Vec<Checkpoint>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct NoOptions {}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RollbackOptions {
+    /// The session as created, by default.
+    checkpoint_id: Option<String>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ForkOptions {
+    /// The session as it is now, by default.
+    checkpoint_id: Option<String>,
+    #[schema(minimum = 1, maximum = 1024)]
+    count: Option<u32>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Forks {
+    sessions: Vec<NewSession>,
+}
+
+fn checkpoint_id(text: Option<String>) -> Result<Option<Uuid>> {
+    text.map(|text| {
+        text.parse()
+            .map_err(|_| Kind::NoCheckpoint.because(format!("checkpoint_id: no checkpoint {text:?}")).into())
+    })
+    .transpose()
+}
+
+async fn ask(api: &Api, session: Uuid, request: CheckpointRequest) -> Result<Reply> {
+    Ok(api.sessions.link(session).await?.ask(&Request::Checkpoint(request)).await?)
+}
+
+/// Take a checkpoint
+#[utoipa::path(post, path = "/session/{session_id}/checkpoints", operation_id = "create_checkpoint", responses((status = 201, body = Checkpoint)))]
+pub async fn take(
+    State(api): Shared,
+    Ids([session]): Ids<1>,
+    _: Json<NoOptions>,
+) -> Result<(StatusCode, Json<Checkpoint>)> {
+    match ask(&api, session, CheckpointRequest::Take).await? {
+        Reply::Checkpoint(checkpoint) => Ok((StatusCode::CREATED, Json(checkpoint.into()))),
+        other => Err(unexpected(&other).into()),
+    }
+}
+
+/// List the checkpoints
+#[utoipa::path(get, path = "/session/{session_id}/checkpoints", operation_id = "list_checkpoints", responses((status = 200, body = CheckpointList)))]
+pub async fn list(State(api): Shared, Ids([session]): Ids<1>) -> Result<Json<CheckpointList>> {
+    match ask(&api, session, CheckpointRequest::List).await? {
+        Reply::Checkpoints(all) => {
+            Ok(Json(CheckpointList { checkpoints: all.into_iter().map(Into::into).collect() }))
+        }
+        other => Err(unexpected(&other).into()),
+    }
+}
+
+/// Delete a checkpoint
+#[utoipa::path(delete, path = "/session/{session_id}/checkpoints/{checkpoint_id}", operation_id = "delete_checkpoint", responses((status = 200)))]
+pub async fn delete(State(api): Shared, Ids([session, id]): Ids<2>) -> Result<()> {
+    ask(&api, session, CheckpointRequest::Delete(id)).await.map(drop)
+}
+
+/// Return to a checkpoint, killing every process
+#[utoipa::path(post, path = "/session/{session_id}/rollback", request_body = Option<RollbackOptions>, responses((status = 200)))]
+pub async fn rollback(
+    State(api): Shared,
+    Ids([session]): Ids<1>,
+    Json(options): Json<RollbackOptions>,
+) -> Result<()> {
+    ask(&api, session, CheckpointRequest::Rollback(checkpoint_id(options.checkpoint_id)?)).await.map(drop)
+}
+
+/// Make new sessions from this one: all of them, or none
+#[utoipa::path(post, path = "/session/{session_id}/fork", request_body = Option<ForkOptions>, responses((status = 201, body = Forks)))]
+pub async fn fork(
+    State(api): Shared,
+    Ids([session]): Ids<1>,
+    Json(options): Json<ForkOptions>,
+) -> Result<(StatusCode, Json<Forks>)> {
+    let count = options.count.unwrap_or(1);
+    if !(1..=MAX_FORKS).contains(&count) {
+        return Err(invalid("count", format_args!("must be between 1 and {MAX_FORKS}")));
+    }
+    let forks = api.sessions.fork(session, checkpoint_id(options.checkpoint_id)?, count).await?;
+    Ok((StatusCode::CREATED, Json(Forks { sessions: forks.into_iter().map(Into::into).collect() })))
+}

@@ -1,0 +1,71 @@
+//! The one place where failures become statuses and codes.
+
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use isoexec_protocol::{BytePath, Failure, Kind};
+use serde::Serialize;
+use utoipa::ToSchema;
+
+pub type Result<T> = std::result::Result<T, ApiError>;
+
+/// Why a request failed.
+#[derive(Debug, Serialize, ToSchema)]
+#[schema(as = Error)]
+pub struct ApiError {
+    #[serde(skip)]
+    pub status: StatusCode,
+    pub code: &'static str,
+    /// Names the field, path or step, and the remedy where there is one.
+    pub message: String,
+    /// The paths in conflict, if any.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schema(value_type = Option<Vec<String>>)]
+    paths: Vec<BytePath>,
+}
+
+impl ApiError {
+    pub fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
+        Self { status, code, message: message.into(), paths: Vec::new() }
+    }
+
+    /// A 400 with one of the contract's more particular codes.
+    pub fn bad(code: &'static str, message: impl Into<String>) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, code, message)
+    }
+}
+
+pub fn invalid(field: impl std::fmt::Display, why: impl std::fmt::Display) -> ApiError {
+    Kind::Invalid.because(format!("{field}: {why}")).into()
+}
+
+impl From<Failure> for ApiError {
+    fn from(Failure { kind, message, paths }: Failure) -> Self {
+        let (status, code) = match kind {
+            Kind::Invalid => (StatusCode::BAD_REQUEST, "INVALID_REQUEST_BODY"),
+            Kind::NotAllowed => (StatusCode::BAD_REQUEST, "RUNTIME_ERROR"),
+            Kind::Denied => (StatusCode::FORBIDDEN, "PERMISSION_DENIED"),
+            Kind::NoSession => (StatusCode::NOT_FOUND, "SESSION_NOT_FOUND"),
+            Kind::NoFile => (StatusCode::NOT_FOUND, "FILE_NOT_FOUND"),
+            Kind::NoCheckpoint => (StatusCode::NOT_FOUND, "CHECKPOINT_NOT_FOUND"),
+            Kind::Conflict => (StatusCode::CONFLICT, "CONFLICT"),
+            Kind::Stale => (StatusCode::CONFLICT, "STALE"),
+            Kind::Dead => (StatusCode::CONFLICT, "SESSION_DEAD"),
+            Kind::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "TOO_LARGE"),
+            Kind::BadRange => (StatusCode::RANGE_NOT_SATISFIABLE, "UNKNOWN"),
+            Kind::TooMany => (StatusCode::TOO_MANY_REQUESTS, "TOO_MANY"),
+            Kind::Unsupported => (StatusCode::SERVICE_UNAVAILABLE, "NOT_SUPPORTED"),
+            Kind::Unavailable => (StatusCode::SERVICE_UNAVAILABLE, "SERVICE_UNAVAILABLE"),
+            Kind::Internal => (StatusCode::INTERNAL_SERVER_ERROR, "RUNTIME_ERROR"),
+        };
+        Self { status, code, message, paths }
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        if self.status.is_server_error() {
+            tracing::warn!(status = self.status.as_u16(), error = self.message, "request failed");
+        }
+        (self.status, super::wire::Json(&self)).into_response()
+    }
+}

@@ -1,0 +1,203 @@
+//! A run's stream, as server-sent events.
+
+use std::convert::Infallible;
+use std::io::Write;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::http::header;
+use axum::response::{IntoResponse, Response};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD as BASE64;
+use futures_util::{StreamExt, stream};
+use isoexec_protocol::{
+    self as protocol, FIRST_EVENT_ID, Frame, Outcome, Reason, Reply, RunEvent, RunState, RunStatus, Stream,
+    Time, Uuid,
+};
+use serde::Serialize;
+use serde_json::json;
+use tokio::time::timeout;
+use utoipa::ToSchema;
+
+use super::Api;
+use super::escape::push_json_text;
+use super::wire::Timestamp;
+use crate::supervisors::Link;
+
+const PING_AFTER: Duration = Duration::from_secs(3);
+
+#[derive(Serialize, ToSchema)]
+pub struct Usage {
+    cpu_ms: u64,
+    wall_ms: u64,
+    /// Known for background runs: that of the largest process.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    peak_memory_bytes: Option<u64>,
+}
+
+impl From<protocol::Usage> for Usage {
+    fn from(protocol::Usage { cpu_ms, wall_ms, peak_memory_bytes }: protocol::Usage) -> Self {
+        Self { cpu_ms, wall_ms, peak_memory_bytes }
+    }
+}
+
+#[derive(Serialize)]
+struct Completion {
+    run_id: Uuid,
+    exit_code: u8,
+    started_at: Timestamp,
+    finished_at: Timestamp,
+    execution_time: u64,
+    reason: &'static str,
+    usage: Usage,
+}
+
+pub struct EventStream {
+    api: Arc<Api>,
+    session: Uuid,
+    run: RunStatus,
+    /// The id of the last event that the client has.
+    last_id: u64,
+    /// The output event whose data comes next.
+    announced: Option<(u64, Stream)>,
+}
+
+/// Writes an event up to where its own fields go.
+fn open_event(out: &mut Vec<u8>, id: Option<u64>, kind: &str) {
+    let _ = id.map(|id| writeln!(out, "id: {id}"));
+    let _ = write!(out, "event: {kind}\ndata: {{\"type\":\"{kind}\",\"timestamp\":{}", Time::now().millis());
+}
+
+/// `fields` must be an object that is not empty.
+fn push_event(out: &mut Vec<u8>, id: Option<u64>, kind: &str, fields: &impl Serialize) {
+    open_event(out, id, kind);
+    let brace = out.len();
+    serde_json::to_writer(&mut *out, fields).expect("events have string keys");
+    out[brace] = b',';
+    out.extend(b"\n\n");
+}
+
+impl EventStream {
+    pub fn new(api: Arc<Api>, session: Uuid, run: RunStatus, after: u64) -> Self {
+        Self { api, session, run, last_id: after, announced: None }
+    }
+
+    /// For a run that no supervisor took.
+    pub fn never_started(api: Arc<Api>, session: Uuid, id: Uuid) -> Self {
+        let run = RunStatus {
+            id,
+            background: false,
+            raw: false,
+            started_at: Time::now(),
+            state: RunState::Queued,
+            log_truncated: false,
+        };
+        Self::new(api, session, run, 0)
+    }
+
+    /// Dropping the response closes `link`, which ends a run that is not durable.
+    pub fn respond(mut self, link: Option<Link>) -> Response {
+        let mut opening = Vec::with_capacity(256);
+        if self.last_id < FIRST_EVENT_ID {
+            self.last_id = FIRST_EVENT_ID;
+            open_event(&mut opening, Some(FIRST_EVENT_ID), "init");
+            let _ = write!(opening, ",\"text\":\"{}\"}}\n\n", self.run.id);
+        }
+        if link.is_none() {
+            self.push_lost(&mut opening);
+        }
+        let rest = stream::unfold((self, link), async |(mut events, link)| {
+            let (bytes, link) = events.next(link?).await;
+            Some((bytes, (events, link)))
+        });
+        let headers = [
+            (header::CONTENT_TYPE, "text/event-stream"),
+            (header::CACHE_CONTROL, "no-cache"),
+            (header::HeaderName::from_static("x-accel-buffering"), "no"),
+        ];
+        (headers, Body::from_stream(stream::iter([opening]).chain(rest).map(Ok::<_, Infallible>)))
+            .into_response()
+    }
+
+    /// The next events, and the link again unless they are the last.
+    async fn next(&mut self, mut link: Link) -> (Vec<u8>, Option<Link>) {
+        let mut out = Vec::new();
+        while out.is_empty() {
+            match timeout(PING_AFTER, link.frame_without_limit()).await {
+                Err(_) => push_event(&mut out, None, "ping", &json!({"text": "pong"})),
+                Ok(Ok(Frame::Message(Reply::Event(RunEvent::Output { id, stream })))) => {
+                    self.announced = Some((id, stream))
+                }
+                Ok(Ok(Frame::Data(bytes))) => self.push_output(&mut out, &bytes),
+                Ok(Ok(Frame::Message(Reply::Event(RunEvent::Gap { from, to })))) => {
+                    self.last_id = to;
+                    push_event(&mut out, Some(to), "gap", &json!({"from": from, "to": to}));
+                }
+                Ok(Ok(Frame::Message(Reply::Event(RunEvent::Finished { next_id, started_at, outcome })))) => {
+                    link.finish();
+                    self.push_end(&mut out, next_id, started_at, outcome);
+                    return (out, None);
+                }
+                Ok(_) => {
+                    self.push_lost(&mut out);
+                    return (out, None);
+                }
+            }
+        }
+        (out, Some(link))
+    }
+
+    fn push_output(&mut self, out: &mut Vec<u8>, bytes: &[u8]) {
+        let Some((id, stream)) = self.announced.take() else { return };
+        self.last_id = id;
+        out.reserve(bytes.len() + bytes.len() / 3 + 128);
+        open_event(out, Some(id), if stream == Stream::Stdout { "stdout" } else { "stderr" });
+        if self.run.raw {
+            out.extend(b",\"data\":\"");
+            out.extend(BASE64.encode(bytes).as_bytes());
+        } else {
+            out.extend(b",\"text\":\"");
+            push_json_text(out, bytes);
+        }
+        out.extend(b"\"}\n\n");
+    }
+
+    /// The supervisor has gone, and the run with it.
+    fn push_lost(&self, out: &mut Vec<u8>) {
+        self.push_end(
+            out,
+            self.last_id.saturating_add(1),
+            self.run.started_at,
+            Outcome::killed(Reason::SessionEnded),
+        );
+    }
+
+    fn push_end(&self, out: &mut Vec<u8>, mut id: u64, started_at: Time, outcome: Outcome) {
+        let Outcome { exit_code, reason, finished_at, usage } = outcome;
+        // The SDKs take the exit code from this event alone.
+        if exit_code != 0 {
+            let ename = if reason == Reason::Exited { "ExitError" } else { "RuntimeError" };
+            let text = format!("{} with code {exit_code}", reason.name());
+            let fields = json!({"text": text, "error": {"ename": ename, "evalue": exit_code.to_string(), "traceback": [text]}});
+            (id > self.last_id).then(|| push_event(out, Some(id), "error", &fields));
+            id = id.saturating_add(1);
+        }
+        let completion = Completion {
+            run_id: self.run.id,
+            exit_code,
+            started_at: Timestamp(started_at),
+            finished_at: Timestamp(finished_at),
+            execution_time: usage.wall_ms,
+            reason: reason.name(),
+            usage: usage.into(),
+        };
+        push_event(out, Some(id), "execution_complete", &completion);
+
+        if !matches!(self.run.state, RunState::Finished(_)) {
+            self.api.metrics.runs.get_or_create(&[("reason", reason.name())]).inc();
+            self.api.metrics.run_seconds.observe(finished_at.since(started_at).as_secs_f64());
+            tracing::info!(session_id = %self.session, run_id = %self.run.id, exit_code, reason = reason.name(), wall_ms = usage.wall_ms, "run ended");
+        }
+    }
+}

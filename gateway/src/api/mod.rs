@@ -1,0 +1,210 @@
+//! The HTTP API. Each module is one resource: it validates, then hands a typed request to a supervisor.
+
+mod artifacts;
+mod capabilities;
+mod checkpoints;
+mod error;
+mod escape;
+mod events;
+mod files;
+mod forward;
+pub mod openapi;
+mod runs;
+mod sessions;
+mod spec;
+mod upload;
+mod wire;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::{Request, State};
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use isoexec_protocol::Kind;
+use subtle::ConstantTimeEq;
+use tower_service::Service;
+use utoipa::ToSchema;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+pub use self::artifacts::ChangeList;
+pub use self::checkpoints::MAX_FORKS;
+use self::error::ApiError;
+pub use self::runs::{MAX_TEXT_BYTES, RunStatus};
+pub use self::spec::{Defaults, SessionSettings, plain_shape, plain_spec};
+pub use self::wire::Timestamp;
+use crate::metrics::Metrics;
+use crate::probe::{Feature, Findings};
+use crate::settings::ExecdUrl;
+use crate::supervisors::Sessions;
+
+const PREFIX: &str = "/v1/isolated";
+const TOKEN_HEADER: &str = "X-EXECD-ACCESS-TOKEN";
+
+/// What every handler has.
+pub struct Api {
+    pub sessions: Arc<Sessions>,
+    pub findings: Findings,
+    pub metrics: Arc<Metrics>,
+    pub defaults: Defaults,
+    pub merge_stderr: bool,
+    pub token: Option<String>,
+    pub execd_url: Option<ExecdUrl>,
+}
+
+type Shared = State<Arc<Api>>;
+
+/// Bytes, as they are.
+#[derive(ToSchema)]
+#[schema(value_type = String, format = Binary)]
+struct Binary(#[expect(dead_code, reason = "it only names a schema")] Vec<u8>);
+
+fn routes() -> OpenApiRouter<Arc<Api>> {
+    let isolated = OpenApiRouter::new()
+        .routes(routes!(capabilities::capabilities))
+        .routes(routes!(capabilities::metrics))
+        .routes(routes!(capabilities::openapi))
+        .routes(routes!(sessions::create))
+        .routes(routes!(sessions::list))
+        .routes(routes!(sessions::get, sessions::delete))
+        .routes(routes!(runs::start))
+        .routes(routes!(runs::list))
+        .routes(routes!(runs::get))
+        .routes(routes!(runs::interrupt))
+        .routes(routes!(runs::events))
+        .routes(routes!(runs::logs))
+        .routes(routes!(runs::stdin))
+        .routes(routes!(files::info))
+        .routes(routes!(files::download))
+        .routes(routes!(upload::upload))
+        .routes(routes!(files::remove_files))
+        .routes(routes!(files::move_files))
+        .routes(routes!(files::set_permissions))
+        .routes(routes!(files::replace))
+        .routes(routes!(files::search))
+        .routes(routes!(files::list_directory))
+        .routes(routes!(files::make_directories, files::remove_directories))
+        .routes(routes!(artifacts::changes))
+        .routes(routes!(artifacts::diff))
+        .routes(routes!(artifacts::apply))
+        .routes(routes!(artifacts::commit))
+        .routes(routes!(checkpoints::take, checkpoints::list))
+        .routes(routes!(checkpoints::delete))
+        .routes(routes!(checkpoints::rollback))
+        .routes(routes!(checkpoints::fork));
+    OpenApiRouter::new().routes(routes!(ping)).nest(PREFIX, isolated)
+}
+
+/// See that the gateway answers
+#[utoipa::path(get, path = "/ping", responses((status = 200)))]
+async fn ping() {}
+
+/// The API as one function from a request to its response.
+#[derive(Clone)]
+pub struct Handler {
+    api: Arc<Api>,
+    router: Router,
+}
+
+impl Handler {
+    pub fn new(api: Arc<Api>) -> Self {
+        let router = Router::from(routes())
+            .fallback(async || ApiError::new(StatusCode::NOT_FOUND, "NOT_FOUND", "no such route"))
+            .method_not_allowed_fallback(async || {
+                ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "NOT_FOUND", "no such method on this route")
+            });
+        Self { router: router.with_state(api.clone()), api }
+    }
+
+    pub async fn handle(mut self, request: Request) -> Response {
+        let (api, path) = (&self.api, request.uri().path());
+        let in_prefix = path.strip_prefix(PREFIX).filter(|rest| rest.is_empty() || rest.starts_with('/'));
+        let given = request.headers().get(TOKEN_HEADER).map_or(&[][..], |value| value.as_bytes());
+        let response = if api.token.as_ref().is_some_and(|token| !bool::from(token.as_bytes().ct_eq(given))) {
+            let error = format!("the header {TOKEN_HEADER} is missing or wrong");
+            (StatusCode::UNAUTHORIZED, wire::Json(openapi::Unauthorized { error })).into_response()
+        } else if let Some(execd) = api.execd_url.as_ref().filter(|_| in_prefix.is_none() && path != "/ping")
+        {
+            Box::pin(forward::forward(execd, request)).await.into_response()
+        } else if let Some(why) = api
+            .findings
+            .lack(Feature::Isolation)
+            .filter(|_| in_prefix.is_some_and(|rest| rest.starts_with("/session")))
+        {
+            ApiError::from(Kind::Unavailable.because(format!("isolation is unavailable: {why}")))
+                .into_response()
+        } else {
+            let Ok(response) = self.router.call(request).await;
+            response
+        };
+        self.api.metrics.responses.get_or_create(&[("status", response.status().as_u16())]).inc();
+        response
+    }
+}
+
+#[cfg(test)]
+pub mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    pub fn seeded() -> ProptestConfig {
+        ProptestConfig {
+            rng_seed: RngSeed::Fixed(13),
+            failure_persistence: None,
+            ..ProptestConfig::with_cases(2000)
+        }
+    }
+
+    /// JSON made of the API's own words, so that much of it gets past the parser.
+    fn near_misses() -> impl Strategy<Value = Value> {
+        let keys = "isolation|profile|workspace|overlays|path|mode|persist|enabled|retain_seconds|max_size_bytes|own|binds|source|dest|hide|uid|limits|cpus|env_passthrough|keys";
+        let text = prop_oneof!["strict|balanced|rw|overlay|allow|\\*", "/?[a./\u{0}]{0,5}"];
+        let leaves = prop_oneof![
+            any::<bool>().prop_map(Value::from),
+            any::<i64>().prop_map(Value::from),
+            (0..9).prop_map(Value::from),
+            text.prop_map(Value::from)
+        ];
+        leaves.prop_recursive(3, 12, 3, move |inner| {
+            prop_oneof![
+                prop::collection::vec(inner.clone(), 0..3).prop_map(Value::from),
+                prop::collection::btree_map(keys, inner, 0..3)
+                    .prop_map(|fields| fields.into_iter().collect()),
+            ]
+        })
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn a_create_body_gives_a_sound_spec_or_a_400(extra in near_misses(), path in "/?[a./]{0,6}") {
+            let mut body = json!({"workspace": {"path": path}});
+            body.as_object_mut().unwrap().extend(extra.as_object().cloned().unwrap_or_default());
+            let defaults = Defaults { upper_max_bytes: 100, limits: Default::default() };
+            match wire::parse_json::<SessionSettings>(body.to_string().as_bytes()).and_then(|settings| settings.into_spec(defaults)) {
+                Err(error) => prop_assert_eq!(error.status, StatusCode::BAD_REQUEST),
+                Ok(spec) => {
+                    for workspace in spec.workspaces {
+                        prop_assert!(workspace.path.is_absolute() && workspace.path.iter().all(|name| name != ".."));
+                        prop_assert!((1..=100).contains(&workspace.max_size_bytes));
+                    }
+                }
+            }
+        }
+
+        #[test]
+        fn any_bytes_are_a_run_or_a_400(bytes in prop::collection::vec(prop_oneof![any::<u8>(), prop::sample::select(&b"{}[]\":,code\\u0"[..])], 0..40)) {
+            prop_assert!(wire::parse_json::<runs::NewRun>(&bytes).err().is_none_or(|error| error.status == StatusCode::BAD_REQUEST));
+        }
+    }
+
+    #[test]
+    fn the_checked_in_document_is_current() {
+        assert!(openapi::document() == include_str!("../../../docs/openapi.json"), "run `make openapi`");
+    }
+}

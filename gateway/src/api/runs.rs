@@ -1,0 +1,330 @@
+//! Starting, watching and stopping runs.
+
+use std::collections::BTreeMap;
+use std::str::FromStr;
+
+use axum::body::Body;
+use axum::extract::State;
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use isoexec_protocol::{
+    self as protocol, Kind, Reason, Reply, Request, RunRequest, RunSpec, RunState, Uuid, is_variable_name,
+};
+use nix::sys::signal::Signal;
+use serde::de::IgnoredAny;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::error::{Result, invalid};
+use super::events::{EventStream, Usage};
+use super::spec::seconds;
+use super::wire::{Ids, Json, Query, Timestamp, relay_in, relay_out};
+use super::{Api, Binary, Shared};
+use crate::supervisors::unexpected;
+
+pub const MAX_TEXT_BYTES: usize = 8 << 20;
+/// The kernel passes a program no longer string than 128 KiB, name included.
+const MAX_ENV_VALUE_BYTES: usize = 127 << 10;
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewRun {
+    /// Shell text.
+    code: String,
+    /// For this run only.
+    envs: Option<BTreeMap<String, Option<String>>>,
+    /// For this run only. A relative one starts at the workspace.
+    cwd: Option<String>,
+    /// Zero is none.
+    timeout_seconds: Option<u64>,
+    stdin: Option<String>,
+    output: Option<Output>,
+    merge_stderr: Option<bool>,
+    /// Makes the run durable: it survives its connection, and the same id never runs twice.
+    run_id: Option<Uuid>,
+    background: Option<bool>,
+    /// Keeps a background run's input open for the `stdin` route.
+    stdin_open: Option<bool>,
+    /// Ignored.
+    #[serde(rename = "hooks")]
+    #[schema(value_type = Option<Object>)]
+    _hooks: Option<IgnoredAny>,
+}
+
+#[derive(PartialEq, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+enum Output {
+    Text,
+    Raw,
+}
+
+impl NewRun {
+    fn into_spec(self, merge_by_default: bool) -> Result<RunSpec> {
+        for (field, text) in [("code", Some(&self.code)), ("stdin", self.stdin.as_ref())] {
+            if text.is_some_and(|text| text.len() > MAX_TEXT_BYTES) {
+                return Err(Kind::TooLarge
+                    .because(format!("{field}: is over the limit of 8 MiB; upload it as a file"))
+                    .into());
+            }
+        }
+        let envs: Vec<_> =
+            self.envs.into_iter().flatten().filter_map(|(name, value)| Some((name, value?))).collect();
+        let background = self.background.unwrap_or(false);
+        if self.code.is_empty() {
+            return Err(invalid("code", "is empty"));
+        } else if self.code.contains('\0') {
+            return Err(invalid("code", "holds a NUL"));
+        } else if self.cwd.as_ref().is_some_and(|cwd| cwd.contains('\0') || cwd.len() >= 4096) {
+            return Err(invalid("cwd", "holds a NUL, or is too long"));
+        } else if let Some((name, _)) =
+            envs.iter().find(|(name, _)| !is_variable_name(name.as_bytes()) || name.len() > 1000)
+        {
+            return Err(invalid("envs", format_args!("{name:?} is not a variable name")));
+        } else if let Some((name, _)) =
+            envs.iter().find(|(_, value)| value.contains('\0') || value.len() > MAX_ENV_VALUE_BYTES)
+        {
+            return Err(invalid(format_args!("envs.{name}"), "holds a NUL, or is over 127 KiB"));
+        } else if self.stdin_open == Some(true) && !background {
+            return Err(invalid("stdin_open", "needs background"));
+        }
+        Ok(RunSpec {
+            id: self.run_id.unwrap_or_else(Uuid::new_v4),
+            durable: self.run_id.is_some(),
+            background,
+            code: self.code,
+            cwd: self.cwd.filter(|cwd| !cwd.is_empty()),
+            envs,
+            timeout_seconds: seconds("timeout_seconds", self.timeout_seconds)?,
+            stdin: self.stdin.map(String::into_bytes),
+            stdin_open: self.stdin_open.unwrap_or(false),
+            raw: self.output == Some(Output::Raw),
+            merge_stderr: self.merge_stderr.unwrap_or(merge_by_default),
+        })
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct StartedRun {
+    session_id: Uuid,
+    run_id: Uuid,
+    started_at: Timestamp,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct RunStatus {
+    session_id: Uuid,
+    run_id: Uuid,
+    /// `queued`, `running` or `finished`.
+    state: &'static str,
+    /// Whether it has not finished.
+    running: bool,
+    background: bool,
+    started_at: Timestamp,
+    log_truncated: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    finished_at: Option<Timestamp>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    exit_code: Option<u8>,
+    /// In place of `exit_code`, if the session ended first.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reason: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    usage: Option<Usage>,
+}
+
+impl RunStatus {
+    pub fn new(session_id: Uuid, status: protocol::RunStatus) -> Self {
+        let (state, outcome) = match status.state {
+            RunState::Queued => ("queued", None),
+            RunState::Running => ("running", None),
+            RunState::Finished(outcome) => ("finished", Some(outcome)),
+        };
+        let is_lost = outcome
+            .is_some_and(|outcome| matches!(outcome.reason, Reason::SessionEnded | Reason::UpperLimit));
+        Self {
+            session_id,
+            run_id: status.id,
+            state,
+            running: outcome.is_none(),
+            background: status.background,
+            started_at: Timestamp(status.started_at),
+            log_truncated: status.log_truncated,
+            finished_at: outcome.map(|outcome| Timestamp(outcome.finished_at)),
+            exit_code: outcome.filter(|_| !is_lost).map(|outcome| outcome.exit_code),
+            error: is_lost.then_some("session terminated"),
+            reason: outcome.map(|outcome| outcome.reason.name()),
+            usage: outcome.map(|outcome| outcome.usage.into()),
+        }
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct RunList {
+    runs: Vec<RunStatus>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Interruption {
+    /// SIGKILL by default.
+    signal: Option<SignalName>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(untagged, expecting = "expected a signal's name or number")]
+enum SignalName {
+    Number(i32),
+    Name(String),
+}
+
+impl SignalName {
+    fn number(self) -> Option<i32> {
+        match self {
+            Self::Number(number) => (1..=64).contains(&number).then_some(number),
+            Self::Name(name) => {
+                let name = name.to_ascii_uppercase();
+                Signal::from_str(&format!("SIG{}", name.strip_prefix("SIG").unwrap_or(&name)))
+                    .ok()
+                    .map(|signal| signal as i32)
+            }
+        }
+    }
+}
+
+fn last_event_id(headers: &HeaderMap) -> Result<u64> {
+    let value = headers.get("last-event-id").filter(|value| !value.is_empty());
+    let parsed = value.map_or(Some(0), |value| value.to_str().ok()?.parse().ok());
+    parsed.ok_or_else(|| invalid("Last-Event-ID", "is not the id of an event"))
+}
+
+async fn ask(api: &Api, session: Uuid, request: RunRequest) -> Result<Reply> {
+    Ok(api.sessions.link(session).await?.ask(&Request::Run(request)).await?)
+}
+
+/// Run shell code
+#[utoipa::path(
+    post, path = "/session/{session_id}/run", operation_id = "run", request_body = NewRun,
+    params(("Last-Event-ID" = Option<u64>, Header, description = "When attaching to a durable run, the last event received")),
+    responses(
+        (status = 200, description = "The run's events", body = String, content_type = "text/event-stream"),
+        (status = 202, description = "A background run has started", body = StartedRun),
+    ),
+)]
+pub async fn start(
+    State(api): Shared,
+    Ids([session]): Ids<1>,
+    headers: HeaderMap,
+    Json(run): Json<NewRun>,
+) -> Result<Response> {
+    let spec = run.into_spec(api.merge_stderr)?;
+    let (id, background, after) =
+        (spec.id, spec.background, if spec.durable { last_event_id(&headers)? } else { 0 });
+    let started = async {
+        let mut link = api.sessions.link(session).await?;
+        link.call(&Request::Run(RunRequest::Start { run: spec.into(), after }))
+            .await
+            .map(|reply| (link, reply))
+    };
+    match started.await {
+        Ok((link, Reply::Run(status))) if background => {
+            link.finish();
+            tracing::info!(session_id = %session, run_id = %id, "background run started");
+            let started =
+                StartedRun { session_id: session, run_id: id, started_at: Timestamp(status.started_at) };
+            Ok((StatusCode::ACCEPTED, Json(started)).into_response())
+        }
+        Ok((link, Reply::Run(status))) => {
+            Ok(EventStream::new(api, session, status, after).respond(Some(link)))
+        }
+        Ok((_, other)) => Err(unexpected(&other).into()),
+        // The SDKs expect these two of a dead session.
+        Err(failure) if failure.kind == Kind::Dead && background => Err(invalid("background", failure)),
+        Err(failure) if failure.kind == Kind::Dead => {
+            Ok(EventStream::never_started(api, session, id).respond(None))
+        }
+        Err(failure) => Err(failure.into()),
+    }
+}
+
+/// List the runs that the session remembers
+#[utoipa::path(get, path = "/session/{session_id}/runs", operation_id = "list_runs", responses((status = 200, body = RunList)))]
+pub async fn list(State(api): Shared, Ids([session]): Ids<1>) -> Result<Json<RunList>> {
+    match ask(&api, session, RunRequest::List).await? {
+        Reply::Runs(runs) => {
+            Ok(Json(RunList { runs: runs.into_iter().map(|run| RunStatus::new(session, run)).collect() }))
+        }
+        other => Err(unexpected(&other).into()),
+    }
+}
+
+/// Describe a run
+#[utoipa::path(get, path = "/session/{session_id}/runs/{run_id}", operation_id = "get_run", responses((status = 200, body = RunStatus)))]
+pub async fn get(State(api): Shared, Ids([session, id]): Ids<2>) -> Result<Json<RunStatus>> {
+    match ask(&api, session, RunRequest::Status(id)).await? {
+        Reply::Run(status) => Ok(Json(RunStatus::new(session, status))),
+        other => Err(unexpected(&other).into()),
+    }
+}
+
+/// Signal all that a run started
+#[utoipa::path(post, path = "/session/{session_id}/runs/{run_id}/interrupt", request_body = Option<Interruption>, responses((status = 200)))]
+pub async fn interrupt(
+    State(api): Shared,
+    Ids([session, id]): Ids<2>,
+    Json(body): Json<Interruption>,
+) -> Result<()> {
+    let signal = body.signal.map_or(Some(Signal::SIGKILL as i32), SignalName::number);
+    let signal = signal.ok_or_else(|| invalid("signal", "is not the name or number of a signal"))?;
+    ask(&api, session, RunRequest::Interrupt { id, signal }).await.map(drop)
+}
+
+/// Replay and follow a durable run
+#[utoipa::path(
+    get, path = "/session/{session_id}/runs/{run_id}/events",
+    params(("Last-Event-ID" = Option<u64>, Header, description = "The last event received")),
+    responses((status = 200, body = String, content_type = "text/event-stream")),
+)]
+pub async fn events(State(api): Shared, Ids([session, id]): Ids<2>, headers: HeaderMap) -> Result<Response> {
+    let (after, mut link) = (last_event_id(&headers)?, api.sessions.link(session).await?);
+    match link.call(&Request::Run(RunRequest::Follow { id, after })).await? {
+        Reply::Run(status) => Ok(EventStream::new(api, session, status, after).respond(Some(link))),
+        other => Err(unexpected(&other).into()),
+    }
+}
+
+/// Read a background run's log
+#[utoipa::path(
+    get, path = "/session/{session_id}/runs/{run_id}/logs",
+    params(("cursor" = Option<u64>, Query, description = "A byte offset")),
+    responses((status = 200, body = String, content_type = "text/plain", headers(
+        ("EXECD-ISOLATED-TAIL-CURSOR" = u64, description = "The next cursor"),
+        ("EXECD-ISOLATED-LOG-SKIPPED" = u64, description = "How many bytes after the cursor are no longer kept"),
+    ))),
+)]
+pub async fn logs(State(api): Shared, Ids([session, id]): Ids<2>, query: Query) -> Result<Response> {
+    let (cursor, mut link) = (query.number("cursor")?.unwrap_or(0), api.sessions.link(session).await?);
+    match link.call(&Request::Run(RunRequest::Log { id, cursor })).await? {
+        Reply::Log { next_cursor, skipped } => {
+            let mut response =
+                ([(header::CONTENT_TYPE, "text/plain; charset=utf-8")], relay_out(link)).into_response();
+            response.headers_mut().insert("execd-isolated-tail-cursor", next_cursor.into());
+            (skipped > 0)
+                .then(|| response.headers_mut().insert("execd-isolated-log-skipped", skipped.into()));
+            Ok(response)
+        }
+        other => Err(unexpected(&other).into()),
+    }
+}
+
+/// Write to a background run's input
+#[utoipa::path(
+    post, path = "/session/{session_id}/runs/{run_id}/stdin",
+    params(("close" = Option<bool>, Query, description = "End the input after this")),
+    request_body(content = Binary, content_type = "application/octet-stream"), responses((status = 200)),
+)]
+pub async fn stdin(State(api): Shared, Ids([session, id]): Ids<2>, query: Query, body: Body) -> Result<()> {
+    let request = Request::Run(RunRequest::Input { id, close: query.flag("close")? });
+    relay_in(api.sessions.link(session).await, request, body).await.map(drop)
+}

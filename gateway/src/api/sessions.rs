@@ -1,0 +1,179 @@
+//! Creating, describing and deleting sessions.
+
+use std::time::Duration;
+
+use axum::extract::State;
+use axum::http::StatusCode;
+use isoexec_protocol::{DeathReason, Mode, Spec, Status, Time, UidMode, Uuid};
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use super::Shared;
+use super::error::Result;
+use super::spec::{SessionSettings, Workspace, plain_shape, profile_name};
+use super::wire::{Ids, Json, Query, Timestamp};
+use crate::probe::{Feature, Findings};
+use crate::supervisors::{Created, Seen};
+
+#[derive(Serialize, ToSchema)]
+pub struct NewSession {
+    session_id: Uuid,
+    created_at: Timestamp,
+    isolation: Isolation,
+    /// Null unless a workspace has `persist.enabled`.
+    artifacts: Option<ArtifactUrls>,
+    warnings: Vec<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Isolation {
+    profile: &'static str,
+    workspace: Workspace,
+}
+
+#[derive(Serialize, ToSchema)]
+struct ArtifactUrls {
+    diff_url: String,
+    commit_url: String,
+}
+
+impl From<Created> for NewSession {
+    fn from(Created { status: Status { id, spec, created_at, .. }, warnings }: Created) -> Self {
+        let url = |route| format!("/v1/isolated/session/{id}/{route}");
+        Self {
+            session_id: id,
+            created_at: Timestamp(created_at),
+            isolation: Isolation {
+                profile: profile_name(spec.shape.profile),
+                workspace: (&spec.workspaces[0]).into(),
+            },
+            artifacts: spec
+                .retention()
+                .map(|_| ArtifactUrls { diff_url: url("diff"), commit_url: url("commit") }),
+            warnings,
+        }
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct SessionSummary {
+    session_id: Uuid,
+    /// `active` or `dead`.
+    status: &'static str,
+    created_at: Timestamp,
+    last_run_at: Timestamp,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    idle_remaining_seconds: Option<u64>,
+    /// Whether another session has committed to one of its workspaces.
+    stale: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    supervisor_pid: Option<u32>,
+    /// Why it is dead: `upper_limit`, `supervisor_lost` or `sandbox_lost`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<String>)]
+    reason: Option<DeathReason>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    detail: Option<String>,
+}
+
+impl From<&Seen> for SessionSummary {
+    fn from(Seen { id, status, found_at, death }: &Seen) -> Self {
+        let (status, reason) = (status.as_ref(), death.as_ref().map(|death| death.reason));
+        let idle_remaining = |status: &Status| {
+            let idle = status.idle_since.map_or(Duration::ZERO, |since| Time::now().since(since));
+            status.spec.idle_timeout_seconds.saturating_sub(idle.as_secs())
+        };
+        let is_supervised = reason != Some(DeathReason::SupervisorLost);
+        Self {
+            session_id: *id,
+            status: if death.is_some() { "dead" } else { "active" },
+            created_at: Timestamp(status.map_or(*found_at, |status| status.created_at)),
+            last_run_at: Timestamp(status.map_or(*found_at, |status| status.last_run_at)),
+            idle_remaining_seconds: status
+                .filter(|status| is_supervised && status.spec.idle_timeout_seconds > 0)
+                .map(idle_remaining),
+            stale: status.is_some_and(|status| status.stale),
+            supervisor_pid: status.filter(|_| is_supervised).map(|status| status.supervisor_pid),
+            reason,
+            detail: death.as_ref().map(|death| death.detail.clone()),
+        }
+    }
+}
+
+/// The summary, and beside it the fields that the session was created with.
+#[derive(Serialize, ToSchema)]
+pub struct SessionState {
+    #[serde(flatten)]
+    summary: SessionSummary,
+    #[serde(flatten)]
+    #[schema(value_type = Object)]
+    settings: Option<SessionSettings>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct SessionList {
+    sessions: Vec<SessionSummary>,
+}
+
+/// Refuses at once, with the probe's cause, what is known not to work.
+fn check_support(findings: &Findings, spec: &Spec) -> Result<()> {
+    let (shape, plain) = (&spec.shape, plain_shape(spec.shape.limits));
+    let is_mapped = shape.uid_mode == UidMode::Userns;
+    let needs = [
+        (
+            Feature::Overlay,
+            "workspace.mode overlay",
+            spec.workspaces.iter().any(|workspace| workspace.mode == Mode::Overlay),
+        ),
+        (Feature::Own, "workspace.own", spec.workspaces.iter().any(|workspace| workspace.own)),
+        (Feature::Userns, "uid_mode userns", is_mapped),
+        (
+            Feature::Setpriv,
+            "another uid or gid",
+            !is_mapped && (shape.uid, shape.gid) != (plain.uid, plain.gid),
+        ),
+        (Feature::PrivateNetwork, "share_net false", !shape.share_net),
+        (Feature::Limits, "limits", shape.limits.any()),
+    ];
+    Ok(needs
+        .into_iter()
+        .filter(|(.., is_needed)| *is_needed)
+        .try_for_each(|(feature, field, _)| findings.require(feature, field))?)
+}
+
+/// Create a session
+#[utoipa::path(post, path = "/session", operation_id = "create_session", request_body = SessionSettings, responses((status = 201, body = NewSession)))]
+pub async fn create(
+    State(api): Shared,
+    Json(settings): Json<SessionSettings>,
+) -> Result<(StatusCode, Json<NewSession>)> {
+    let spec = settings.into_spec(api.defaults)?;
+    check_support(&api.findings, &spec)?;
+    Ok((StatusCode::CREATED, Json(api.sessions.create(spec).await?.into())))
+}
+
+/// List the sessions
+#[utoipa::path(get, path = "/sessions", operation_id = "list_sessions", responses((status = 200, body = SessionList)))]
+pub async fn list(State(api): Shared) -> Result<Json<SessionList>> {
+    Ok(Json(SessionList { sessions: api.sessions.list().await?.iter().map(Into::into).collect() }))
+}
+
+/// Describe a session
+#[utoipa::path(get, path = "/session/{session_id}", operation_id = "get_session", responses((status = 200, body = SessionState)))]
+pub async fn get(State(api): Shared, Ids([id]): Ids<1>) -> Result<Json<SessionState>> {
+    let seen = api.sessions.status(id).await?;
+    Ok(Json(SessionState {
+        summary: (&seen).into(),
+        settings: seen.status.map(|status| (&status.spec).into()),
+    }))
+}
+
+/// End a session
+#[utoipa::path(
+    delete, path = "/session/{session_id}", operation_id = "delete_session",
+    params(("purge" = Option<bool>, Query, description = "Drop a persisted upper too, even after an earlier delete")),
+    responses((status = 200)),
+)]
+pub async fn delete(State(api): Shared, Ids([id]): Ids<1>, query: Query) -> Result<()> {
+    Ok(api.sessions.delete(id, query.flag("purge")?).await?)
+}

@@ -1,0 +1,486 @@
+//! The body of a create, and how either form of it becomes one [`Spec`].
+
+use std::fmt;
+use std::path::{Component, Path, PathBuf};
+
+use isoexec_protocol::{
+    self as protocol, EnvPolicy, Kind, Limits, Mode, Profile, Shape, Spec, UidMode, Upper, is_variable_name,
+};
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{MapAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize};
+use utoipa::ToSchema;
+
+use super::error::{Result, invalid};
+use crate::settings::millicpus;
+
+pub const DEFAULT_RETAIN_SECONDS: u64 = 3600;
+const DEFAULT_PERSIST_BYTES: u64 = 2 << 30;
+const MAX_WORKSPACES: usize = 16;
+const MAX_LISTED: usize = 64;
+/// Ten years. Any more is a mistake, and would overflow a clock.
+const MAX_SECONDS: u64 = 10 * 366 * 24 * 3600;
+/// Less, and not even the shell starts.
+const MIN_MEMORY_BYTES: u64 = 4 << 20;
+/// The kernel's `PID_MAX_LIMIT`.
+const MAX_PIDS: u64 = 4 << 20;
+
+/// A session's settings: at the top level, or all under `isolation`. The two forms differ only in their defaults.
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SessionSettings {
+    #[serde(skip_serializing)]
+    #[schema(no_recursion)]
+    isolation: Option<Box<SessionSettings>>,
+    /// `strict` has a private `/tmp`, and `balanced` the container's.
+    #[schema(pattern = "^(strict|balanced)$")]
+    profile: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    workspace: Option<Workspace>,
+    /// More workspaces. Deeper ones cover shallower ones.
+    overlays: Option<Vec<Workspace>>,
+    /// Mounted writable in place.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    extra_writable: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    binds: Option<Vec<Bind>>,
+    /// Shown as empty and read-only.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    hide: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    devices: Option<Vec<String>>,
+    /// False leaves a private loopback only.
+    share_net: Option<bool>,
+    env_passthrough: Option<EnvPassthrough>,
+    uid: Option<u32>,
+    gid: Option<u32>,
+    #[schema(value_type = Option<String>, pattern = "^(setpriv|userns)$")]
+    uid_mode: Option<UidMode>,
+    /// Zero is never.
+    idle_timeout_seconds: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    limits: Option<SessionLimits>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Workspace {
+    /// Absolute; created if absent.
+    path: String,
+    #[schema(value_type = Option<String>, pattern = "^(overlay|rw|ro)$")]
+    mode: Option<Mode>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    persist: Option<Persist>,
+    /// Show an overlay's files as the session's own.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    own: Option<bool>,
+}
+
+/// A boolean chooses between disk and memory, with no retention.
+#[derive(Debug, Clone, PartialEq, Serialize, ToSchema)]
+#[serde(untagged)]
+enum Persist {
+    OnDisk(bool),
+    Retention(Retention),
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct Retention {
+    enabled: Option<bool>,
+    retain_seconds: Option<u64>,
+    max_size_bytes: Option<u64>,
+}
+
+/// By hand, because an untagged enum would not say which field is wrong.
+impl<'de> Deserialize<'de> for Persist {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Self, D::Error> {
+        struct Either;
+
+        impl<'de> Visitor<'de> for Either {
+            type Value = Persist;
+
+            fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+                formatter.write_str("a boolean or an object")
+            }
+
+            fn visit_bool<E>(self, on_disk: bool) -> std::result::Result<Persist, E> {
+                Ok(Persist::OnDisk(on_disk))
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, map: A) -> std::result::Result<Persist, A::Error> {
+                Retention::deserialize(MapAccessDeserializer::new(map)).map(Persist::Retention)
+            }
+        }
+        deserializer.deserialize_any(Either)
+    }
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct Bind {
+    source: String,
+    dest: Option<String>,
+    readonly: Option<bool>,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct EnvPassthrough {
+    mode: Option<EnvMode>,
+    /// With `allow`, `*` is everything.
+    keys: Option<Vec<String>>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+enum EnvMode {
+    Deny,
+    Allow,
+}
+
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct SessionLimits {
+    memory_bytes: Option<u64>,
+    cpus: Option<f64>,
+    pids: Option<u64>,
+}
+
+/// What the operator has decided for every session.
+#[derive(Debug, Clone, Copy)]
+pub struct Defaults {
+    pub upper_max_bytes: u64,
+    pub limits: Limits,
+}
+
+impl Defaults {
+    pub fn persist_bytes(&self) -> u64 {
+        if self.upper_max_bytes == 0 {
+            DEFAULT_PERSIST_BYTES
+        } else {
+            DEFAULT_PERSIST_BYTES.min(self.upper_max_bytes)
+        }
+    }
+}
+
+/// The shape of a flat body that names none of it.
+pub fn plain_shape(limits: Limits) -> Shape {
+    let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+    Shape {
+        profile: Profile::Strict,
+        share_net: true,
+        env: EnvPolicy::Deny(Vec::new()),
+        uid,
+        gid,
+        uid_mode: UidMode::Setpriv,
+        limits,
+    }
+}
+
+/// The spec of a flat body that names only its workspace.
+pub fn plain_spec(path: PathBuf, mode: Mode, max_size_bytes: u64) -> Spec {
+    Spec {
+        shape: plain_shape(Limits::default()),
+        workspaces: vec![protocol::Workspace {
+            path,
+            mode,
+            upper: Upper::PreferDisk,
+            max_size_bytes,
+            own: false,
+        }],
+        extra_writable: Vec::new(),
+        binds: Vec::new(),
+        hide: Vec::new(),
+        devices: Vec::new(),
+        idle_timeout_seconds: 0,
+        run_timeout_seconds: 0,
+    }
+}
+
+fn absolute(field: impl fmt::Display, text: &str) -> Result<PathBuf> {
+    let path = Path::new(text);
+    let fault = if text.len() >= 4096 {
+        return Err(invalid(field, "is too long"));
+    } else if text.contains('\0') {
+        "holds a NUL"
+    } else if !path.is_absolute() {
+        "is not absolute"
+    } else if path.components().any(|component| component == Component::ParentDir) {
+        "holds `..`"
+    } else {
+        return Ok(path.components().collect());
+    };
+    Err(invalid(field, format_args!("{text:?} {fault}")))
+}
+
+pub fn seconds(field: &str, seconds: Option<u64>) -> Result<Option<u64>> {
+    match seconds {
+        Some(seconds) if seconds > MAX_SECONDS => Err(invalid(field, "is over ten years")),
+        seconds => Ok(seconds),
+    }
+}
+
+fn each<T, U>(field: &str, list: Option<Vec<T>>, check: impl Fn(String, T) -> Result<U>) -> Result<Vec<U>> {
+    match list.unwrap_or_default() {
+        list if list.len() > MAX_LISTED => {
+            Err(invalid(field, format_args!("has more than {MAX_LISTED} entries")))
+        }
+        list => list
+            .into_iter()
+            .enumerate()
+            .map(|(index, item)| check(format!("{field}[{index}]"), item))
+            .collect(),
+    }
+}
+
+impl SessionSettings {
+    pub fn into_spec(mut self, defaults: Defaults) -> Result<Spec> {
+        match self.isolation.take() {
+            None => self.resolve(false, defaults),
+            Some(_) if self != Self::default() => {
+                Err(invalid("isolation", "cannot be mixed with fields at the top level"))
+            }
+            Some(inner) if inner.isolation.is_some() => Err(invalid("isolation.isolation", "unknown field")),
+            Some(inner) => inner.resolve(true, defaults),
+        }
+    }
+
+    fn resolve(self, is_wrapped: bool, defaults: Defaults) -> Result<Spec> {
+        let profile = match self.profile.as_deref() {
+            None | Some("strict") => Profile::Strict,
+            Some("balanced") => Profile::Balanced,
+            Some(other) => {
+                return Err(Kind::NotAllowed
+                    .because(format!("profile: {other:?} is not strict or balanced"))
+                    .into());
+            }
+        };
+        let is_open = is_wrapped && profile == Profile::Balanced;
+        let (mode, upper) = (
+            if is_open { Mode::Rw } else { Mode::Overlay },
+            if is_wrapped { Upper::Memory } else { Upper::PreferDisk },
+        );
+        let first = self
+            .workspace
+            .map(|workspace| workspace.resolve("workspace", mode, upper, defaults))
+            .transpose()?;
+        let more = each("overlays", self.overlays, |field, workspace| {
+            workspace.resolve(&field, mode, upper, defaults)
+        })?;
+        let workspaces: Vec<_> = first.into_iter().chain(more).collect();
+        match workspaces.len() {
+            0 => return Err(invalid("workspace", "is required, unless overlays lists one")),
+            1..=MAX_WORKSPACES => {}
+            _ => {
+                return Err(invalid(
+                    "overlays",
+                    format_args!("a session has at most {MAX_WORKSPACES} workspaces"),
+                ));
+            }
+        }
+
+        let plain = plain_shape(defaults.limits);
+        let id = |field, id: Option<u32>| {
+            if id == Some(u32::MAX) { Err(invalid(field, "is not a valid id")) } else { Ok(id) }
+        };
+        let shape = Shape {
+            profile,
+            share_net: self.share_net.unwrap_or(true),
+            env: self
+                .env_passthrough
+                .map_or(Ok(if is_open { EnvPolicy::Everything } else { plain.env }), |env| {
+                    env.resolve(is_open)
+                })?,
+            uid: id("uid", self.uid)?.unwrap_or(plain.uid),
+            gid: id("gid", self.gid)?.unwrap_or(plain.gid),
+            uid_mode: self.uid_mode.unwrap_or(plain.uid_mode),
+            limits: self.limits.unwrap_or_default().resolve(defaults.limits)?,
+        };
+        let paths = |field, list| each(field, list, |field, text: String| absolute(field, &text));
+        Ok(Spec {
+            shape,
+            workspaces,
+            extra_writable: paths("extra_writable", self.extra_writable)?,
+            binds: each("binds", self.binds, |field, Bind { source, dest, readonly }| {
+                let source = absolute(format_args!("{field}.source"), &source)?;
+                let dest =
+                    dest.map_or(Ok(source.clone()), |dest| absolute(format_args!("{field}.dest"), &dest))?;
+                Ok(protocol::Bind { source, dest, readonly: readonly.unwrap_or(false) })
+            })?,
+            hide: paths("hide", self.hide)?,
+            devices: paths("devices", self.devices)?,
+            idle_timeout_seconds: seconds("idle_timeout_seconds", self.idle_timeout_seconds)?
+                .unwrap_or(if is_wrapped { 1800 } else { 0 }),
+            run_timeout_seconds: if is_wrapped { 300 } else { 0 },
+        })
+    }
+}
+
+impl Workspace {
+    fn resolve(
+        self,
+        field: &str,
+        default_mode: Mode,
+        default_upper: Upper,
+        defaults: Defaults,
+    ) -> Result<protocol::Workspace> {
+        let (path, mode) =
+            (absolute(format_args!("{field}.path"), &self.path)?, self.mode.unwrap_or(default_mode));
+        let most = defaults.upper_max_bytes;
+        let (upper, max_size_bytes, needs_overlay) = match self.persist {
+            None => (default_upper, most, false),
+            Some(Persist::OnDisk(on_disk)) => (if on_disk { Upper::Disk } else { Upper::Memory }, most, true),
+            Some(Persist::Retention(Retention { enabled, retain_seconds, max_size_bytes })) => {
+                let retain_seconds = seconds(&format!("{field}.persist.retain_seconds"), retain_seconds)?;
+                let size = max_size_bytes.filter(|&size| size > 0);
+                if most > 0 && size.is_some_and(|size| size > most) {
+                    return Err(invalid(
+                        format_args!("{field}.persist.max_size_bytes"),
+                        format_args!("is over the limit of {most}"),
+                    ));
+                }
+                match enabled {
+                    Some(true) => (
+                        Upper::Retained(retain_seconds.unwrap_or(DEFAULT_RETAIN_SECONDS)),
+                        size.unwrap_or(defaults.persist_bytes()),
+                        true,
+                    ),
+                    // Whoever names a retention counts on it.
+                    None if retain_seconds.is_some() => {
+                        return Err(invalid(
+                            format_args!("{field}.persist.enabled"),
+                            "is required with retain_seconds",
+                        ));
+                    }
+                    _ => (Upper::Memory, size.unwrap_or(most), false),
+                }
+            }
+        };
+        let own = self.own.unwrap_or(false);
+        match [("persist", needs_overlay), ("own", own)]
+            .into_iter()
+            .find(|(_, is_set)| *is_set && mode != Mode::Overlay)
+        {
+            Some((name, _)) => Err(invalid(format_args!("{field}.{name}"), "needs mode overlay")),
+            None => Ok(protocol::Workspace { path, mode, upper, max_size_bytes, own }),
+        }
+    }
+}
+
+impl EnvPassthrough {
+    fn resolve(self, is_open: bool) -> Result<EnvPolicy> {
+        let keys = self.keys.unwrap_or_default();
+        match self.mode {
+            None if is_open && keys.is_empty() => return Ok(EnvPolicy::Everything),
+            Some(EnvMode::Allow) if keys == ["*"] => return Ok(EnvPolicy::Everything),
+            _ => {}
+        }
+        match keys.iter().find(|key| !is_variable_name(key.as_bytes())) {
+            Some(key) => Err(invalid("env_passthrough.keys", format_args!("{key:?} is not a variable name"))),
+            None if self.mode == Some(EnvMode::Allow) => Ok(EnvPolicy::Allow(keys)),
+            None => Ok(EnvPolicy::Deny(keys)),
+        }
+    }
+}
+
+impl SessionLimits {
+    fn resolve(self, defaults: Limits) -> Result<Limits> {
+        if self.memory_bytes.is_some_and(|bytes| bytes < MIN_MEMORY_BYTES) {
+            return Err(invalid("limits.memory_bytes", format_args!("must be at least {MIN_MEMORY_BYTES}")));
+        }
+        if self.pids.is_some_and(|pids| !(1..=MAX_PIDS).contains(&pids)) {
+            return Err(invalid("limits.pids", format_args!("must be between 1 and {MAX_PIDS}")));
+        }
+        Ok(Limits {
+            memory_bytes: self.memory_bytes.or(defaults.memory_bytes),
+            millicpus: self
+                .cpus
+                .map(millicpus)
+                .transpose()
+                .map_err(|why| invalid("limits.cpus", why))?
+                .or(defaults.millicpus),
+            pids: self.pids.or(defaults.pids),
+        })
+    }
+}
+
+fn text(path: &Path) -> String {
+    path.to_string_lossy().into_owned()
+}
+
+impl From<&protocol::Workspace> for Workspace {
+    fn from(workspace: &protocol::Workspace) -> Self {
+        let persist = match workspace.upper {
+            _ if workspace.mode != Mode::Overlay => None,
+            Upper::PreferDisk => None,
+            Upper::Memory | Upper::Disk => Some(Persist::OnDisk(workspace.upper == Upper::Disk)),
+            Upper::Retained(seconds) => Some(Persist::Retention(Retention {
+                enabled: Some(true),
+                retain_seconds: Some(seconds),
+                max_size_bytes: Some(workspace.max_size_bytes),
+            })),
+        };
+        Self {
+            path: text(&workspace.path),
+            mode: Some(workspace.mode),
+            persist,
+            own: workspace.own.then_some(true),
+        }
+    }
+}
+
+pub fn profile_name(profile: Profile) -> &'static str {
+    match profile {
+        Profile::Strict => "strict",
+        Profile::Balanced => "balanced",
+    }
+}
+
+/// A spec as the fields that would create it again.
+impl From<&Spec> for SessionSettings {
+    fn from(spec: &Spec) -> Self {
+        let Shape { profile, share_net, ref env, uid, gid, uid_mode, limits } = spec.shape;
+        let paths =
+            |paths: &[PathBuf]| (!paths.is_empty()).then(|| paths.iter().map(|path| text(path)).collect());
+        let bind = |bind: &protocol::Bind| Bind {
+            source: text(&bind.source),
+            dest: Some(text(&bind.dest)),
+            readonly: Some(bind.readonly),
+        };
+        // The SDK reads `persist` in `overlays` as a boolean.
+        let in_list = |workspace| match Workspace::from(workspace) {
+            shown @ Workspace { persist: Some(Persist::Retention(_)), .. } => {
+                Workspace { persist: Some(Persist::OnDisk(true)), ..shown }
+            }
+            shown => shown,
+        };
+        let (mode, keys) = match env {
+            EnvPolicy::Everything => (EnvMode::Allow, vec!["*".into()]),
+            EnvPolicy::Deny(keys) => (EnvMode::Deny, keys.clone()),
+            EnvPolicy::Allow(keys) => (EnvMode::Allow, keys.clone()),
+        };
+        let Limits { memory_bytes, millicpus, pids } = limits;
+        Self {
+            isolation: None,
+            profile: Some(profile_name(profile).into()),
+            workspace: (spec.workspaces.len() == 1).then(|| (&spec.workspaces[0]).into()),
+            overlays: Some(spec.workspaces.iter().map(in_list).collect()),
+            extra_writable: paths(&spec.extra_writable),
+            binds: (!spec.binds.is_empty()).then(|| spec.binds.iter().map(bind).collect()),
+            hide: paths(&spec.hide),
+            devices: paths(&spec.devices),
+            share_net: Some(share_net),
+            env_passthrough: Some(EnvPassthrough { mode: Some(mode), keys: Some(keys) }),
+            uid: Some(uid),
+            gid: Some(gid),
+            uid_mode: Some(uid_mode),
+            idle_timeout_seconds: Some(spec.idle_timeout_seconds),
+            limits: limits.any().then(|| SessionLimits {
+                memory_bytes,
+                cpus: millicpus.map(|millis| millis as f64 / 1000.0),
+                pids,
+            }),
+        }
+    }
+}

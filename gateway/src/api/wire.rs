@@ -1,0 +1,239 @@
+//! Reading requests and writing replies: JSON, queries, ids, times and byte streams.
+
+use std::convert::Infallible;
+use std::fmt;
+use std::marker::PhantomData;
+use std::str::FromStr;
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::extract::{FromRequest, FromRequestParts, RawPathParams, Request};
+use axum::http::request::Parts;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use bytes::Bytes;
+use http_body::Body as _;
+use http_body_util::BodyExt;
+use isoexec_protocol::{BytePath, Kind, Reply, Time, Uuid};
+use percent_encoding::percent_decode;
+use serde::de::{DeserializeOwned, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use tokio::time::timeout;
+
+use super::error::{ApiError, Result, invalid};
+use crate::supervisors::Link;
+
+const MAX_JSON_BYTES: usize = 16 << 20;
+const BODY_PATIENCE: Duration = Duration::from_secs(60);
+/// A refused body is read and dropped for this long, since many clients hear no reply until they have sent it all.
+const DRAIN_PATIENCE: Duration = Duration::from_secs(2);
+
+/// A JSON body, in either direction. An empty request body counts as `{}`.
+pub struct Json<T>(pub T);
+
+impl<T: Serialize> IntoResponse for Json<T> {
+    fn into_response(self) -> Response {
+        json_response(serde_json::to_vec(&self.0).expect("replies have string keys"))
+    }
+}
+
+pub fn json_response(json: Vec<u8>) -> Response {
+    ([(header::CONTENT_TYPE, "application/json")], json).into_response()
+}
+
+impl<S: Sync, T: DeserializeOwned> FromRequest<S> for Json<T> {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, _: &S) -> Result<Self> {
+        let (mut body, mut bytes) = (request.into_body(), Vec::new());
+        while body.size_hint().lower().saturating_add(bytes.len() as u64) <= MAX_JSON_BYTES as u64 {
+            match next_chunk(&mut body).await? {
+                Some(chunk) => bytes.extend_from_slice(&chunk),
+                None => return parse_json(&bytes).map(Self),
+            }
+        }
+        drain(body).await;
+        Err(Kind::TooLarge.because("the body is over the limit of 16 MiB").into())
+    }
+}
+
+pub fn parse_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    let text = match bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes).trim_ascii() {
+        b"" | b"null" => b"{}",
+        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [0, ..] | [_, 0, ..] => {
+            return Err(invalid("body", "JSON must be UTF-8, not UTF-16"));
+        }
+        text => text,
+    };
+    // Tracking the path costs time, so only a body that fails is read with it.
+    serde_json::from_slice(text).map_err(|error| {
+        match serde_path_to_error::deserialize::<_, T>(&mut serde_json::Deserializer::from_slice(text)) {
+            Err(error) if error.path().iter().next().is_some() => invalid(error.path(), error.inner()),
+            _ => invalid("body", error),
+        }
+    })
+}
+
+/// The next piece of a request's body that is not empty.
+pub async fn next_chunk(body: &mut Body) -> Result<Option<Bytes>> {
+    let silent =
+        |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "REQUEST_TIMEOUT", "the body stopped arriving");
+    while let Some(frame) = timeout(BODY_PATIENCE, body.frame()).await.map_err(silent)? {
+        let frame = frame.map_err(|error| invalid("body", format_args!("was cut off: {error}")))?;
+        if let Some(chunk) = frame.into_data().ok().filter(|chunk| !chunk.is_empty()) {
+            return Ok(Some(chunk));
+        }
+    }
+    Ok(None)
+}
+
+pub async fn drain(mut body: Body) {
+    let _ = timeout(DRAIN_PATIENCE, async { while let Some(Ok(_)) = body.frame().await {} }).await;
+}
+
+/// Makes `request` with the HTTP body as its own.
+pub async fn relay_in(
+    link: isoexec_protocol::Result<Link>,
+    request: isoexec_protocol::Request,
+    mut body: Body,
+) -> Result<Reply> {
+    let relay = async {
+        let mut link = link?;
+        link.send(&request).await?;
+        while let Some(chunk) = next_chunk(&mut body).await? {
+            link.send_data(&chunk).await?;
+        }
+        let reply = link.end_data().await?;
+        link.finish();
+        Ok(reply)
+    };
+    let relayed = relay.await;
+    if relayed.is_err() {
+        drain(body).await;
+    }
+    relayed
+}
+
+/// The body of the supervisor's reply as an HTTP body. If it fails half-way, the connection is cut.
+pub fn relay_out(link: Link) -> Body {
+    Body::from_stream(futures_util::stream::try_unfold(link, async |mut link| match link.data().await? {
+        Some(bytes) => Ok::<_, isoexec_protocol::Failure>(Some((bytes, link))),
+        None => {
+            link.finish();
+            Ok(None)
+        }
+    }))
+}
+
+/// The ids in a route, in order. One that is no UUID names nothing.
+pub struct Ids<const N: usize>(pub [Uuid; N]);
+
+impl<S: Send + Sync, const N: usize> FromRequestParts<S> for Ids<N> {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
+        let parameters = RawPathParams::from_request_parts(parts, state)
+            .await
+            .map_err(|_| Kind::NoSession.because("no such session"))?;
+        let mut ids = [Uuid::nil(); N];
+        for (id, (name, text)) in ids.iter_mut().zip(&parameters) {
+            let kind = if name == "checkpoint_id" { Kind::NoCheckpoint } else { Kind::NoSession };
+            *id = text
+                .parse()
+                .map_err(|_| kind.because(format!("no {} {text:?}", name.trim_end_matches("_id"))))?;
+        }
+        Ok(Self(ids))
+    }
+}
+
+/// A query string, whose values are bytes.
+pub struct Query(String);
+
+impl<S: Sync> FromRequestParts<S> for Query {
+    type Rejection = Infallible;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> std::result::Result<Self, Infallible> {
+        Ok(Self(parts.uri.query().unwrap_or_default().replace('+', " ")))
+    }
+}
+
+impl Query {
+    pub fn all(&self, name: &str) -> impl Iterator<Item = BytePath> {
+        let values = self.0.split('&').filter_map(move |pair| pair.strip_prefix(name)?.strip_prefix('='));
+        values.map(|value| BytePath::from_bytes(percent_decode(value.as_bytes()).collect()))
+    }
+
+    /// An empty value counts as absent. `expected` says what else is a mistake.
+    pub fn get<T: FromStr>(&self, name: &str, expected: &str) -> Result<Option<T>> {
+        let parse = |value: BytePath| {
+            value
+                .to_str()
+                .and_then(|text| text.parse().ok())
+                .ok_or_else(|| invalid(name, format_args!("{value:?} is not {expected}")))
+        };
+        self.all(name).find(|value| !value.as_bytes().is_empty()).map(parse).transpose()
+    }
+
+    pub fn number(&self, name: &str) -> Result<Option<u64>> {
+        self.get(name, "a whole number that is not negative")
+    }
+
+    pub fn flag(&self, name: &str) -> Result<bool> {
+        match self.get::<String>(name, "true or false")?.map(|text| text.to_ascii_lowercase()).as_deref() {
+            None | Some("false" | "0") => Ok(false),
+            Some("true" | "1") => Ok(true),
+            Some(other) => Err(invalid(name, format_args!("{other:?} is not true or false"))),
+        }
+    }
+}
+
+/// A JSON object whose keys are paths, in the order written.
+pub struct ByPath<T>(pub Vec<(BytePath, T)>);
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for ByPath<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Self, D::Error> {
+        struct Entries<T>(PhantomData<T>);
+
+        impl<'de, T: Deserialize<'de>> Visitor<'de> for Entries<T> {
+            type Value = ByPath<T>;
+
+            fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+                formatter.write_str("an object with paths for keys")
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> std::result::Result<ByPath<T>, A::Error> {
+                std::iter::from_fn(|| map.next_entry().transpose())
+                    .collect::<std::result::Result<_, _>>()
+                    .map(ByPath)
+            }
+        }
+        deserializer.deserialize_map(Entries(PhantomData))
+    }
+}
+
+impl<T: Serialize> IntoResponse for ByPath<T> {
+    /// Written by hand, since a key need not be UTF-8.
+    fn into_response(self) -> Response {
+        let entry = |(path, value): &(BytePath, T)| {
+            format!("{}:{}", path.to_json(), serde_json::to_string(value).expect("replies have string keys"))
+        };
+        json_response(format!("{{{}}}", self.0.iter().map(entry).collect::<Vec<_>>().join(",")).into())
+    }
+}
+
+/// A time in RFC 3339, to the microsecond.
+#[derive(Debug, Clone, Copy, utoipa::ToSchema)]
+#[schema(value_type = String, format = DateTime)]
+pub struct Timestamp(pub Time);
+
+impl fmt::Display for Timestamp {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        humantime::format_rfc3339_micros(self.0.into()).fmt(formatter)
+    }
+}
+
+impl Serialize for Timestamp {
+    fn serialize<S: Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}

@@ -1,0 +1,202 @@
+//! The command line.
+
+mod artifacts;
+mod checkpoints;
+mod doctor;
+mod finder;
+mod output;
+mod run;
+mod sessions;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+use isoexec_protocol::{Context, Kind, Result, RuntimeDir};
+
+use self::finder::Finder;
+use self::output::Output;
+use crate::settings::{DEFAULT_RUNTIME_DIR, IsolationFlags, ServeFlags};
+
+/// Isolated shell sessions for AI agents and RL workers
+#[derive(Parser)]
+#[command(name = "isoexec", version, after_help = "ID is any unique prefix of a session's id.")]
+struct Cli {
+    /// Where supervisors' sockets are [default: /run/isoexec]
+    #[arg(long, global = true, env = "ISOEXEC_RUNTIME_DIR", value_name = "DIR")]
+    runtime_dir: Option<PathBuf>,
+    /// Print JSON in place of tables
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Serve the HTTP API
+    Serve(ServeFlags),
+    /// Run one command in a session of its own
+    Run(run::RunFlags),
+    /// Run a command in a session
+    Exec {
+        id: String,
+        /// Shell text, or a program and its arguments
+        #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
+        command: Vec<String>,
+    },
+    /// List live and retained sessions
+    Ls,
+    /// Show a session's spec, processes, queue and usage
+    Inspect { id: String },
+    /// Show a session's recent events, or a background run's log
+    Logs { id: String, run: Option<String> },
+    /// End a session; a persisted upper is retained
+    Kill { id: String },
+    /// End a session and drop its upper
+    Rm { id: String },
+    /// List what a session changed
+    Changes(artifacts::Target),
+    /// Write a session's changes as a tar.gz
+    Diff {
+        #[command(flatten)]
+        target: artifacts::Target,
+        /// Write here and not to standard output
+        #[arg(short, long, value_name = "FILE")]
+        output: Option<PathBuf>,
+    },
+    /// Write a session's changes to its workspace
+    Commit(artifacts::CommitFlags),
+    /// Take a checkpoint and print its id
+    Checkpoint { id: String },
+    /// Return a session to a checkpoint, or to how it was created
+    Rollback { id: String, checkpoint: Option<String> },
+    /// Fork a session and print the new ids
+    Fork {
+        id: String,
+        /// Fork this checkpoint, not the present state
+        #[arg(long)]
+        checkpoint: Option<String>,
+        /// How many forks
+        #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=i64::from(crate::api::MAX_FORKS)))]
+        count: u32,
+    },
+    /// Try each feature, and give the remedy for those that fail
+    Doctor(IsolationFlags),
+    /// Print completions for a shell
+    Completions { shell: clap_complete::Shell },
+    /// Print the manual page
+    Man,
+    /// Print the OpenAPI document
+    Openapi,
+}
+
+/// Runs the command that the arguments name.
+pub fn main() -> ExitCode {
+    execute(Cli::parse_from(with_double_dashes(std::env::args_os().collect()))).unwrap_or_else(|failure| {
+        eprintln!("isoexec: {}", output::printable(&failure.message));
+        ExitCode::FAILURE
+    })
+}
+
+/// Upstream's flags take one dash or two, so `serve`'s do.
+fn with_double_dashes(mut arguments: Vec<OsString>) -> Vec<OsString> {
+    if arguments.get(1).is_some_and(|command| command == "serve") {
+        let mut cli = Cli::command();
+        cli.build();
+        let names: Vec<_> = cli
+            .find_subcommand("serve")
+            .into_iter()
+            .flat_map(|serve| serve.get_arguments())
+            .filter_map(|flag| flag.get_long())
+            .collect();
+        for argument in &mut arguments {
+            if let Some(flag) = argument.to_str().and_then(|text| text.strip_prefix('-'))
+                && flag.split('=').next().is_some_and(|name| names.contains(&name))
+            {
+                *argument = format!("--{flag}").into();
+            }
+        }
+    }
+    arguments
+}
+
+fn execute(Cli { runtime_dir, json, command }: Cli) -> Result<ExitCode> {
+    // If whoever started us ignores SIGCHLD, the kernel would reap our children before we learn how they ended.
+    let _ = signal_hook::flag::register(signal_hook::consts::SIGCHLD, Default::default());
+    let (output, refused) =
+        (Output { json }, |error: crate::settings::Error| Kind::Invalid.because(error.to_string()));
+    let finder = Finder::new(RuntimeDir(runtime_dir.clone().unwrap_or(DEFAULT_RUNTIME_DIR.into())));
+    let done = match command {
+        Command::Serve(flags) => return crate::serve::main(flags.resolve(runtime_dir).map_err(refused)?),
+        Command::Run(flags) => {
+            return block_on(run::run(flags.isolation.resolve(runtime_dir).map_err(refused)?, flags.options));
+        }
+        Command::Doctor(flags) => {
+            return block_on(doctor::doctor(flags.resolve(runtime_dir).map_err(refused)?, output));
+        }
+        Command::Exec { id, command } => return block_on(run::exec(&finder, &id, &command)),
+        Command::Ls => block_on(sessions::list(&finder, output)),
+        Command::Inspect { id } => block_on(sessions::inspect(&finder, &id, output)),
+        Command::Logs { id, run } => block_on(sessions::logs(&finder, &id, run.as_deref(), output)),
+        Command::Kill { id } => block_on(sessions::end(&finder, &id, false)),
+        Command::Rm { id } => block_on(sessions::end(&finder, &id, true)),
+        Command::Changes(target) => block_on(artifacts::changes(&finder, target, output)),
+        Command::Diff { target, output } => block_on(artifacts::diff(&finder, target, output)),
+        Command::Commit(flags) => block_on(artifacts::commit(&finder, flags, output)),
+        Command::Checkpoint { id } => block_on(checkpoints::take(&finder, &id, output)),
+        Command::Rollback { id, checkpoint } => {
+            block_on(checkpoints::rollback(&finder, &id, checkpoint.as_deref()))
+        }
+        Command::Fork { id, checkpoint, count } => {
+            block_on(checkpoints::fork(&finder, &id, checkpoint.as_deref(), count, output))
+        }
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "isoexec", &mut script);
+            output::print(script)
+        }
+        Command::Man => output::print(manual().cannot("write the manual page")?),
+        Command::Openapi => output::print(crate::api::openapi::document()),
+    };
+    done.map(|()| ExitCode::SUCCESS)
+}
+
+fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .cannot("start the event loop")?
+        .block_on(work)
+}
+
+/// One page, with a section for each command.
+fn manual() -> std::io::Result<Vec<u8>> {
+    let (mut page, cli) = (Vec::new(), Cli::command().disable_help_subcommand(true));
+    let whole = clap_mangen::Man::new(cli.clone());
+    whole.render_title(&mut page)?;
+    whole.render_name_section(&mut page)?;
+    whole.render_synopsis_section(&mut page)?;
+    whole.render_options_section(&mut page)?;
+    for command in cli.get_subcommands() {
+        let (mut section, part) = (
+            Vec::new(),
+            clap_mangen::Man::new(
+                command.clone().bin_name(format!("isoexec {}", command.get_name())).disable_help_flag(true),
+            ),
+        );
+        part.render_synopsis_section(&mut section)?;
+        part.render_description_section(&mut section)?;
+        part.render_options_section(&mut section)?;
+        page.extend(format!(".SH {}\n", command.get_name().to_uppercase()).bytes());
+        page.extend(
+            String::from_utf8_lossy(&section)
+                .lines()
+                .flat_map(|line| [if line.starts_with(".SH") { ".PP" } else { line }, "\n"])
+                .collect::<String>()
+                .bytes(),
+        );
+    }
+    whole.render_extra_section(&mut page).map(|()| page)
+}

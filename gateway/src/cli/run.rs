@@ -1,0 +1,159 @@
+//! `run` and `exec`.
+
+use std::io::{self, Read, Write};
+use std::os::unix::fs::FileTypeExt;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Args, ValueEnum};
+use isoexec_protocol::{
+    self as protocol, ArtifactRequest, Commit, Context, Create, Kind, Reason, Request, Result, Role, RunSpec,
+    Stream, Uuid, push_quoted,
+};
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::artifacts::{commit_with_progress, save_diff};
+use super::finder::Finder;
+use crate::api::{MAX_TEXT_BYTES, plain_spec};
+use crate::probe::{Feature, Findings};
+use crate::settings::{Isolation, IsolationFlags};
+use crate::supervisors::Link;
+
+#[derive(Args)]
+pub struct RunFlags {
+    #[command(flatten)]
+    pub options: Options,
+    #[command(flatten)]
+    pub isolation: IsolationFlags,
+}
+
+#[derive(Args)]
+pub struct Options {
+    /// The directory to work in
+    #[arg(short, long, default_value = ".", value_name = "DIR")]
+    workspace: PathBuf,
+    /// Where writes to it go
+    #[arg(long, default_value = "overlay")]
+    mode: Mode,
+    /// Save the changes as a tar.gz
+    #[arg(long, value_name = "FILE")]
+    diff: Option<PathBuf>,
+    /// Write the changes to the directory, if the command succeeds
+    #[arg(long)]
+    commit: bool,
+    /// Shell text, or a program and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Mode {
+    Overlay,
+    Rw,
+    Ro,
+}
+
+pub async fn run(isolation: Isolation, options: Options) -> Result<ExitCode> {
+    let Options { workspace, mode, diff, commit, command } = options;
+    if mode != Mode::Overlay && (commit || diff.is_some()) {
+        return Err(Kind::Invalid.because("--diff and --commit need --mode overlay"));
+    }
+    // Better refused now than after the work has been done.
+    if let Some(path) = &diff {
+        std::fs::File::options()
+            .append(true)
+            .create(true)
+            .open(path)
+            .cannot(format_args!("write {path:?}"))?;
+    }
+    let (mode, needs) = match mode {
+        Mode::Overlay => (protocol::Mode::Overlay, Feature::Overlay),
+        Mode::Rw => (protocol::Mode::Rw, Feature::Isolation),
+        Mode::Ro => (protocol::Mode::Ro, Feature::Isolation),
+    };
+    let workspace = workspace.canonicalize().cannot(format_args!("find the workspace {workspace:?}"))?;
+    let (run, findings) =
+        (run_spec(&command)?, Findings::assume(&isolation)?.verify(&[Feature::Persist]).await?);
+    findings.require(needs, needs.name())?;
+
+    let spec = plain_spec(workspace, mode, isolation.upper_max_bytes);
+    let mut session = findings.launcher().launch(Uuid::new_v4(), Role::Spare(Some(spec.shape.clone())))?;
+    let work = async {
+        session.booted().await?;
+        let (_, warnings, _) = session.create(Create { spec, parent: None, tethered: true }).await?;
+        warnings.iter().for_each(|warning| eprintln!("isoexec: {warning}"));
+        let code = stream(&mut session.link, run).await?;
+        let about = |request| Request::Artifact { workspace: None, request };
+        if diff.is_some() {
+            save_diff(&mut session.link, &about(ArtifactRequest::Diff), diff.as_deref()).await?;
+        }
+        if commit && code == 0 {
+            commit_with_progress(&mut session.link, &about(ArtifactRequest::Commit(Commit::default())))
+                .await?;
+        }
+        Ok(code)
+    };
+    let code = until_signalled(work).await;
+    drop(session.link);
+    session.supervisor.ended().await;
+    code
+}
+
+pub async fn exec(finder: &Finder, prefix: &str, command: &[String]) -> Result<ExitCode> {
+    let run = run_spec(command)?;
+    let mut link = finder.link(prefix).await?;
+    until_signalled(stream(&mut link, run)).await
+}
+
+/// The exit code of `work`, or that of a shell whose command got the signal that came first.
+async fn until_signalled(work: impl Future<Output = Result<u8>>) -> Result<ExitCode> {
+    let mut interrupt = signal(SignalKind::interrupt()).cannot("watch signals")?;
+    let mut terminate = signal(SignalKind::terminate()).cannot("watch signals")?;
+    tokio::select! {
+        code = work => code.map(Into::into),
+        _ = interrupt.recv() => Ok(130.into()),
+        _ = terminate.recv() => Ok(143.into()),
+    }
+}
+
+fn run_spec(command: &[String]) -> Result<RunSpec> {
+    let code = match command {
+        [text] => text.clone(),
+        words => {
+            let mut code = Vec::new();
+            for word in words {
+                push_quoted(&mut code, word.as_bytes());
+                code.push(b' ');
+            }
+            String::from_utf8_lossy(&code).into_owned()
+        }
+    };
+    Ok(RunSpec { id: Uuid::new_v4(), code, stdin: piped_input()?, raw: true, ..RunSpec::default() })
+}
+
+fn piped_input() -> Result<Option<Vec<u8>>> {
+    if !std::fs::metadata("/proc/self/fd/0").is_ok_and(|input| input.is_file() || input.file_type().is_fifo())
+    {
+        return Ok(None);
+    }
+    let mut input = Vec::new();
+    match io::stdin().take(MAX_TEXT_BYTES as u64 + 1).read_to_end(&mut input).cannot("read standard input")? {
+        0..=MAX_TEXT_BYTES => Ok(Some(input)),
+        _ => Err(Kind::TooLarge.because("standard input is over 8 MiB; put it in a file")),
+    }
+}
+
+async fn stream(link: &mut Link, run: RunSpec) -> Result<u8> {
+    let write = |stream, bytes: &[u8]| match stream {
+        Stream::Stdout => io::stdout()
+            .write_all(bytes)
+            .and_then(|()| io::stdout().flush())
+            .cannot("write to standard output"),
+        Stream::Stderr => io::stderr().write_all(bytes).cannot("write to standard error"),
+    };
+    let outcome = link.run(run, write).await?;
+    if outcome.reason != Reason::Exited {
+        eprintln!("isoexec: the run ended: {}", outcome.reason.name());
+    }
+    Ok(outcome.exit_code)
+}

@@ -1,0 +1,300 @@
+//! Finding out what this host can do, by making real sessions.
+
+use std::collections::BTreeMap;
+use std::fs::DirBuilder;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+use isoexec_protocol::{
+    Context, Create, Host, IsolatorKind, Kind, Limits, Mode, Result, Role, RunSpec, Spec, UidMode, Upper,
+    Uuid,
+};
+use isoexec_supervisor::probe::{BWRAP_VERSION, Filter, claim_cgroup, extract_bwrap, prepare_upper_root};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::api::plain_spec;
+use crate::settings::{Isolation, Seccomp};
+use crate::supervisors::Launcher;
+
+/// The uid of `nobody`.
+const OTHER_UID: u32 = 65534;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Feature {
+    /// Sessions at all.
+    Isolation,
+    Overlay,
+    Persist,
+    Setpriv,
+    Userns,
+    PrivateNetwork,
+    Own,
+    Limits,
+}
+
+impl Feature {
+    pub const ALL: [Self; 8] = [
+        Self::Isolation,
+        Self::Overlay,
+        Self::Persist,
+        Self::Setpriv,
+        Self::Userns,
+        Self::PrivateNetwork,
+        Self::Own,
+        Self::Limits,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Isolation => "isolation",
+            Self::Overlay => "overlay",
+            Self::Persist => "persist",
+            Self::Setpriv => "setpriv",
+            Self::Userns => "userns",
+            Self::PrivateNetwork => "share_net",
+            Self::Own => "own",
+            Self::Limits => "limits",
+        }
+    }
+
+    fn remedy(self) -> &'static str {
+        match self {
+            Self::Isolation => {
+                "run as root with a container's default capabilities plus CAP_SYS_ADMIN, on Linux 5.15 or newer, \
+                 under seccomp and AppArmor profiles that allow mount and pivot_root"
+            }
+            Self::Overlay => "use a kernel with overlayfs, or workspaces of mode rw or ro",
+            Self::Persist => "mount an emptyDir or another real file system at --isolation-upper-root",
+            Self::Setpriv => "keep CAP_SETUID and CAP_SETGID",
+            Self::Userns => {
+                "allow user namespaces (user.max_user_namespaces, the seccomp profile), or use uid_mode setpriv"
+            }
+            Self::PrivateNetwork => "add CAP_NET_ADMIN, or allow user namespaces",
+            Self::Own => {
+                "use Linux 5.19 or newer, allow user namespaces, and keep workspaces on ext4, XFS or Btrfs"
+            }
+            Self::Limits => {
+                "give the gateway a writable cgroup v2 of its own with the memory, cpu and pids controllers"
+            }
+        }
+    }
+
+    /// A session that needs it, over a plain one.
+    fn demand(self, spec: &mut Spec) {
+        let (shape, workspace) = (&mut spec.shape, &mut spec.workspaces[0]);
+        match self {
+            Self::Isolation => {}
+            Self::Overlay => workspace.mode = Mode::Overlay,
+            Self::Persist => (workspace.mode, workspace.upper) = (Mode::Overlay, Upper::Disk),
+            Self::Setpriv => (shape.uid, shape.gid) = (OTHER_UID, OTHER_UID),
+            Self::Userns => (shape.uid, shape.uid_mode) = (OTHER_UID, UidMode::Userns),
+            Self::PrivateNetwork => shape.share_net = false,
+            Self::Own => (workspace.mode, workspace.own, shape.uid) = (Mode::Overlay, true, OTHER_UID),
+            Self::Limits => {
+                shape.limits = Limits { memory_bytes: Some(1 << 30), millicpus: Some(1000), pids: Some(100) }
+            }
+        }
+    }
+}
+
+/// What the probes found.
+pub struct Findings {
+    pub host: Host,
+    pub bwrap: Option<Arc<OwnedFd>>,
+    pub seccomp_digest: String,
+    /// Each missing feature's cause and remedy.
+    pub missing: BTreeMap<Feature, String>,
+}
+
+pub fn make_private_dir(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
+/// The path without links, as far as it exists.
+fn real(path: &Path) -> PathBuf {
+    let path = std::path::absolute(path).unwrap_or_else(|_| path.into());
+    let existing = path
+        .ancestors()
+        .find_map(|ancestor| Some((ancestor.canonicalize().ok()?, path.strip_prefix(ancestor).ok()?)));
+    existing.map_or_else(|| path.clone(), |(real, rest)| real.components().chain(rest.components()).collect())
+}
+
+/// The executable that the host's isolator needs, if any.
+pub fn isolator_executable(isolator: IsolatorKind) -> Result<Option<Arc<OwnedFd>>> {
+    (isolator == IsolatorKind::Bwrap)
+        .then(|| extract_bwrap().map(Arc::new).cannot("extract bwrap"))
+        .transpose()
+}
+
+/// Raises this process's limit on descriptors, and returns what it was.
+pub fn raise_open_files() -> u64 {
+    let before = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: before.maximum, ..before });
+    before.current.unwrap_or(1024)
+}
+
+impl Findings {
+    /// Makes the directories and gathers what supervisors need, on the assumption that everything works.
+    pub fn assume(isolation: &Isolation) -> Result<Self> {
+        let mut runtime_dir = isolation.runtime_dir.clone();
+        for directory in [runtime_dir.sessions(), runtime_dir.stage()] {
+            make_private_dir(&directory)
+                .cannot(format_args!("make {directory:?}; run as root, or pass --runtime-dir"))?;
+        }
+        runtime_dir.0 = real(&runtime_dir.0);
+        let prepared = prepare_upper_root(&isolation.upper_root);
+        let upper_root = real(&isolation.upper_root);
+        let private_files =
+            isolation.private_files.iter().map(|path| real(path)).filter(|path| path.is_file());
+        let all_real = |paths: &[PathBuf]| paths.iter().map(|path| real(path)).collect();
+        let host = Host {
+            state: [runtime_dir.0.clone(), upper_root.clone()].into_iter().chain(private_files).collect(),
+            runtime_dir,
+            upper_root: Some(upper_root),
+            isolator: isolation.isolator,
+            seccomp: Vec::new(),
+            overlay: true,
+            allowed_workspaces: all_real(&isolation.allowed_workspaces),
+            allowed_writable: all_real(&isolation.allowed_writable),
+            allowed_devices: all_real(&isolation.allowed_devices),
+            upper_max_bytes: isolation.upper_max_bytes,
+            diff_max_bytes: isolation.diff_max_bytes,
+            cgroup: None,
+            open_files: raise_open_files(),
+        };
+        let mut findings =
+            Self { host, bwrap: None, seccomp_digest: String::new(), missing: BTreeMap::new() };
+        if let Err(error) = prepared {
+            findings.rule_out(Feature::Persist, &format!("cannot use {:?}: {error}", isolation.upper_root));
+        }
+        let filter = match &isolation.seccomp {
+            Seccomp::Builtin => Ok(Filter::builtin()),
+            Seccomp::File(path) => Filter::load(path),
+            Seccomp::Deny(names) => Filter::denying(names),
+        };
+        match filter {
+            Ok(filter) => {
+                (findings.seccomp_digest, findings.host.seccomp) = (filter.digest(), filter.into_bytes())
+            }
+            Err(error) => drop(findings.missing.insert(Feature::Isolation, error.to_string())),
+        }
+        match isolator_executable(isolation.isolator) {
+            Ok(bwrap) => findings.bwrap = bwrap,
+            Err(failure) => {
+                drop(findings.missing.insert(Feature::Isolation, format!("{failure}; try --isolator native")))
+            }
+        }
+        // bubblewrap builds its tree on this directory, which the barest images lack.
+        if !Path::new("/tmp").exists() {
+            let _ = std::fs::create_dir("/tmp").and_then(|()| {
+                std::fs::set_permissions("/tmp", std::os::unix::fs::PermissionsExt::from_mode(0o1777))
+            });
+        }
+        Ok(findings)
+    }
+
+    fn rule_out(&mut self, feature: Feature, cause: &str) {
+        self.missing.entry(feature).or_insert_with(|| format!("{cause}; {}", feature.remedy()));
+        match feature {
+            Feature::Overlay => self.host.overlay = false,
+            Feature::Persist => self.host.upper_root = None,
+            Feature::Limits => self.host.cgroup = None,
+            _ => {}
+        }
+    }
+
+    /// Tries `features` and all that they rest on.
+    pub async fn verify(mut self, features: &[Feature]) -> Result<Self> {
+        if self.has(Feature::Isolation)
+            && let Err(failure) = self.attempt(Feature::Overlay).await
+        {
+            self.rule_out(Feature::Overlay, &failure.message);
+            if let Err(failure) = self.attempt(Feature::Isolation).await {
+                self.rule_out(Feature::Isolation, &failure.message);
+            }
+        }
+        if features.contains(&Feature::Limits) && self.has(Feature::Isolation) {
+            match claim_cgroup() {
+                Ok(cgroup) => self.host.cgroup = Some(cgroup),
+                Err(cause) => self.rule_out(Feature::Limits, &cause),
+            }
+        }
+        let open: Vec<_> = features
+            .iter()
+            .copied()
+            .filter(|&feature| feature > Feature::Overlay && self.has(feature))
+            .collect();
+        for (feature, result) in
+            open.iter().zip(join_all(open.iter().map(|&feature| self.attempt(feature))).await)
+        {
+            result.unwrap_or_else(|failure| self.rule_out(*feature, &failure.message));
+        }
+        let commits = self.host.commits_dir();
+        make_private_dir(&commits).cannot(format_args!("make {commits:?}")).map(|()| self)
+    }
+
+    /// Why `feature` cannot be had, if it cannot.
+    pub fn lack(&self, feature: Feature) -> Option<&String> {
+        self.missing.get(&Feature::Isolation).or(self.missing.get(&feature))
+    }
+
+    pub fn has(&self, feature: Feature) -> bool {
+        self.lack(feature).is_none()
+    }
+
+    pub fn require(&self, feature: Feature, field: &str) -> Result<()> {
+        self.lack(feature).map_or(Ok(()), |why| {
+            Err(Kind::Unsupported.because(format!("{field} is not supported here: {why}")))
+        })
+    }
+
+    pub fn isolator(&self) -> (&'static str, &'static str) {
+        match self.host.isolator {
+            IsolatorKind::Bwrap => ("bwrap", BWRAP_VERSION),
+            IsolatorKind::Native => ("native", env!("CARGO_PKG_VERSION")),
+        }
+    }
+
+    pub fn launcher(&self) -> Arc<Launcher> {
+        Launcher::new(self.host.clone(), self.bwrap.clone())
+    }
+
+    /// Makes a session that needs `feature`, runs a command in it and ends it.
+    async fn attempt(&self, feature: Feature) -> Result<()> {
+        // Workspaces are more likely to be on the upper root's kind of file system than on that of `/run`.
+        let near = self
+            .host
+            .upper_root
+            .as_ref()
+            .filter(|_| feature == Feature::Own)
+            .unwrap_or(&self.host.runtime_dir.0);
+        let workspace = near.join("probe");
+        let mut spec = plain_spec(workspace.clone(), Mode::Ro, 0);
+        spec.workspaces[0].upper = Upper::Memory;
+        feature.demand(&mut spec);
+        make_private_dir(&workspace).cannot(format_args!("make {workspace:?}"))?;
+
+        let host = Host { state: Vec::new(), allowed_workspaces: Vec::new(), ..self.host.clone() };
+        let mut spare = Launcher::new(host, self.bwrap.clone())
+            .launch(Uuid::new_v4(), Role::Spare(Some(spec.shape.clone())))?;
+        let run = async {
+            spare.booted().await?;
+            spare.create(Create { spec, parent: None, tethered: true }).await?;
+            let run = RunSpec { code: "(:)".into(), timeout_seconds: Some(60), ..RunSpec::default() };
+            let mut said = Vec::new();
+            match spare.link.run(run, |_, bytes| Ok(said.extend_from_slice(bytes))).await?.exit_code {
+                0 => Ok(()),
+                code => Err(Kind::Unavailable
+                    .because(format!("a trial run ended with {code}: {:?}", String::from_utf8_lossy(&said)))),
+            }
+        };
+        let result = run.await;
+        drop(spare.link);
+        spare.supervisor.ended().await;
+        result
+    }
+}

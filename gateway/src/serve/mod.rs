@@ -1,0 +1,103 @@
+//! `isoexec serve`: the gateway. It owns no session, so it can be killed or replaced at any time.
+
+mod connections;
+mod logging;
+mod pid1;
+mod runtime_files;
+
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use isoexec_protocol::{Context, Result};
+use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
+
+pub use self::runtime_files::read_host;
+use crate::api::{Api, Defaults, Handler, plain_shape};
+use crate::metrics::Metrics;
+use crate::probe::{Feature, Findings};
+use crate::settings::{Auth, Settings};
+use crate::supervisors::Sessions;
+
+/// The gateway only passes messages on. More threads would take the CPUs from the sessions.
+const MAX_THREADS: usize = 8;
+/// For spares to clear up when the gateway stops.
+const FAREWELL: Duration = Duration::from_secs(5);
+
+pub fn main(settings: Settings) -> Result<ExitCode> {
+    if std::process::id() == 1 {
+        return pid1::main();
+    }
+    let _log = logging::start(&settings)?;
+    let threads =
+        std::thread::available_parallelism().map_or(1, |cpus| (cpus.get() / 2).clamp(1, MAX_THREADS));
+    let mut builder = if threads == 1 {
+        tokio::runtime::Builder::new_current_thread()
+    } else {
+        tokio::runtime::Builder::new_multi_thread()
+    };
+    let runtime = builder.worker_threads(threads).enable_all().build().cannot("start the event loop")?;
+    runtime.block_on(serve(settings)).map(|()| ExitCode::SUCCESS)
+}
+
+async fn serve(settings: Settings) -> Result<()> {
+    let mut terminate = signal(SignalKind::terminate()).cannot("watch signals")?;
+    let mut interrupt = signal(SignalKind::interrupt()).cannot("watch signals")?;
+    let findings = Findings::assume(&settings.isolation)?;
+    let runtime_dir = findings.host.runtime_dir.clone();
+    let _lock = runtime_files::lock(&runtime_dir)?;
+    let listener = bind(&settings)?;
+    let token_file = (settings.auth == Auth::Generated).then(|| runtime_files::token_file(&runtime_dir));
+    let token = match settings.auth {
+        Auth::Token(token) => Some(token),
+        Auth::Generated => Some(runtime_files::token(&runtime_dir)?),
+        Auth::Off => None,
+    };
+
+    let findings = findings.verify(&Feature::ALL).await?;
+    for (feature, why) in &findings.missing {
+        match feature {
+            Feature::Isolation => tracing::error!(why, "isolation is unavailable"),
+            _ => tracing::warn!(feature = feature.name(), why, "a feature is unavailable"),
+        }
+    }
+    let (is_available, metrics) = (findings.has(Feature::Isolation), Arc::new(Metrics::new()));
+    let usual = plain_shape(settings.default_limits);
+    let sessions =
+        Sessions::new(findings.launcher(), metrics.clone(), settings.spares, usual, settings.max_sessions)?;
+    sessions.recover().await?;
+
+    let address = listener.local_addr().cannot("find the listening address")?;
+    runtime_files::publish(&findings.host, address)?;
+    tracing::info!(%address, isolator = findings.isolator().0, token_file = token_file.as_ref().and_then(|path| path.to_str()), "listening");
+    let defaults =
+        Defaults { upper_max_bytes: findings.host.upper_max_bytes, limits: settings.default_limits };
+    let Settings { merge_stderr, execd_url, .. } = settings;
+    let api = Api { sessions: sessions.clone(), findings, metrics, defaults, merge_stderr, token, execd_url };
+    tokio::select! {
+        () = connections::accept(listener, Handler::new(Arc::new(api))) => {}
+        () = sessions.maintain(), if is_available => {}
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+    tracing::info!("stopping; sessions go on");
+    runtime_files::withdraw(&runtime_dir);
+    let _ = tokio::time::timeout(FAREWELL, sessions.dismiss_spares()).await;
+    Ok(())
+}
+
+fn bind(settings: &Settings) -> Result<TcpListener> {
+    let bind = || {
+        let socket = if settings.listen.is_ipv4() {
+            tokio::net::TcpSocket::new_v4()
+        } else {
+            tokio::net::TcpSocket::new_v6()
+        }?;
+        socket.set_reuseaddr(true)?;
+        socket.set_nodelay(true)?;
+        socket.bind(settings.listen)?;
+        socket.listen(4096)
+    };
+    bind().cannot(format_args!("listen on {}", settings.listen))
+}

@@ -1,0 +1,106 @@
+//! The TOML file. Upstream's keys are among its own.
+
+use std::io::{self, Read};
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+
+use super::Error;
+use super::values::{ExecdUrl, Isolator, LogFormat, LogLevel, Size};
+
+const MAX_BYTES: u64 = 1 << 20;
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct File {
+    pub listen: Option<SocketAddr>,
+    pub port: Option<u16>,
+    pub access_token: Option<String>,
+    pub no_auth: bool,
+    pub runtime_dir: Option<PathBuf>,
+    pub upper_root: Option<PathBuf>,
+    pub upper_max_bytes: Option<Size>,
+    pub diff_max_bytes: Option<Size>,
+    pub allowed_workspaces: Vec<PathBuf>,
+    pub allowed_writable: Vec<PathBuf>,
+    pub allowed_devices: Vec<PathBuf>,
+    pub isolator: Option<Isolator>,
+    pub spares: Option<u16>,
+    pub max_sessions: Option<u32>,
+    pub limits: Limits,
+    pub merge_stderr: bool,
+    pub execd_url: Option<ExecdUrl>,
+    pub seccomp_file: Option<PathBuf>,
+    pub seccomp: Seccomp,
+    pub log_format: Option<LogFormat>,
+    pub log_level: Option<LogLevel>,
+    pub log_file: Option<PathBuf>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Limits {
+    pub memory_bytes: Option<Size>,
+    pub cpus: Option<f64>,
+    pub pids: Option<u64>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Seccomp {
+    pub deny: Option<Vec<String>>,
+}
+
+impl File {
+    /// A file that is not there means the defaults, as it does upstream.
+    pub fn load(path: Option<&Path>) -> Result<Self, Error> {
+        let Some(path) = path else { return Ok(Self::default()) };
+        let mut bytes = Vec::new();
+        match std::fs::File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Self::default()),
+            Err(error) => Err(Error::Read(path.into(), error)),
+            Ok(_) => Self::parse(&bytes).map_err(|why| Error::Parse(path.into(), why)),
+        }
+    }
+
+    fn parse(bytes: &[u8]) -> Result<Self, String> {
+        if bytes.len() as u64 > MAX_BYTES {
+            return Err("the file is over 1 MiB".into());
+        }
+        let text = str::from_utf8(bytes)
+            .ok()
+            .filter(|text| !text.contains('\0'))
+            .ok_or("the file is not UTF-8; save it as that")?;
+        // The library's own message quotes the line, which may hold the token.
+        let describe = |error: &toml::de::Error| {
+            let line =
+                error.span().map_or(1, |span| bytes[..span.start].split(|&byte| byte == b'\n').count());
+            format!("line {line}: {}", error.message())
+        };
+        let document = toml::Deserializer::parse(text).map_err(|error| describe(&error))?;
+        serde_path_to_error::deserialize(document)
+            .map_err(|error| format!("{}: {}", error.path(), describe(error.inner())))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_saved_on_windows_is_read() {
+        let file =
+            File::parse("\u{feff}upper_max_bytes = \"2 GiB\"\r\nlog_level = 7\r\n".as_bytes()).unwrap();
+        assert_eq!(
+            (file.upper_max_bytes, file.log_level),
+            (Some(Size(2 << 30)), Some(LogLevel(tracing::Level::DEBUG)))
+        );
+    }
+
+    #[test]
+    fn an_error_names_the_key_and_does_not_quote_the_token() {
+        assert!(File::parse(b"\n[limits]\npids = -1").unwrap_err().starts_with("limits.pids: line 3"));
+        assert!(!File::parse(b"access_token = \"hunter2").unwrap_err().contains("hunter2"));
+    }
+}
