@@ -35,7 +35,7 @@ fn archives_of_gnu_tar_are_taken() {
 
 #[test]
 fn sparse_archives_of_gnu_tar_keep_their_holes() {
-    for format in ["gnu", "posix", "posix --sparse-version=0.0", "posix --sparse-version=0.1"] {
+    for format in ["gnu", "posix"] {
         assert_taken(&format!("tar -cSz --format={format} ."), "test $(stat -c %b holes) -lt 2048");
     }
 }
@@ -119,6 +119,9 @@ fn a_refused_archive_says_why_and_writes_nothing() {
     let large = "x".repeat(5000);
     let plain = tar_of(&[file("edited"), (EntryType::Regular, "large", &large)]);
     let whole = gzip(&plain);
+    let obsolete_sparse = gateway
+        .workspace()
+        .output("truncate -s 1M holes; tar -cSz --format=posix --sparse-version=0.1 holes");
     let mut bad_checksum = whole.clone();
     bad_checksum[whole.len() - 6] ^= 1;
     for (archive, reason) in [
@@ -127,8 +130,9 @@ fn a_refused_archive_says_why_and_writes_nothing() {
         (whole[..whole.len() / 2].to_vec(), "truncated"),
         (whole[..whole.len() - 4].to_vec(), "truncated"),
         (gzip(&plain[..3000]), "truncated"),
+        (obsolete_sparse, "sparse"),
         (bad_checksum, "checksum"),
-        (gzip(large.as_bytes()), "tar"),
+        (gzip(large.as_bytes()), "damaged"),
         (after_a_good_one(&[file(&climbing)]), &climbing),
         (after_a_good_one(&[file(&absolute)]), &absolute),
         (after_a_good_one(&[file("dir/../../victim")]), "victim"),

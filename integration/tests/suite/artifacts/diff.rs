@@ -135,7 +135,7 @@ fn a_session_without_an_overlay_has_no_artifacts() {
     for mode in ["rw", "ro"] {
         let session = gateway.session_with(json!({"workspace": {"mode": mode}}));
         for reply in [session.get("/changes"), session.get("/diff"), session.post("/commit", json!({}))] {
-            reply.expect_error_naming(409, "CONFLICT", "overlay");
+            reply.expect_error_naming(400, "INVALID_REQUEST_BODY", "overlay");
         }
     }
 }

@@ -33,7 +33,7 @@ fn what_the_uid_cannot_read_is_403() {
 #[test]
 fn what_the_uid_cannot_write_is_403() {
     as_another_user(|session| {
-        let view = || session.sh("find src mine -printf '%p %m %U %s\n' | sort");
+        let view = || session.sh("find src mine -printf '%p %m %U\n' | sort; cat src/main.py mine/file");
         let before = view();
         assert_denied(every_write(session, "src", "src/main.py"));
         assert_denied([

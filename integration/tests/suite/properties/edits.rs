@@ -117,8 +117,9 @@ impl Trial {
                 );
             }
             7 => {
-                return any
-                    .and_then(|path| routed(Call::Delete(path.clone()), format!("rm -r {path}"), ":".into()));
+                return any.and_then(|path| {
+                    routed(Call::Delete(path.clone()), format!("rm -r {path}"), ":".into())
+                });
             }
             8 | 9 => format!("rm -rf {place}; put {place}/a {text}; {stamp} {place}/a"),
             10 => format!("rm -rf {place}; mkdir {place}"),

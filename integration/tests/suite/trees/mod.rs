@@ -23,8 +23,9 @@ xattr() { py 'os.setxattr(sys.argv[1], sys.argv[2], os.fsencode(sys.argv[3]))' "
 put() { mkdir -p -- "$(dirname -- "$1")"; printf %s "${2-$1}" > "$1"; }"#;
 
 /// GNU tar describes a tree, so that the description owes nothing to the code under test.
-const DESCRIBE: &str =
-    "LC_ALL=C tar -cf - --format=posix --hard-dereference --numeric-owner --xattrs --xattrs-include='*' .";
+/// `find` goes first because an overlay may label a directory at its first lookup, which tar takes for a change.
+const DESCRIBE: &str = "find . -ls >/dev/null &&
+    LC_ALL=C tar -cf - --format=posix --hard-dereference --numeric-owner --xattrs --xattrs-include='*' .";
 
 /// A working directory: a plain one, or that of a session's shell.
 pub trait Place {
