@@ -141,6 +141,7 @@ fn bad_options_are_400_and_write_nothing() {
     let before = snapshot(&workspace);
     for (options, culprit) in [
         (json!({"strategy": "merge"}), "merge"),
+        (json!({"paths": ["misspelt"]}), "misspelt"),
         (json!({"reset_upper": true}), "reset_upper"),
         (json!({"paths": ["edited", "../outside"]}), "../outside"),
     ] {

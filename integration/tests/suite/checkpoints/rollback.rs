@@ -157,3 +157,20 @@ fn a_commit_drops_the_checkpoints() {
     session.rollback(None);
     assert_eq!(session.sh("cat *"), "committed\n");
 }
+
+#[test]
+fn after_a_commit_as_created_is_the_committed_workspace() {
+    let gateway = Gateway::start();
+    for is_fork in [false, true] {
+        let workspace = workspace_with(&gateway, PROJECT);
+        let parent = gateway.session_over(&workspace, json!({}));
+        parent.edit("put file early; mv dir moved");
+        let session = if is_fork { parent.fork() } else { parent };
+        session.edit("put file late; put added");
+        session.commit(json!({}));
+        session.rollback(None);
+        session.tree().assert_is(&workspace.tree(), "the session's view");
+        session.sh("rm added");
+        assert_eq!(session.changes(), ["deleted added"]);
+    }
+}

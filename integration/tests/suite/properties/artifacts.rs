@@ -1,6 +1,6 @@
 //! Random edits with diffs and commits at random points.
 
-use isoexec_integration::{Gateway, json};
+use isoexec_integration::{Gateway, host, json};
 
 use super::{Trial, for_each_seed};
 use crate::trees::{Calls, Gate, Place, copy_of, layer};
@@ -25,7 +25,10 @@ fn edit_diff_and_commit(gateway: &Gateway, trial: &mut Trial) {
             0 | 1 => {}
             2 => options["strategy"] = json!("fail-on-conflict"),
             3 => options["strategy"] = json!("skip-existing"),
-            4 => options["paths"] = json!([trial.pick(&["a", "b", "c"])]),
+            4 => {
+                let known = [host::entries(&plain), host::entries(&workspace), vec![".".into()]].concat();
+                options["paths"] = json!([trial.pick(&known)]);
+            }
             5 => {
                 trial.note("start a process that holds the mount");
                 holder = Some(Gate::process(&session, ":"));
