@@ -23,6 +23,7 @@ write_job() {
     echo "cd ${PWD@Q} && exec ${*@Q}"
 }
 
+# Without RDRAND the guest has no entropy, and the first use of /dev/random never returns.
 boot() {
     local root=$unpacked/qemu
     local libraries=$root/lib/x86_64-linux-gnu:$root/usr/lib/x86_64-linux-gnu
@@ -30,7 +31,7 @@ boot() {
         setpriv --pdeathsig KILL \
         "$root/lib/x86_64-linux-gnu/ld-linux-x86-64.so.2" --library-path "$libraries" "$root/usr/bin/qemu-system-x86_64" \
         -L "$root/usr/share/qemu" -L "$root/usr/share/seabios" \
-        -accel tcg -smp 2 -m 4G -nodefaults -no-user-config -nic none -display none -no-reboot \
+        -accel tcg -cpu qemu64,+rdrand -smp 2 -m 4G -nodefaults -no-user-config -nic none -display none -no-reboot \
         -kernel "$unpacked/vmlinuz" -initrd "$run/initramfs.cpio" \
         -append 'console=ttyS0 quiet panic=-1 cgroup_no_v1=all mitigations=off' \
         -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap \

@@ -36,7 +36,8 @@ impl Project {
 
     /// Starts endless code, and returns once its first line has arrived.
     fn start(&self, code: &str) -> Child {
-        let mut child = self.run(&["--commit", "--", code]).stdout(Stdio::piped()).spawn().unwrap();
+        let mut child =
+            self.run(&["--commit", "--", code]).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
         let mut line = String::new();
         BufReader::new(child.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
         assert_eq!(line, "up\n");
@@ -127,6 +128,8 @@ fn the_session_ends_when_the_command_is_killed_or_loses_its_reader() {
     let project = Project::new();
     for signal in [Some(Signal::TERM), Some(Signal::KILL), None] {
         let mut child = project.start("touch new; yes up");
+        let unread = || rustix::io::ioctl_fionread(child.stdout.as_ref().unwrap()).unwrap();
+        eventually("the output backs up", || unread() > 32 << 10);
         match signal {
             Some(signal) => assert!(process::signal(child.id(), signal)),
             None => drop(child.stdout.take()),

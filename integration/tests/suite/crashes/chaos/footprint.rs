@@ -39,7 +39,9 @@ impl Footprint {
                 || read(*pid, "environ").contains(&tag)
         };
         let entries = [gateway.runtime_dir(), gateway.upper_root()].map(|top| {
-            host::entries(&top).iter().map(|name| 1 + host::entries(top.join(name)).len()).sum::<usize>()
+            // A commit's stamp rightly lasts as long as its workspace.
+            let names = host::entries(&top).into_iter().filter(|name| name != "commits");
+            names.map(|name| 1 + host::entries(top.join(name)).len()).sum::<usize>()
         });
         Self {
             processes: host::entries("/proc").iter().flat_map(|name| name.parse()).filter(is_ours).count(),
