@@ -17,6 +17,7 @@ pub struct Metrics {
     pub created: Counter,
     pub spare_misses: Counter,
     pub crashes: Counter,
+    pub commits: Counter,
     pub runs: By<&'static str, Counter>,
     pub responses: By<u16, Counter>,
     pub create_seconds: Histogram,
@@ -50,6 +51,7 @@ impl Metrics {
                 "Sessions whose supervisor was lost",
                 Counter::default()
             ),
+            commits: register!("commits", "Commits over the API", Counter::default()),
             runs: register!("runs", "Foreground runs that ended, by reason", By::<_, Counter>::default()),
             responses: register!("http_responses", "Replies, by status", By::<_, Counter>::default()),
             create_seconds: register!("create_seconds", "Time to create a session", seconds(2.0)),

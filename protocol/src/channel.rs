@@ -161,12 +161,6 @@ impl Channel {
         self.fds.pop_front().ok_or(ChannelError::Unexpected { expected: "a descriptor", got: "none" })
     }
 
-    /// Whether the other end has gone, for long work that has nothing to send yet.
-    pub fn is_abandoned(&self) -> bool {
-        let mut watched = [PollFd::new(&self.socket, PollFlags::RDHUP)];
-        poll(&mut watched, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
-    }
-
     fn receive_frame<M: DeserializeOwned>(&mut self) -> Result<Frame<M>> {
         loop {
             if let Some(frame) = self.decoder.take()? {
@@ -259,6 +253,11 @@ impl AsRawFd for Channel {
     fn as_raw_fd(&self) -> RawFd {
         self.socket.as_raw_fd()
     }
+}
+
+/// Whether `event` holds for `fd` now. Asks the kernel, since the event loop may not have heard yet.
+pub fn is_pending(fd: impl AsFd, event: PollFlags) -> bool {
+    poll(&mut [PollFd::new(&fd, event)], Some(&Timespec::default())) != Ok(0)
 }
 
 /// Brings any descriptor into the event loop. The caller must not replace it through `get_mut`.

@@ -17,7 +17,7 @@ mod record;
 mod spec;
 mod time;
 
-pub use channel::{AsyncChannel, Channel, ChannelError, VERSION, watch};
+pub use channel::{AsyncChannel, Channel, ChannelError, VERSION, is_pending, watch};
 pub use failure::{Context, Failure, Kind, Result};
 pub use frame::{Decoder, Frame, MAX_FRAME_BYTES, encode};
 pub use host::{Host, IsolatorKind, RuntimeDir};

@@ -62,6 +62,13 @@ pub struct Ledger {
     pub removed: BTreeSet<(BytePath, FileKind)>,
 }
 
+impl Ledger {
+    /// The same history for an upper that starts anew, against the workspace as it is now.
+    pub fn for_empty_upper(&self) -> Self {
+        Self { began: self.began, commits: self.commits.clone(), stale: self.stale, ..Self::default() }
+    }
+}
+
 impl Record {
     /// The format that this build writes.
     pub const VERSION: u32 = 1;

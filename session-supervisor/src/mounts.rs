@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::Path;
 
 use rustix::mount::{self, MountAttrFlags, MountFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
-use rustix::thread::UnshareFlags;
+use rustix::thread::{LinkNameSpaceType, UnshareFlags};
 
 /// No session may gain rights through a file that it finds.
 pub const HARMLESS: MountAttrFlags =
@@ -25,6 +25,15 @@ pub fn unshare(namespaces: UnshareFlags) -> io::Result<()> {
     assert!(!namespaces.contains(UnshareFlags::FILES));
     // SAFETY: only a split of the descriptor table is unsound, and that was ruled out above.
     Ok(unsafe { rustix::thread::unshare_unsafe(namespaces) }?)
+}
+
+/// Moves the calling thread into another mount namespace, but lets its paths mean what they did.
+pub fn join(namespace: impl AsFd) -> io::Result<()> {
+    let root = crate::tree::open_trusted_dir(Path::new("/"))?;
+    unshare(UnshareFlags::FS)?;
+    rustix::thread::move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Mount))?;
+    rustix::process::fchdir(root)?;
+    Ok(rustix::process::chroot(".")?)
 }
 
 /// A detached bind mount of what `source` is open on.

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use isoexec_bwrap::Plan;
 use isoexec_protocol::{AsyncChannel, Channel, Context, Kind, Result, watch};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::PollFlags;
 use rustix::process::{Signal, pidfd_send_signal};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -35,6 +35,7 @@ pub struct Sandbox {
     /// The session's `/dev`, writable.
     pub dev: OwnedFd,
     pub procfs: Procfs,
+    pub mount_namespace: Arc<OwnedFd>,
 }
 
 struct Line {
@@ -51,19 +52,19 @@ pub struct Spawned {
 
 impl Spawned {
     pub fn has_ended(&self) -> bool {
-        is_readable(&self.exit)
+        isoexec_protocol::is_pending(&self.exit, PollFlags::IN)
     }
 
-    /// Waits for its end. If `init` went first, the kernel killed it.
+    /// Waits for its end.
     pub async fn ended(&mut self) -> Exit {
-        let killed = Exit { code: isoexec_protocol::Outcome::KILLED, cpu_ms: 0, peak_memory_bytes: 0 };
+        let killed = Exit {
+            code: isoexec_protocol::Outcome::KILLED,
+            cpu_ms: 0,
+            peak_memory_bytes: 0,
+            with_init: true,
+        };
         self.exit.receive().await.unwrap_or(killed)
     }
-}
-
-/// Asks the kernel, since the event loop may not have heard yet.
-fn is_readable(fd: impl AsFd) -> bool {
-    poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&Timespec::default())) != Ok(0)
 }
 
 fn socket_pair() -> Result<(AsyncChannel, OwnedFd)> {
@@ -90,6 +91,7 @@ impl Sandbox {
         let (root, dev, init) = (channel.take_fd()?, channel.take_fd()?, channel.take_fd()?);
         Ok(Self {
             isolator,
+            mount_namespace: Arc::new(channel.take_fd()?),
             init: watch(init, Interest::READABLE).cannot("watch init")?,
             line: Mutex::new(Line { channel, is_behind: false }),
             procfs: Procfs::under(&root).cannot("open the session's /proc")?,
@@ -106,11 +108,6 @@ impl Sandbox {
     /// Resolves when `init` has gone, and every process with it.
     pub async fn lost(&self) {
         let _ = self.init.readable().await;
-    }
-
-    /// Whether `init` has gone or is going. Its socket closes well before its pidfd says so.
-    pub fn is_lost(&self) -> bool {
-        self.line.try_lock().is_ok_and(|line| !line.is_behind && is_readable(&line.channel))
     }
 
     /// Ends `init` without asking it.

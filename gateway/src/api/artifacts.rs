@@ -118,6 +118,7 @@ pub async fn commit(
     let mut link = link(&api, session).await?;
     let Committed { committed, skipped } = link.commit(&request, |_, _| {}).await?;
     link.finish();
+    api.sessions.count_commit();
     tracing::info!(session_id = %session, committed, "committed");
     Ok(Json(CommitResult { committed, skipped }))
 }

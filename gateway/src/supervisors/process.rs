@@ -3,8 +3,8 @@
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
-use isoexec_protocol::watch;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use isoexec_protocol::{is_pending, watch};
+use rustix::event::PollFlags;
 use rustix::process::{self, Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -37,7 +37,7 @@ impl Process {
     }
 
     pub fn has_ended(&self) -> bool {
-        poll(&mut [PollFd::new(self.pidfd.get_ref(), PollFlags::IN)], Some(&Timespec::default())) != Ok(0)
+        is_pending(self.pidfd.get_ref(), PollFlags::IN)
     }
 
     /// Reaps a child that has ended, and says how unless it ended well. Of another's child nothing is known.

@@ -8,8 +8,8 @@ use std::fs::File;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use isoexec_protocol::{Context, Result, Role, Shape, Uuid};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use isoexec_protocol::{Context, Result, Role, Shape, Uuid, is_pending};
+use rustix::event::PollFlags;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
@@ -42,10 +42,6 @@ struct Pool {
     spares: VecDeque<(Option<Shape>, Launched)>,
     target: usize,
     recent: VecDeque<Shape>,
-}
-
-fn is_pending(fd: impl std::os::fd::AsFd, event: PollFlags) -> bool {
-    poll(&mut [PollFd::new(&fd, event)], Some(&Timespec::default())) != Ok(0)
 }
 
 impl Spares {

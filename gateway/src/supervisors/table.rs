@@ -124,6 +124,13 @@ impl Sessions {
         );
     }
 
+    /// A commit leaves a stamp for its workspace, which may be a temporary one. So they are collected now and then.
+    pub fn count_commit(&self) {
+        if self.metrics.commits.inc() % 256 == 255 {
+            self.launcher.litter.notify_one();
+        }
+    }
+
     pub async fn dismiss_spares(&self) {
         self.spares.dismiss().await;
     }

@@ -52,6 +52,8 @@ pub struct Change {
     pub was_original: bool,
     /// What the workspace has there now.
     pub present: Option<Meta>,
+    /// Whether its directory is still the workspace's own, and not a new or renamed one.
+    pub is_in_merged: bool,
 }
 
 impl Change {
@@ -164,6 +166,7 @@ impl Walk<'_> {
             action,
             was_original: true,
             present: Some(Meta::of(self.base)?),
+            is_in_merged: true,
         });
         let present = Some(self.base.try_clone()?);
         self.directory(&Level { path, view, present, is_merged: true, replaces: false, is_added: false })
@@ -194,7 +197,13 @@ impl Walk<'_> {
                 .flatten();
             let is_added = level.is_added || ledger.added.contains(&BytePath::from(&path));
             let was_original = removed.contains_key(&name) || (present.is_some() && !is_added);
-            let change = |action| Change { path: path.clone(), action, was_original, present };
+            let change = |action| Change {
+                path: path.clone(),
+                action,
+                was_original,
+                present,
+                is_in_merged: level.is_merged,
+            };
             match shown.get(&name) {
                 Some(&(part, meta)) if !meta.is_whiteout => {
                     let Part { layer, path: directory, .. } = &level.view.parts[part];

@@ -13,7 +13,7 @@ use isoexec_protocol::{
 use super::Overlay;
 use super::changes::{Action, Change, Changes};
 use super::conflicts::{is_conflict, is_in_place};
-use super::install::Installer;
+use super::install::{Installer, was_interrupted};
 use super::plain::make_plain;
 use super::stamps::Turn;
 use crate::layers::{Stage, Volume};
@@ -82,7 +82,10 @@ impl Committing<'_> {
             committed: choice.count,
             skipped: choice.skipped.iter().map(|change| (&change.path).into()).collect(),
         };
-        if choice.count > 0 || choice.steps.iter().any(|step| matches!(step.action, Action::Put(_))) {
+        if choice.count > 0
+            || was_interrupted(&base)
+            || choice.steps.iter().any(|step| matches!(step.action, Action::Put(_)))
+        {
             self.write(&changes, &choice, &base, &turn)?;
         }
         if self.request.reset {
@@ -128,7 +131,13 @@ impl Committing<'_> {
             match present {
                 Some(meta) if !is_listed && changes.list.iter().any(is_gone) => {
                     let action = Action::Delete { kind: meta.file_kind(), is_implied: true };
-                    changes.list.push(Change { path: path.clone(), action, was_original: true, present });
+                    changes.list.push(Change {
+                        path: path.clone(),
+                        action,
+                        was_original: true,
+                        present,
+                        is_in_merged: false,
+                    });
                 }
                 None if !is_listed => {
                     return Err(Kind::Invalid
@@ -230,27 +239,27 @@ impl Committing<'_> {
 
     /// Makes an empty upper, and puts in it the changes at the paths that were `left` out of the commit.
     fn reset(&mut self, mut changes: Changes, left: &[PathBuf]) -> Result<()> {
-        let overlay = &mut self.overlay;
+        let overlay = &self.overlay;
         let mut emptied = overlay.volume.clone();
         emptied.initial = overlay
             .cannot("read", overlay.base().and_then(|base| overlay.owners.attributes_of(&base)))?
             .into();
-        let successor = overlay.cannot("mount a new upper on", emptied.restarted(self.stage, Vec::new()))?;
+        let mut successor =
+            overlay.cannot("mount a new upper on", emptied.restarted(self.stage, Vec::new()))?;
         let began = self.stage.file_time().cannot("read the clock")?;
 
         let needed: HashSet<&Path> = left.iter().flat_map(|path| path.ancestors()).collect();
         changes.keep_owners();
         let steps: Vec<_> =
             changes.list.iter().filter(|change| needed.contains(change.path.as_path())).collect();
-        if let Some(root) = successor.root().filter(|_| !steps.is_empty()) {
-            let installer = Installer::stage(&changes, &steps, root, |_| {})?;
+        if let Some(root) = successor.root().cloned().filter(|_| !steps.is_empty()) {
+            let installer = Installer::stage(&changes, &steps, &root, |_| {})?;
             installer.place()?;
             installer.finish(|_| true)?;
             // What was left can still conflict with all that happened since the session began.
-            overlay.ledger =
-                Ledger { added: Default::default(), removed: Default::default(), ..overlay.ledger.clone() };
+            successor.ledger = overlay.ledger.for_empty_upper().into();
         } else {
-            overlay.ledger = Ledger { began, ..Ledger::default() };
+            successor.ledger = Ledger { began, ..Ledger::default() }.into();
         }
         self.written.successor = Some(successor);
         Ok(())

@@ -49,17 +49,24 @@ pub fn is_conflict(changes: &Changes, base: &OwnedFd, ledger: &Ledger, change: &
             Ok(found)
         }
         (_, Some(present)) => Ok(is_theirs(present)),
-        // A file that was copied up, and is gone from a directory that someone else has changed, was deleted there.
-        // But one that the session renamed looks the same, so this is trusted only if it deleted nothing.
-        (Action::Put(source), None) if source.meta.is_file() && source.meta.links == 1 => {
+        // A file that was copied up, and is gone from a directory that someone else has changed, was deleted there,
+        // unless the session moved it here from somewhere else.
+        (Action::Put(source), None)
+            if change.is_in_merged && source.meta.is_file() && source.meta.links == 1 =>
+        {
             let (directory, name) = changes.locate(source)?;
             if stack::mark(tree::open_file(directory, name)?, ORIGIN)?.is_none() {
                 return Ok(false);
             }
+            let is_its_source = |other: &Change| {
+                let is_alike =
+                    |old: Meta| (old.size, old.modified) == (source.meta.size, source.meta.modified);
+                matches!(other.action, Action::Delete { .. })
+                    && (other.path.file_name() == Some(name) || other.present.is_some_and(is_alike))
+            };
             let nearest = change.path.ancestors().find_map(|path| tree::open_dir(base, path).ok());
-            let deleted_nothing =
-                || !changes.list.iter().any(|other| matches!(other.action, Action::Delete { .. }));
-            Ok(nearest.map(Meta::of).transpose()?.is_some_and(|meta| is_theirs(&meta)) && deleted_nothing())
+            let nearest = nearest.map(Meta::of).transpose()?;
+            Ok(nearest.is_some_and(|meta| is_theirs(&meta)) && !changes.list.iter().any(is_its_source))
         }
         (_, None) => Ok(false),
     }

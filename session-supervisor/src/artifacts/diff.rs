@@ -15,13 +15,21 @@ use tar::{Builder, EntryType, GnuExtSparseHeader, GnuSparseHeader, Header};
 
 use super::Overlay;
 use super::changes::{Action, Change, Changes, Source};
-use super::members::{BLOCK_BYTES, LITERAL_KEY, OPAQUE_NAME, WHITEOUT_PREFIX, XATTR_PREFIX};
+use super::members::{BLOCK_BYTES, OPAQUE_NAME, WHITEOUT_PREFIX, XATTR_PREFIX};
 use crate::transfer::{CHUNK_BYTES, Outflow};
 use crate::tree::{self, Attributes, Linker};
 
 /// Sends the diff, unless its files hold more than `limit` bytes; zero is no limit.
 pub fn send(overlay: &Overlay, limit: u64, client: &Channel) -> Result<Reply> {
     let changes = Changes::of(overlay)?;
+    let passes_for_deletion = |change: &&Change| {
+        change.path.file_name().is_some_and(|name| name.as_bytes().starts_with(WHITEOUT_PREFIX.as_bytes()))
+    };
+    if let Some(Change { path, .. }) = changes.list.iter().find(passes_for_deletion) {
+        return Err(Kind::Conflict.because(format!(
+            "in a diff, the name of {path:?} would mean a deletion; rename it, or commit instead"
+        )));
+    }
     let mut counted = Linker::default();
     let files =
         changes.list.iter().filter_map(|change| change.source().filter(|source| source.meta.is_file()));
@@ -103,7 +111,7 @@ impl<W: Write> Archive<'_, W> {
             FileType::Fifo => EntryType::Fifo,
             _ => EntryType::Regular,
         };
-        self.add_extensions(path, &attributes)?;
+        self.add_extensions(&attributes)?;
         let mut header =
             new_header(kind, meta.mode, attributes.owner.unwrap_or_default(), meta.modified.tv_sec);
         match (earlier.or(target), file) {
@@ -120,7 +128,7 @@ impl<W: Write> Archive<'_, W> {
     }
 
     /// What a tar header has no room for.
-    fn add_extensions(&mut self, path: &Path, attributes: &Attributes) -> io::Result<()> {
+    fn add_extensions(&mut self, attributes: &Attributes) -> io::Result<()> {
         let modified = attributes.times.last_modification;
         let mut records = Vec::new();
         if modified.tv_nsec != 0 && modified.tv_sec >= 0 {
@@ -130,9 +138,6 @@ impl<W: Write> Archive<'_, W> {
             ));
         } else if modified.tv_sec < 0 {
             records.push(("mtime".to_owned(), modified.tv_sec.to_string().into_bytes()));
-        }
-        if path.file_name().is_some_and(|name| name.as_bytes().starts_with(WHITEOUT_PREFIX.as_bytes())) {
-            records.push((LITERAL_KEY.to_owned(), b"1".to_vec()));
         }
         let xattrs = attributes.xattrs.iter();
         records.extend(

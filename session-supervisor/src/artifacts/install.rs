@@ -22,6 +22,11 @@ const STAGING: &str = ".isoexec-tmp-commit";
 /// Beyond this many entries, one sync of the file system is quicker than one of each.
 const MOST_SYNCED_SINGLY: usize = 32;
 
+/// Whether a commit to `target` was cut short.
+pub fn was_interrupted(target: &OwnedFd) -> bool {
+    Meta::at(target, STAGING).is_ok()
+}
+
 pub struct Installer<'a> {
     changes: &'a Changes,
     /// Parents before children.
@@ -106,7 +111,7 @@ impl<'a> Installer<'a> {
         })
     }
 
-    /// Renames everything into place, and removes what that displaced.
+    /// Renames everything into place.
     pub fn place(&self) -> Result<()> {
         for (number, step) in
             self.steps.iter().enumerate().filter(|(_, step)| step.path.file_name().is_some())
@@ -120,12 +125,16 @@ impl<'a> Installer<'a> {
             };
             placed.cannot(format_args!("replace {:?}; commit again to complete it", step.path))?;
         }
-        tree::remove_all(self.target, STAGING).cannot("remove the staging directory")
+        Ok(())
     }
 
-    /// Gives directories their attributes, which must wait until their entries stop changing.
+    /// Gives directories their attributes, which must wait until their entries stop changing. The staging
+    /// directory goes just before the root has its turn, so that it is there while anything is left to do.
     pub fn finish(&self, wanted: impl Fn(&Change) -> bool) -> Result<()> {
         for (step, &is_new) in self.steps.iter().zip(&self.is_staged).rev() {
+            if step.path.file_name().is_none() {
+                tree::remove_all(self.target, STAGING).cannot("remove the staging directory")?;
+            }
             if let Action::Directory { source, .. } = &step.action
                 && (is_new || wanted(step))
             {

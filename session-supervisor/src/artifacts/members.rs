@@ -20,8 +20,6 @@ pub const BLOCK_BYTES: usize = 512;
 pub const WHITEOUT_PREFIX: &str = ".wh.";
 pub const OPAQUE_NAME: &str = ".wh..wh..opq";
 pub const XATTR_PREFIX: &str = "SCHILY.xattr.";
-/// Marks a real file whose name only looks like a whiteout.
-pub const LITERAL_KEY: &str = "ISOEXEC.literal";
 /// Long names, extensions and maps of holes are held in memory, so one member may have only this much of them.
 const MAX_HEADER_BYTES: u64 = 4 << 20;
 /// Holes cost no space but are read as zeros, which takes time.
@@ -207,7 +205,7 @@ impl<'a> Member<'a> {
         let name = find("GNU.sparse.name").map_or_else(|| entry.path_bytes().into_owned(), <[u8]>::to_vec);
         let target = entry.link_name_bytes().unwrap_or_default().into_owned();
         let (kind, size) = (header.entry_type(), mapped_size.unwrap_or(entry.size()));
-        let meaning = meaning(&name, kind, target, find(LITERAL_KEY).is_some());
+        let meaning = meaning(&name, kind, target);
         Ok(meaning.map(|(path, what)| Self { path, what, attributes, content: entry, size, holes }))
     }
 
@@ -247,10 +245,10 @@ impl<'a> Member<'a> {
     }
 }
 
-fn meaning(name: &[u8], kind: EntryType, target: Vec<u8>, is_literal: bool) -> Result<(PathBuf, What)> {
+fn meaning(name: &[u8], kind: EntryType, target: Vec<u8>) -> Result<(PathBuf, What)> {
     let path = confined(name)?;
     let last = path.file_name().unwrap_or_default().as_bytes();
-    let what = match (last.strip_prefix(WHITEOUT_PREFIX.as_bytes()).filter(|_| !is_literal), kind) {
+    let what = match (last.strip_prefix(WHITEOUT_PREFIX.as_bytes()), kind) {
         (Some(_), _) if last == OPAQUE_NAME.as_bytes() => {
             return Ok((path.parent().unwrap_or(&path).into(), What::Opaque));
         }

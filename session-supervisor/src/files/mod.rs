@@ -21,6 +21,7 @@ pub use self::resolve::Last;
 pub use self::write::Draft;
 use crate::layers::usage::Allowance;
 use crate::rights::Rights;
+use crate::sandbox::Sandbox;
 use crate::view::account::Database;
 
 /// A mount that the file routes serve.
@@ -40,6 +41,7 @@ pub struct Served {
 /// One request's access to a session's files.
 pub struct Files {
     root: Arc<OwnedFd>,
+    mount_namespace: Arc<OwnedFd>,
     /// The first is where relative paths start.
     mounts: Vec<Served>,
     rights: Rights,
@@ -47,8 +49,9 @@ pub struct Files {
 }
 
 impl Files {
-    pub fn new(root: Arc<OwnedFd>, mounts: Vec<Served>, rights: Rights) -> Self {
-        Self { root, mounts, rights, databases: OnceCell::new() }
+    pub fn new(sandbox: &Sandbox, mounts: Vec<Served>, rights: Rights) -> Self {
+        let (root, mount_namespace) = (sandbox.root(), sandbox.mount_namespace.clone());
+        Self { root, mount_namespace, mounts, rights, databases: OnceCell::new() }
     }
 
     pub fn rights(&self) -> Rights {
@@ -57,6 +60,8 @@ impl Files {
 
     /// Gives the calling thread the session's rights, for good.
     pub fn assume_rights(&self) -> Result<()> {
+        // The kernel keeps a mount point from being renamed or removed only for callers in the mount's namespace.
+        crate::mounts::join(&self.mount_namespace).cannot("join the session's mounts")?;
         self.rights.assume_for_files().cannot("take on the session's rights")
     }
 

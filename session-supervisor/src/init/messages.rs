@@ -1,6 +1,7 @@
 //! What a supervisor asks of its `init`. Both are the same executable, so none of this is versioned.
 //!
-//! `init` opens with `Ok(0)` and three descriptors: the session's root, a writable `/dev` and its own pidfd.
+//! `init` opens with `Ok(0)` and four descriptors: the session's root, a writable `/dev`, its own pidfd and its
+//! mount namespace.
 //! It answers each [`Call`] with an [`Answer`], and exits when the socket closes.
 
 use std::ops::RangeInclusive;
@@ -65,4 +66,6 @@ pub struct Exit {
     /// These two take in the children that it waited for.
     pub cpu_ms: u64,
     pub peak_memory_bytes: u64,
+    /// Whether `init` went first, so that the kernel killed it.
+    pub with_init: bool,
 }

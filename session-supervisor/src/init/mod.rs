@@ -67,9 +67,13 @@ impl Init {
         children.thread_block().cannot("block SIGCHLD")?;
         let child_signals = SignalFd::with_flags(&children, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)
             .cannot("watch children")?;
+        let mounts = std::fs::File::open("/proc/self/ns/mnt").cannot("open the mount namespace")?;
         let own = process::pidfd_open(process::getpid(), PidfdFlags::empty()).cannot("open a pidfd")?;
         crate::process::silence_stdio().cannot("open /dev/null")?;
-        supervisor.send_with(&Answer::Ok(0), &[root.directory.as_fd(), root.dev.as_fd(), own.as_fd()])?;
+        supervisor.send_with(
+            &Answer::Ok(0),
+            &[root.directory.as_fd(), root.dev.as_fd(), own.as_fd(), mounts.as_fd()],
+        )?;
         Ok(Self { supervisor, child_signals, root, procfs, waiting: HashMap::new(), frozen: Vec::new() })
     }
 
@@ -155,6 +159,7 @@ fn wait(flags: libc::c_int) -> Option<(u32, Exit)> {
         code: code.to_le_bytes()[0],
         cpu_ms: millis(usage.ru_utime) + millis(usage.ru_stime),
         peak_memory_bytes: usage.ru_maxrss.unsigned_abs() * 1024,
+        with_init: false,
     };
     (pid > 0).then_some((pid.unsigned_abs(), exit))
 }

@@ -29,13 +29,7 @@ impl Gauge {
         if known.0 != names {
             *known = (names, allocated(sealed)?);
         }
-        drop(known);
-        self.measure_top(top)
-    }
-
-    fn measure_top(&self, top: &Arc<Layer>) -> io::Result<u64> {
-        let sealed = self.sealed.lock().unwrap_or_else(PoisonError::into_inner).1;
-        let bytes = sealed + allocated(std::slice::from_ref(top))?;
+        let bytes = known.1 + allocated(std::slice::from_ref(top))?;
         self.bytes.store(bytes, Ordering::Relaxed);
         Ok(bytes)
     }
@@ -47,26 +41,21 @@ pub struct Allowance {
     /// Zero is no limit.
     pub limit: u64,
     /// For an overlay, what counts against the limit already. Elsewhere it bounds each file alone.
-    pub used: Option<(Arc<Gauge>, Arc<Layer>)>,
+    pub used: Option<Arc<Gauge>>,
 }
 
 impl Allowance {
     /// Fails unless `bytes` fit. `freed` may come free when they are in place.
     pub fn admit(&self, bytes: u64, freed: u64) -> io::Result<()> {
-        let fits =
-            |used: u64| self.limit == 0 || used.saturating_sub(freed).saturating_add(bytes) <= self.limit;
-        let fits = match &self.used {
-            None => fits(0),
-            // Files may have gone since the last measurement.
-            Some((gauge, top)) => fits(gauge.bytes()) || gauge.measure_top(top).is_ok_and(fits),
-        };
+        let used = self.used.as_ref().map_or(0, |gauge| gauge.bytes());
+        let fits = self.limit == 0 || used.saturating_sub(freed).saturating_add(bytes) <= self.limit;
         let refusal =
             || io::Error::new(io::ErrorKind::FileTooLarge, format!("over the limit of {} bytes", self.limit));
         fits.then_some(()).ok_or_else(refusal)
     }
 
     pub fn spend(&self, bytes: u64) {
-        if let Some((gauge, _)) = &self.used {
+        if let Some(gauge) = &self.used {
             gauge.bytes.fetch_add(bytes, Ordering::Relaxed);
         }
     }

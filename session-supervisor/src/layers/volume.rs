@@ -5,6 +5,7 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use isoexec_protocol::Ledger;
 use rustix::fs::{FileType, OFlags};
 use rustix::mount::MountFlags;
 
@@ -39,6 +40,8 @@ pub struct Volume {
     pub initial: Arc<Attributes>,
     /// Immutable, and oldest first.
     pub sealed: Vec<Arc<Layer>>,
+    /// For a workspace, what the session's commits of these layers did.
+    pub ledger: Arc<Ledger>,
     /// Takes the writes.
     pub top: Arc<Layer>,
     /// Its root as mounted on the stage, with nothing mounted beneath. `None` until [`Volume::mounted`].
@@ -68,7 +71,17 @@ impl Volume {
     /// A volume of the given layers, not yet mounted.
     pub fn new(dest: PathBuf, base: Option<Base>, initial: Attributes, pool: Pool, top: Arc<Layer>) -> Self {
         let (base, initial) = (base.map(Arc::new), Arc::new(initial));
-        Self { dest, base, pool, is_durable: false, initial, sealed: Vec::new(), top, mount: None }
+        Self {
+            dest,
+            base,
+            pool,
+            is_durable: false,
+            initial,
+            sealed: Vec::new(),
+            ledger: Arc::default(),
+            top,
+            mount: None,
+        }
     }
 
     /// Mounts it with `sealed` beneath a top that is still empty.
@@ -108,7 +121,12 @@ impl Volume {
         );
         let overlay = Overlay { mount_point: stage.new_mount_point()?, layers: self.layers() };
         mounts::mount("overlay", &overlay.mount_point, MountFlags::NODEV, &options)?;
-        self.mount = Some((Arc::new(tree::open_trusted_dir(&overlay.mount_point)?), Some(Arc::new(overlay))));
+        let root = tree::open_trusted_dir(&overlay.mount_point)?;
+        // With no room for its work directory, overlayfs does not fail but mounts read-only.
+        if rustix::fs::fstatvfs(&root)?.f_flag.contains(rustix::fs::StatVfsMountFlags::RDONLY) {
+            return Err(rustix::io::Errno::NOSPC.into());
+        }
+        self.mount = Some((Arc::new(root), Some(Arc::new(overlay))));
         Ok(self)
     }
 

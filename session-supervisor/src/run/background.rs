@@ -113,7 +113,7 @@ impl Runner {
             wall_ms: 0,
             peak_memory_bytes: Some(exit.peak_memory_bytes),
         };
-        self.outcome(run, exit.code, usage, oom_kills)
+        self.outcome(run, run.exit_code(exit), usage, oom_kills)
     }
 
     fn remove_files(&self, tag: u64) {

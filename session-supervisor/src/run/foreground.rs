@@ -92,7 +92,7 @@ impl Runner {
                         main.is_dumping = effect != Effect::Nothing;
                         break code;
                     }
-                    Report::Exited(exit) => break exit.code,
+                    Report::Exited(exit) => break run.exit_code(exit),
                     Report::Dumped => {}
                 },
                 () = out.tap.ready(), if has_room => out.pump(),

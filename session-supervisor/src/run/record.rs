@@ -13,6 +13,7 @@ use tokio::net::unix::pipe;
 use tokio::sync::{Mutex, Notify};
 
 use super::spool::Spool;
+use crate::init::messages::Exit;
 
 /// How far a durable run may get ahead of its reader.
 const MAX_LEAD_BYTES: u64 = 1 << 20;
@@ -110,6 +111,14 @@ impl Run {
             self.stopped_for.set(Some(reason));
             self.changed.notify_waiters();
         }
+    }
+
+    /// The code of a run whose shell ended so.
+    pub fn exit_code(&self, exit: Exit) -> u8 {
+        if exit.with_init {
+            self.stopped_for.set(Some(Reason::SessionEnded));
+        }
+        exit.code
     }
 
     /// Waits for a signal to send.

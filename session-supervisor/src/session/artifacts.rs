@@ -63,8 +63,8 @@ impl Session {
     fn overlay(&self, index: usize) -> Overlay {
         let (workspace, volume) = (&self.workspaces[index], self.volumes.borrow()[index].clone());
         Overlay {
+            ledger: (*volume.ledger).clone(),
             volume,
-            ledger: workspace.ledger.borrow().clone(),
             owners: workspace.owners,
             stamps: self.host.commits_dir(),
         }
@@ -115,18 +115,19 @@ impl Session {
         });
         let finished = async {
             let (result, ledger, Written { rebuilt, touched, successor }) = work.await?;
-            let (old_ledger, mut volumes) =
-                (self.workspaces[index].ledger.replace(ledger), self.volumes.borrow().clone());
+            // What the commit did is on record before the reset, which may yet fail.
+            self.volumes.borrow_mut()[index].ledger = ledger.into();
+            let mut volumes = self.volumes.borrow().clone();
             if touched || successor.is_some() {
-                self.checkpoints.borrow_mut().outdate(index, rebuilt, successor.is_some());
+                self.checkpoints
+                    .borrow_mut()
+                    .outdate(index, &successor.as_ref().unwrap_or(&volumes[index]).ledger);
                 self.note(format!("committed to {:?}", volumes[index].dest));
             }
             let is_reset = successor.map(|successor| volumes[index] = successor).is_some();
             match live.zip(main.as_mut()) {
                 Some((live, main)) if is_reset => {
-                    let change = self
-                        .prepare_switch(live, &volumes)
-                        .inspect_err(|_| drop(self.workspaces[index].ledger.replace(old_ledger)))?;
+                    let change = self.prepare_switch(live, &volumes)?;
                     self.kill_all(live, Reason::Interrupted).await?;
                     self.switch(live, change, volumes).await?;
                     live.runner.restart(main, live.runner.state()).await?;

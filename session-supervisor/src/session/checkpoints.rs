@@ -11,8 +11,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use isoexec_protocol::{
-    Checkpoint, CheckpointRequest, Context, DeathReason, Kind, Mode, Reason, Reply, Result, ShellState, Time,
-    Uuid,
+    Checkpoint, CheckpointRequest, Context, DeathReason, Kind, Ledger, Mode, Reason, Reply, Result,
+    ShellState, Time, Uuid,
 };
 
 use super::{Live, Session};
@@ -25,9 +25,11 @@ use crate::view::Change;
 
 const MAX_CHECKPOINTS: usize = 4096;
 
+#[derive(Clone, Default)]
 pub(super) struct Snapshot {
     /// In the order of the session's volumes.
     pub chains: Vec<Vec<Arc<Layer>>>,
+    pub ledgers: Vec<Arc<Ledger>>,
     pub shell: Rc<ShellState>,
 }
 
@@ -35,8 +37,8 @@ pub(super) struct Snapshot {
 pub(super) struct Checkpoints {
     /// Oldest first.
     taken: Vec<(Checkpoint, Rc<Snapshot>)>,
-    /// The session as created; `None` once a commit has made that impossible to show.
-    origin: Option<Rc<Snapshot>>,
+    /// The session as created.
+    origin: Rc<Snapshot>,
     /// What forks may borrow.
     pub offers: HashMap<Uuid, Rc<Snapshot>>,
 }
@@ -53,31 +55,33 @@ impl Checkpoints {
 
     /// The layers that are kept for one volume, some more than once.
     pub fn layers(&self, volume: usize) -> Vec<Arc<Layer>> {
-        let snapshots = self.taken.iter().map(|(_, snapshot)| snapshot).chain(&self.origin);
-        snapshots.flat_map(|snapshot| &snapshot.chains[volume]).cloned().collect()
+        let snapshots = self.taken.iter().map(|(_, snapshot)| snapshot).chain([&self.origin]);
+        snapshots.filter_map(|snapshot| snapshot.chains.get(volume)).flatten().cloned().collect()
     }
 
-    /// A commit has changed what lies beneath `volume`, and so what every checkpoint would show. A fork's origin
-    /// has layers too: after a reset they are in the workspace, and a renamed directory in them has lost its source.
-    pub fn outdate(&mut self, volume: usize, had_renames: bool, was_reset: bool) {
+    /// A commit has changed what lies beneath `volume`, and so what every checkpoint would show. From now on "as
+    /// created" is the workspace as committed, even for a fork.
+    pub fn outdate(&mut self, volume: usize, ledger: &Ledger) {
         self.taken.clear();
         self.offers.clear();
-        self.origin = self.origin.take().and_then(|origin| {
-            let mut chains = origin.chains.clone();
-            if was_reset {
-                chains[volume].clear();
-            }
-            (!had_renames || chains[volume].is_empty())
-                .then(|| Rc::new(Snapshot { chains, shell: origin.shell.clone() }))
-        });
+        let origin = Rc::make_mut(&mut self.origin);
+        if let Some((chain, kept)) = origin.chains.get_mut(volume).zip(origin.ledgers.get_mut(volume)) {
+            (*chain, *kept) = (Vec::new(), ledger.for_empty_upper().into());
+        }
     }
 }
 
 impl Session {
     pub(super) fn remember_origin(&self) {
-        let chains = self.volumes.borrow().iter().map(|volume| volume.sealed.clone()).collect();
-        self.checkpoints.borrow_mut().origin =
-            self.live.as_ref().map(|live| Rc::new(Snapshot { chains, shell: live.runner.state() }));
+        if let Some(live) = &self.live {
+            let chains = self.volumes.borrow().iter().map(|volume| volume.sealed.clone()).collect();
+            self.checkpoints.borrow_mut().origin = self.snapshot_of(live, chains);
+        }
+    }
+
+    fn snapshot_of(&self, live: &Live, chains: Vec<Vec<Arc<Layer>>>) -> Rc<Snapshot> {
+        let ledgers = self.volumes.borrow().iter().map(|volume| volume.ledger.clone()).collect();
+        Rc::new(Snapshot { chains, ledgers, shell: live.runner.state() })
     }
 
     pub async fn serve_checkpoint(&self, request: CheckpointRequest, client: &mut Client) -> Result<Reply> {
@@ -139,7 +143,7 @@ impl Session {
             true => self.frozen(live, &main, self.copy_tops(live)).await?,
             false => self.seal_tops(live, &mut main).await?,
         };
-        Ok(Rc::new(Snapshot { chains, shell: live.runner.state() }))
+        Ok(self.snapshot_of(live, chains))
     }
 
     /// Does `work` with every process but the idle shell stopped.
@@ -193,13 +197,9 @@ impl Session {
     async fn rollback(&self, id: Option<Uuid>, client: &Client) -> Result<()> {
         self.check_reversible()?;
         let _alone = self.alone(client).await?;
-        let lost = || {
-            Kind::Stale
-                .because("this fork's commit removed the source of a directory that it began with renamed")
-        };
         let snapshot = match id {
             Some(id) => self.checkpoints.borrow().get(id)?,
-            None => self.checkpoints.borrow().origin.clone().ok_or_else(lost)?,
+            None => self.checkpoints.borrow().origin.clone(),
         };
         let live = self.live()?;
         let mut main = live.runner.main.lock().await;
@@ -229,7 +229,10 @@ impl Session {
             let restarted = volume.restarted(&self.stage, chain.clone())?;
             live.furniture.put_in(&restarted).map(|()| restarted)
         };
-        self.volumes.borrow().iter().zip(&snapshot.chains).map(at).collect()
+        let mut volumes: Vec<_> =
+            self.volumes.borrow().iter().zip(&snapshot.chains).map(at).collect::<io::Result<_>>()?;
+        volumes.iter_mut().zip(&snapshot.ledgers).for_each(|(volume, ledger)| volume.ledger = ledger.clone());
+        Ok(volumes)
     }
 
     /// The last step that may fail and leave the session as it was.

@@ -86,17 +86,14 @@ impl Session {
         let snapshot = snapshot
             .ok_or_else(|| Kind::Conflict.because("the session committed while it was being forked"))?;
         let (channel, volumes) = (client.channel()?, self.volumes.borrow().clone());
-        let ledgers: Vec<_> =
-            self.workspaces.iter().map(|workspace| workspace.ledger.borrow().clone()).collect();
-        let ledgers = ledgers.into_iter().chain(std::iter::repeat_with(Ledger::default));
-        for ((volume, chain), ledger) in volumes.iter().zip(&snapshot.chains).zip(ledgers) {
+        for ((volume, chain), ledger) in volumes.iter().zip(&snapshot.chains).zip(&snapshot.ledgers) {
             let on_disk = volume.pool == Pool::Disk;
             let mounts = chain
                 .iter()
                 .filter(|_| !on_disk)
                 .map(|layer| layer.lend().cannot("lend a layer"))
                 .collect::<Result<Vec<_>>>()?;
-            let layers = chain.iter().map(|layer| layer.name()).collect();
+            let (layers, ledger) = (chain.iter().map(|layer| layer.name()).collect(), (**ledger).clone());
             let lent = Reply::LentVolume(LentVolume { dest: (&volume.dest).into(), layers, on_disk, ledger });
             channel.send_with(&lent, &mounts.iter().map(AsFd::as_fd).collect::<Vec<_>>()).await?;
         }

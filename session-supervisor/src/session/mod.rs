@@ -172,10 +172,9 @@ impl Session {
         let mut mounts = live.served.clone();
         for (workspace, volume) in self.workspaces.iter().zip(&*self.volumes.borrow()) {
             let mount = mounts.iter_mut().filter(|mount| mount.dest == volume.dest);
-            mount
-                .for_each(|mount| mount.allowance.used = Some((workspace.gauge.clone(), volume.top.clone())));
+            mount.for_each(|mount| mount.allowance.used = Some(workspace.gauge.clone()));
         }
-        Ok(Files::new(live.sandbox().root(), mounts, live.runner.launcher.rights))
+        Ok(Files::new(live.sandbox(), mounts, live.runner.launcher.rights))
     }
 
     /// Shares the session with a thread that serves `client`.
@@ -191,6 +190,9 @@ impl Session {
     }
 
     pub async fn serve_file(&self, request: FileRequest, client: &mut Client) -> Result<Reply> {
+        if matches!(request, FileRequest::Upload(..) | FileRequest::Replace(_)) {
+            self.measure_if_tight().await?;
+        }
         self.share(client, || self.files().map(|files| move |client: &mut _| files.serve(request, client)))
             .await
     }
@@ -211,10 +213,9 @@ impl Session {
 
     pub fn status(&self) -> Status {
         let (stamps, volumes) = (self.host.commits_dir(), self.volumes.borrow());
-        let is_stale = |(workspace, volume): (&Workspace, &Volume)| {
-            crate::artifacts::stamps::is_stale(&stamps, &volume.dest, &workspace.ledger.borrow())
-        };
-        Status { stale: self.workspaces.iter().zip(&*volumes).any(is_stale), ..self.fresh_status() }
+        let is_stale =
+            |volume: &Volume| crate::artifacts::stamps::is_stale(&stamps, &volume.dest, &volume.ledger);
+        Status { stale: volumes[..self.workspaces.len()].iter().any(is_stale), ..self.fresh_status() }
     }
 
     pub async fn inspect(&self) -> Result<Inspection> {
@@ -265,6 +266,10 @@ impl Session {
         }
     }
 
+    async fn mourn_sandbox(&self) {
+        self.die(DeathReason::SandboxLost, "its init process was killed".into()).await;
+    }
+
     /// Deletes the session. When this returns, its processes are gone and what is persisted is on record.
     pub async fn delete(&self, purge: bool) -> Result<()> {
         let _work = self.exclusive_work.lock().await;
@@ -285,7 +290,7 @@ impl Session {
         let Some(live) = &self.live else { return };
         let lost = async {
             live.sandbox().lost().await;
-            self.die(DeathReason::SandboxLost, "its init process was killed".into()).await;
+            self.mourn_sandbox().await;
         };
         let idle = async {
             self.activity.idle_for(Duration::from_secs(self.spec.idle_timeout_seconds)).await;

@@ -57,6 +57,17 @@ impl Session {
         }
     }
 
+    /// Before a write that is checked against the last measurement. Far from the limit, that is recent enough.
+    pub(super) async fn measure_if_tight(&self) -> Result<()> {
+        const TIGHT_BYTES: u64 = 256 << 20;
+        for index in self.limited() {
+            if self.workspaces[index].gauge.bytes() + TIGHT_BYTES > self.workspaces[index].limit {
+                self.measure(index).await?;
+            }
+        }
+        Ok(())
+    }
+
     async fn enforce(&self, index: usize) {
         let limit = self.workspaces[index].limit;
         let excess = match self.measure(index).await {

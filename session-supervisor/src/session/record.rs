@@ -134,7 +134,7 @@ impl Session {
             path: (&volume.dest).into(),
             layers: volume.layers().iter().map(|layer| layer.name()).collect(),
             owners: (workspace.owners.owner, workspace.owners.session),
-            ledger: workspace.ledger.borrow().clone(),
+            ledger: (*volume.ledger).clone(),
         });
         let layers = persisted().flat_map(|(_, volume)| volume.layers()).collect();
         recorder.update(workspaces.collect(), layers).cannot("write the session's record")

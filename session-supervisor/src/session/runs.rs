@@ -85,12 +85,8 @@ impl Session {
 
     async fn foreground(self: Rc<Self>, run: Rc<Run>, spec: RunSpec) {
         let _busy = self.activity.hold();
-        let dropped = || {
-            self.finish(
-                &run,
-                Outcome::killed(self.ending.get().or(run.stopped_for.get()).unwrap_or(Reason::SessionEnded)),
-            )
-        };
+        let dropped =
+            || self.finish(&run, Outcome::killed(run.stopped_for.get().unwrap_or(Reason::SessionEnded)));
         let Some(Live { runner, .. }) = &self.live else { return dropped() };
         let (_access, mut main) = tokio::select! {
             biased;
@@ -107,7 +103,7 @@ impl Session {
             Outcome { exit_code: CANNOT_START, ..Outcome::killed(Reason::Exited) }
         });
         let settling = runner.settling.lock().await;
-        self.finish(&run, self.judged(&run, outcome).await);
+        self.finish(&run, self.judged(outcome).await);
         // The caller hears first.
         tokio::task::yield_now().await;
         runner.settle(&mut main, &spec).await;
@@ -135,22 +131,18 @@ impl Session {
             never = feed => never,
             outcome = runner.watch_job(&run, job) => outcome,
         };
-        self.finish(&run, self.judged(&run, outcome).await);
+        self.finish(&run, self.judged(outcome).await);
         run.input.lock().await.take();
     }
 
     /// The outcome in the light of what has become of the session.
-    async fn judged(&self, run: &Run, outcome: Outcome) -> Outcome {
+    async fn judged(&self, outcome: Outcome) -> Outcome {
         self.enforce_after_run().await;
-        if outcome.exit_code == Outcome::KILLED
-            && self.live.as_ref().is_some_and(|live| live.sandbox().is_lost())
-        {
-            run.stop(libc::SIGKILL, Reason::SessionEnded);
+        if outcome.reason == Reason::SessionEnded {
+            self.mourn_sandbox().await;
         }
-        match self.ending.get().or(run.stopped_for.get()) {
-            Some(reason @ (Reason::UpperLimit | Reason::SessionEnded)) => {
-                Outcome { reason, exit_code: Outcome::KILLED, ..outcome }
-            }
+        match self.ending.get() {
+            Some(reason) => Outcome { reason, exit_code: Outcome::KILLED, ..outcome },
             _ => outcome,
         }
     }

@@ -1,6 +1,6 @@
 //! Overlay workspaces: where their writes go, and what is kept about each.
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -16,7 +16,7 @@ pub struct Workspace {
     /// Its place in the spec.
     pub index: usize,
     pub owners: Exchange,
-    pub ledger: RefCell<Ledger>,
+
     /// Zero is none.
     pub limit: u64,
     pub gauge: Arc<Gauge>,
@@ -66,16 +66,10 @@ impl Opened<'_> {
         let initial = owners.attributes_of(&directory).cannot(format_args!("read {path:?}"))?;
         let mut volume = Volume::new(path, Some(Base { directory, id_mapped }), initial, pool, top);
         volume.is_durable = spec.upper.retention().is_some();
-        let (ledger, free_bytes) = (RefCell::new(ledger), Cell::new(volume.free_bytes()));
+        volume.ledger = Arc::new(ledger);
+        let free_bytes = Cell::new(volume.free_bytes());
         Ok((
-            Workspace {
-                index,
-                owners,
-                ledger,
-                limit: spec.max_size_bytes,
-                gauge: Arc::default(),
-                free_bytes,
-            },
+            Workspace { index, owners, limit: spec.max_size_bytes, gauge: Arc::default(), free_bytes },
             volume,
         ))
     }
