@@ -9,7 +9,7 @@ use isoexec_integration::{
     Gateway, GatewayBuilder, Session, Value, eventually, eventually_some, host, json, new_id, process, text,
 };
 
-use crate::crashes::{as_container, crash_inner_gateway, processes_of, without_spares};
+use crate::crashes::{crash_inner_gateway, in_container, processes_of, without_spares};
 use crate::exhaustion::{assert_shortage, try_create};
 
 const MIB: u64 = 1 << 20;
@@ -102,10 +102,12 @@ fn senseless_limits_are_refused() {
 #[test]
 fn a_run_that_outgrows_its_memory_ends_and_the_session_lives() {
     let Some((gateway, session)) = limited(json!({"memory_bytes": 48 * MIB})) else { return };
-    let fitting = session.run("KEPT=yes; dd if=/dev/zero of=/dev/null bs=16M count=1");
-    let peak = fitting.completion["usage"]["peak_memory_bytes"].as_u64().expect("the peak is known");
-    assert!(fitting.exit_code == 0 && (16 * MIB..=48 * MIB).contains(&peak), "{peak}: {fitting:?}");
+    let fitting = session.background(json!({"code": "dd if=/dev/zero of=/dev/null bs=16M count=1"}));
+    let fitting = session.wait_for(&fitting);
+    let peak = fitting["usage"]["peak_memory_bytes"].as_u64().expect("the peak is known");
+    assert!(fitting["exit_code"] == 0 && (16 * MIB..=48 * MIB).contains(&peak), "{fitting}");
 
+    session.sh("KEPT=yes");
     let shell_itself = "printf -v TEXT %200000000s";
     for code in [HOG, shell_itself] {
         assert_eq!(session.run(code).ending(), (137, "out_of_memory"), "{code}");
@@ -199,7 +201,7 @@ fn limits_work_in_a_container_and_after_its_gateway_crashes() {
     }
     let remount = "umount /sys/fs/cgroup && mount -t cgroup2 cgroup2 /sys/fs/cgroup && exec \"$@\"";
     let private_cgroups = ["unshare", "--cgroup", "--mount", "sh", "-c", remount, "sh"];
-    let gateway = as_container(in_own_cgroup(without_spares()).0.prefix(private_cgroups));
+    let gateway = in_own_cgroup(in_container(without_spares())).0.prefix(private_cgroups).start();
     let old = gateway.session_with(json!({"limits": limits}));
 
     crash_inner_gateway(&gateway);

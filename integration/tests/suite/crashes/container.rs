@@ -7,9 +7,9 @@ use isoexec_integration::{Gateway, GatewayBuilder, eventually, eventually_some, 
 
 use super::{await_exit, await_no_state, on_fixed_port, persisted, without_spares};
 
-/// Starts the gateway as the first process of a PID namespace, which ends with the process that was started.
-pub fn as_container(builder: GatewayBuilder) -> Gateway {
-    on_fixed_port(builder).prefix(["unshare", "--pid", "--mount-proc", "--kill-child"]).start()
+/// Makes the gateway the first process of a PID namespace, which ends with the process that was started.
+pub fn in_container(builder: GatewayBuilder) -> GatewayBuilder {
+    on_fixed_port(builder).prefix(["unshare", "--pid", "--mount-proc", "--kill-child"])
 }
 
 fn first_process(gateway: &Gateway) -> u32 {
@@ -28,7 +28,7 @@ pub fn crash_inner_gateway(gateway: &Gateway) {
 
 #[test]
 fn pid_1_reaps_orphans() {
-    let gateway = as_container(without_spares());
+    let gateway = in_container(without_spares()).start();
     let first = first_process(&gateway);
     let enter = format!("--pid=/proc/{first}/ns/pid");
     host::output(Command::new("nsenter").args([&enter, "sh", "-c", "sleep 1000 >/dev/null 2>&1 &"]));
@@ -44,7 +44,7 @@ fn pid_1_reaps_orphans() {
 
 #[test]
 fn pid_1_restarts_a_crashed_gateway() {
-    let gateway = as_container(Gateway::builder());
+    let gateway = in_container(Gateway::builder()).start();
     let session = gateway.session();
     for round in 1..=3 {
         session.sh("((++ROUND))");
@@ -55,7 +55,7 @@ fn pid_1_restarts_a_crashed_gateway() {
 
 #[test]
 fn pid_1_gives_up_on_a_gateway_that_cannot_start() {
-    let builder = Gateway::builder().prefix(["unshare", "--pid", "--mount-proc", "--kill-child"]);
+    let builder = in_container(Gateway::builder());
     let config = builder.root().join("isolation.toml");
     std::fs::write(&config, "no_such_key = 1").unwrap();
 
@@ -68,7 +68,7 @@ fn pid_1_gives_up_on_a_gateway_that_cannot_start() {
 #[test]
 fn a_restarted_container_retains_persisted_uppers_and_clears_the_rest() {
     for signal in [Signal::TERM, Signal::KILL] {
-        let mut gateway = as_container(without_spares());
+        let mut gateway = in_container(without_spares()).start();
         let workspace = gateway.workspace();
         let (kept, dropped) = (gateway.session_over(&workspace, persisted()), gateway.session());
         for session in [&kept, &dropped] {

@@ -11,7 +11,7 @@ use isoexec_integration::{
     Gateway, GatewayBuilder, Session, Value, eventually, eventually_some, host, json, process,
 };
 
-pub use container::{as_container, crash_inner_gateway};
+pub use container::{crash_inner_gateway, in_container};
 
 /// The fields of a session whose upper outlives it.
 pub fn persisted() -> Value {
