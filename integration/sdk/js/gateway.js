@@ -22,7 +22,7 @@ export async function start(t) {
     `--isolation-upper-root=${root}/upper`,
     `--isolation-allowed-writable=${root}`,
     `--isolator=${process.env.ISOEXEC_TEST_ISOLATOR ?? "bwrap"}`,
-    "--log-level=warn",
+    "--log-level=error",
   ];
   const env = { PATH: process.env.PATH, PLAIN: "plain", DEMO_TOKEN: "secret" };
   const gateway = spawn(EXECUTABLE, ["serve", ...flags], { env, stdio: ["ignore", "ignore", "inherit"] });

@@ -106,9 +106,7 @@ def endpoint(address: str) -> Iterator[SandboxEndpoint]:
 
 
 @pytest.fixture(params=["sync", "async"])
-def isolation(
-    request: pytest.FixtureRequest, endpoint: SandboxEndpoint
-) -> Iterator[Any]:
+def isolation(request: pytest.FixtureRequest, endpoint: SandboxEndpoint) -> Iterator[Any]:
     if request.param == "sync":
         sync_config = ConnectionConfigSync().with_transport_if_missing()
         yield IsolatedSessionsAdapterSync(sync_config, endpoint)

@@ -19,33 +19,22 @@ TEST = "from calculator import add\n\ndef test_add():\n    assert add(2, 3) == 5
 
 
 def snapshot(root: Path):
-    return {
-        path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes())
-        for path in root.rglob("*")
-    }
+    return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in root.rglob("*")}
 
 
-def test_a_repository_is_mended_and_tested_in_a_session_and_stays_untouched(
-    create, workspace
-):
+def test_a_repository_is_mended_and_tested_in_a_session_and_stays_untouched(create, workspace):
     (workspace / "calculator.py").write_text("def add(a, b):\n    return a * b\n")
     (workspace / "test_calculator.py").write_text(TEST)
     set_up = "git init -q; git config user.name test; git config user.email test@example.invalid"
     script = f"{set_up}; git add .; git commit -qm 'Add the calculator'"
-    subprocess.run(
-        ["sh", "-ec", script], cwd=workspace, env={"PATH": "/usr/bin:/bin"}, check=True
-    )
+    subprocess.run(["sh", "-ec", script], cwd=workspace, env={"PATH": "/usr/bin:/bin"}, check=True)
     before = snapshot(workspace)
 
     session = create()
-    session.run(
-        "export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1; check() { python3 -m pytest -q; }"
-    )
+    session.run("export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1; check() { python3 -m pytest -q; }")
     failing = session.run("check")
     assert failing.exit_code == 1 and "1 failed" in failing.text
-    session.files.write_file(
-        "calculator.py", "def add(a, b):\n    return sum((a, b))\n", mode=644
-    )
+    session.files.write_file("calculator.py", "def add(a, b):\n    return sum((a, b))\n", mode=644)
     passing = session.run("check && git commit -qam 'Mend add'")
     assert passing.exit_code == 0 and "1 passed" in passing.text
     assert session.run("git log --format=%s").text == "Mend add\nAdd the calculator"
@@ -76,9 +65,7 @@ def test_get_list_and_delete(isolation, create):
         assert raised.value.status_code == 404
 
 
-def test_attach_gives_the_create_fields_and_the_same_shell(
-    isolation, create, workspace
-):
+def test_attach_gives_the_create_fields_and_the_same_shell(isolation, create, workspace):
     fields = {
         "profile": "balanced",
         "extra_writable": [str(workspace / "docs")],
@@ -98,9 +85,7 @@ def test_attach_gives_the_create_fields_and_the_same_shell(
         str(workspace),
         "ro",
     )
-    assert (
-        attached.run("echo $kept $DEMO_TOKEN $PLAIN $(id -g)").text == "yes secret 4321"
-    )
+    assert attached.run("echo $kept $DEMO_TOKEN $PLAIN $(id -g)").text == "yes secret 4321"
     assert attached.files.read_file("/data/docs/guide.md", limit=1) == "one"
 
 
@@ -118,15 +103,9 @@ def test_envs_and_timeouts(create):
     session = create()
     value = 'it\'s $(quoted)\n"twice"'
     assert (
-        session.run(
-            'copy=$GIVEN; echo "$GIVEN"', opts=IsolatedRunOpts(envs={"GIVEN": value})
-        ).text
-        == value
+        session.run('copy=$GIVEN; echo "$GIVEN"', opts=IsolatedRunOpts(envs={"GIVEN": value})).text == value
     )
-    assert (
-        session.run("sleep 1000", opts=IsolatedRunOpts(timeout_seconds=1)).exit_code
-        == 137
-    )
+    assert session.run("sleep 1000", opts=IsolatedRunOpts(timeout_seconds=1)).exit_code == 137
     assert session.run('echo "$GIVEN$copy"').text == value
 
 
@@ -137,16 +116,10 @@ def test_handlers_see_each_event(isolation, create):
         async def later(_event):
             seen.append(name)
 
-        return (
-            later
-            if isinstance(isolation, Blocking)
-            else lambda _event: seen.append(name)
-        )
+        return later if isinstance(isolation, Blocking) else lambda _event: seen.append(name)
 
     names = ["on_init", "on_stdout", "on_stderr", "on_error", "on_execution_complete"]
-    kind = (
-        ExecutionHandlers if isinstance(isolation, Blocking) else ExecutionHandlersSync
-    )
+    kind = ExecutionHandlers if isinstance(isolation, Blocking) else ExecutionHandlersSync
     create().run(
         "echo out; echo err >&2; false",
         handlers=kind(**{name: note(name) for name in names}),

@@ -15,8 +15,11 @@ fn replay(session: &Session, run_id: &str, after: Option<u64>) -> Run {
         .finish()
 }
 
-fn numbered(run: &Run) -> Vec<&Event> {
-    run.events.iter().filter(|event| event.id.is_some()).collect()
+/// The events that can be replayed, less their timestamps, which say when they were sent.
+fn numbered(run: &Run) -> Vec<Event> {
+    let mut events: Vec<_> = run.events.iter().filter(|event| event.id.is_some()).cloned().collect();
+    events.iter_mut().for_each(|event| event.data["timestamp"] = json!(null));
+    events
 }
 
 #[test]

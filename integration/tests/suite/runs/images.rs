@@ -7,7 +7,7 @@ use crate::fixtures::{STRANGER, await_exit, await_process, owned_by};
 /// Lays out an image, runs `$CUSTOMISE` in it, and becomes the command `$@` there. `$0` is the scratch directory.
 const ENTER_IMAGE: &str = r#"
     mkdir "$0/image"; mount -t tmpfs -o mode=755 tmpfs "$0/image"; cd "$0/image"
-    mkdir -p bin proc dev tmp run old ".$0"
+    mkdir -p bin proc dev tmp var/tmp run old ".$0"
     cp "$(command -v busybox)" bin/
     for applet in $(busybox --list); do [ -e bin/$applet ] || ln -s busybox bin/$applet; done
     eval "$CUSTOMISE"; unset CUSTOMISE
@@ -44,7 +44,7 @@ fn assert_runs_work(customise: &str) {
         (json!({"code": "cat", "stdin": "input"}), 0, "input"),
         (json!({"code": "pwd; echo $GIVEN", "cwd": "/bin", "envs": {"GIVEN": "given"}}), 0, "/bin\ngiven\n"),
         (json!({"code": "exec 3>&1 4>&1 5>&- 6>&- 7>&- 8>&- 9>&-; echo three >&3"}), 0, "three\n"),
-        (json!({"code": "set -x; trap 'echo bye' EXIT"}), 0, "bye\n"),
+        (json!({"code": "set -x; trap 'echo bye' EXIT; exit 4"}), 4, "bye\n"),
         (json!({"code": "exec sh -c 'exit 7'"}), 7, ""),
         (json!({"code": "kill -9 $$"}), 137, ""),
         (json!({"code": "setsid sleep 1001 & while :; do sleep 1; done", "timeout_seconds": 1}), 137, ""),

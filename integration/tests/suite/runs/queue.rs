@@ -19,7 +19,7 @@ fn listed(session: &Session, field: &str) -> Vec<String> {
 fn runs_queue_in_order_and_are_listed_oldest_first() {
     let (_gateway, session) = one_session();
     let first = enqueue(&session, json!({"code": AWAIT_GATE}));
-    let queued = (1..=3).map(|n| enqueue(&session, json!({"code": format!("order=$order{n}")})));
+    let queued = (1..=3).map(|n| enqueue(&session, json!({"code": format!("order+={n}")})));
     let (ids, streams): (Vec<_>, Vec<_>) = [first].into_iter().chain(queued).unzip();
     assert_eq!(listed(&session, "run_id"), ids);
     assert_eq!(listed(&session, "state"), ["running", "queued", "queued", "queued"]);

@@ -49,6 +49,7 @@ fn a_bad_create_field_is_named_in_either_body() {
         (json!({"gid": 1_u64 << 32}), "gid"),
         (json!({"uid_mode": "sudo"}), "uid_mode"),
         (json!({"idle_timeout_seconds": -1}), "idle_timeout_seconds"),
+        (json!({"idle_timeout_seconds": u64::MAX}), "idle_timeout_seconds"),
         (json!({"env_passthrough": {"mode": "some"}}), "mode"),
         (json!({"env_passthrough": {"mode": "allow", "keys": ["A=B"]}}), "keys"),
         (json!({"extra_writable": ["relative"]}), "extra_writable"),
@@ -181,6 +182,7 @@ fn a_bad_run_field_is_named_and_nothing_runs() {
         (json!({"code": "touch ran\0"}), "code"),
         (json!({"timeout": 5}), "timeout"),
         (json!({"timeout_seconds": -1}), "timeout_seconds"),
+        (json!({"timeout_seconds": u64::MAX}), "timeout_seconds"),
         (json!({"envs": {"": "x"}}), "envs"),
         (json!({"envs": {"1ST": "x"}}), "envs"),
         (json!({"envs": {"A=B": "x"}}), "envs"),
@@ -200,11 +202,12 @@ fn a_bad_run_field_is_named_and_nothing_runs() {
 }
 
 #[test]
-fn the_largest_timeouts_do_not_overflow() {
+fn the_longest_timeouts_work() {
+    const TEN_YEARS: u32 = 3650 * 24 * 3600;
     let gateway = Gateway::start();
-    let session = gateway.session_with(json!({"idle_timeout_seconds": u32::MAX}));
-    assert_eq!(session.run_with(json!({"code": "echo ran", "timeout_seconds": u32::MAX})).success(), "ran\n");
-    let reply = session.post("/run", json!({"code": "true", "timeout_seconds": u64::MAX}));
-    assert!(matches!(reply.status, 200 | 400), "{reply:?}");
-    assert_eq!(session.sh("echo alive"), "alive\n");
+    let session = gateway.session_with(json!({"idle_timeout_seconds": TEN_YEARS}));
+    assert_eq!(
+        session.run_with(json!({"code": "echo ran", "timeout_seconds": TEN_YEARS})).success(),
+        "ran\n"
+    );
 }

@@ -109,7 +109,7 @@ fn concurrent_clients_each_get_a_session_of_their_own() {
         for _ in 0..8 {
             let session = gateway.session_over(&workspace, json!({}));
             let id = &session.id;
-            session.sh(&format!("echo {id} >> log; echo {id} >> /tmp/log; seen=$seen{id}"));
+            session.sh(&format!("echo {id} >> log; echo {id} >> /tmp/log; seen+={id}"));
             assert_eq!(session.sh("cat log /tmp/log; echo $seen"), format!("base\n{id}\n{id}\n{id}\n"));
             session.end();
         }

@@ -88,7 +88,10 @@ fn a_noexec_runtime_directory_and_ignored_signals_do_not_matter() {
         builder.prefix(["sh", "-c", "trap '' HUP INT QUIT PIPE; umask 077; exec \"$@\"", "sh"]).start();
     let session = gateway.session();
     let masks = session.sh("grep -E '^Sig(Ign|Blk)' /proc/self/status | cut -f2");
-    assert_eq!(masks, "0000000000000000\n".repeat(2));
+    // Signals 32 and 33 are libc's own, and its `posix_spawn` leaves them ignored.
+    let masks: Vec<_> =
+        masks.lines().map(|mask| u64::from_str_radix(mask, 16).unwrap() & !(0b11 << 31)).collect();
+    assert_eq!(masks, [0, 0]);
     let stranger = gateway.session_with(json!({"uid": crate::fixtures::STRANGER}));
     assert_eq!(stranger.sh("whoami > ~/name && echo served"), "served\n");
 }
