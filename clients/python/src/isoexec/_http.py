@@ -1,0 +1,101 @@
+"""Requests to the gateway, and when it is safe to repeat one."""
+
+import json
+import os
+import time
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from typing import IO, Any
+from urllib.parse import urlencode
+
+import httpx
+
+from ._flavours import Io
+from .errors import ConnectionLost, _from_response
+
+# A commit, checkpoint, rollback or fork may wait ten minutes for a busy session.
+TIMEOUT = httpx.Timeout(660, connect=10)
+
+
+class Backoff:
+    """Growing pauses, for `seconds` after the first failure since the last success."""
+
+    def __init__(self, io: Io, seconds: float) -> None:
+        self._io, self._seconds = io, seconds
+        self.reset()
+
+    def reset(self) -> None:
+        self._deadline: float | None = None
+        self._pause = 0.01
+
+    async def pause_or_raise(self, error: Exception) -> None:
+        self._deadline = self._deadline or time.monotonic() + self._seconds
+        if time.monotonic() >= self._deadline:
+            raise error
+        await self._io.sleep(self._pause)
+        self._pause = min(self._pause * 2, 1)
+
+
+class Http:
+    def __init__(self, io: Io, resume_seconds: float) -> None:
+        self.io = io
+        self._resume_seconds = resume_seconds
+        self._has_answered = False
+
+    def backoff(self) -> Backoff:
+        return Backoff(self.io, self._resume_seconds)
+
+    @asynccontextmanager
+    async def open(
+        self,
+        method: str,
+        route: str,
+        body: object = None,
+        query: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> AsyncIterator[httpx.Response]:
+        """One attempt. Gives a successful response whose body is still unread."""
+        if body is not None:
+            options["content"] = to_json(body)
+        # Encoded here because httpx refuses the lone surrogates that stand for bytes of a name.
+        given = {name: value for name, value in (query or {}).items() if value is not None}
+        url = f"{route}?{urlencode(given, errors='surrogateescape')}" if given else route
+        request = self.io.http.build_request(method, url, **options)
+        try:
+            response = await self.io.send(request)
+            self._has_answered = True
+            try:
+                if not response.is_success:
+                    await self.io.read(response)
+                    raise _from_response(response)
+                yield response
+            finally:
+                await self.io.close(response)
+        except httpx.TransportError as error:
+            raise ConnectionLost(f"{method} {request.url}: {error!r}") from error
+
+    async def call(
+        self, method: str, route: str, body: object = None, *, into: IO[bytes] | None = None, **options: Any
+    ) -> httpx.Response:
+        """Reads the whole reply, or copies it `into` a file. Repeats only what cannot take effect twice."""
+        backoff, repeatable = self.backoff(), method == "GET"
+        while True:
+            try:
+                async with self.open(method, route, body, **options) as response:
+                    if into is None:
+                        await self.io.read(response)
+                    else:
+                        async for chunk in self.io.chunks(response):
+                            repeatable = False
+                            into.write(chunk)
+                    return response
+            except ConnectionLost as error:
+                unsent = isinstance(error.__cause__, httpx.ConnectError | httpx.ConnectTimeout)
+                # A gateway that has never answered is more likely a wrong address than a restart.
+                if not (self._has_answered and (unsent or repeatable)):
+                    raise
+                await backoff.pause_or_raise(error)
+
+
+def to_json(value: object) -> bytes:
+    return json.dumps(value, default=lambda v: dict(v) if isinstance(v, Mapping) else os.fspath(v)).encode()

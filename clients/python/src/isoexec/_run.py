@@ -1,0 +1,133 @@
+"""Following a run to its end, over as many connections as that takes."""
+
+import inspect
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import httpx
+
+from ._http import Http
+from .errors import ApiError, ConnectionLost, IsoexecError, Unavailable
+from .models import Output, RunResult
+
+# The gateway pings every 3 s, so this much silence is a dead connection.
+_STREAM_TIMEOUT = httpx.Timeout(30, connect=10)
+_INTERRUPT_TIMEOUT = 5
+
+
+class EventParser:
+    """Server-sent events from one connection. An event that the connection cut short never comes out.
+
+    httpx's own line reader will not do: it also splits at characters such as U+2028, which JSON leaves bare.
+    """
+
+    def __init__(self) -> None:
+        self._pending = bytearray()
+        self._fields: dict[bytes, bytes] = {}
+
+    def feed(self, chunk: bytes) -> Iterator[tuple[bytes | None, dict[str, Any]]]:
+        self._pending += chunk
+        if b"\n" not in chunk:
+            return
+        *lines, self._pending = self._pending.split(b"\n")
+        for line in lines:
+            name, colon, value = bytes(line).partition(b":")
+            if colon:
+                self._fields[name] = value.strip()
+            elif b"data" in self._fields:
+                fields, self._fields = self._fields, {}
+                yield fields.get(b"id"), json.loads(fields[b"data"])
+
+
+class Run:
+    """A durable run. Its id is chosen before the first request, so a repeated request can only attach."""
+
+    def __init__(
+        self,
+        http: Http,
+        session_route: str,
+        request: Mapping[str, Any],
+        on_output: Callable[[Output], object] | None,
+        capture: bool,
+    ) -> None:
+        self._http, self._request, self._on_output, self._capture = http, request, on_output, capture
+        self._start_route = f"{session_route}/run"
+        self._route = f"{session_route}/runs/{request['run_id']}"
+        self._backoff = http.backoff()
+        self._accepted = False
+        self._last_event_id = b""
+        self._output: dict[str, list[str]] = {"stdout": [], "stderr": []}
+        self._truncated = False
+        self._callback_error: Exception | None = None
+
+    async def finish(self) -> RunResult:
+        try:
+            result = await self._follow_until_over()
+        except ConnectionLost as error:
+            error.run_id = self._request["run_id"]
+            raise
+        except (ApiError, GeneratorExit):
+            raise
+        except BaseException:  # Ctrl-C or a cancelled task.
+            await self._interrupt()
+            raise
+        if self._callback_error:
+            raise self._callback_error
+        return result
+
+    async def _follow_until_over(self) -> RunResult:
+        while True:
+            try:
+                return await self._follow()
+            except (ConnectionLost, Unavailable) as error:
+                await self._backoff.pause_or_raise(error)
+
+    async def _follow(self) -> RunResult:
+        # Once the run is known to exist, ask only for its events: if the session has forgotten the id by now,
+        # that is a 404, where posting again would be a second run.
+        resume = ("GET", f"{self._route}/events", None)
+        method, route, body = resume if self._accepted else ("POST", self._start_route, self._request)
+        headers = {b"Last-Event-ID": self._last_event_id} if self._last_event_id else {}
+        parser, result = EventParser(), None
+        async with self._http.open(method, route, body, headers=headers, timeout=_STREAM_TIMEOUT) as response:
+            self._accepted = True
+            # Reading to the end of the body lets the connection be used again.
+            with suppress(httpx.TransportError):
+                async for chunk in self._http.io.chunks(response):
+                    for event_id, event in parser.feed(chunk):
+                        self._backoff.reset()
+                        self._last_event_id = event_id or self._last_event_id
+                        result = result or await self._handle(event)
+        if result is None:
+            raise ConnectionLost(f"{method} {route}: the stream ended before the run")
+        return result
+
+    async def _handle(self, event: dict[str, Any]) -> RunResult | None:
+        match event["type"]:
+            case "stdout" | "stderr" as stream:
+                if self._capture:
+                    self._output[stream].append(event["text"])
+                await self._notify(Output(stream, event["text"]))
+            case "gap":
+                self._truncated = True
+            case "execution_complete":
+                output = {stream: "".join(texts) for stream, texts in self._output.items()}
+                return RunResult._parse({**event, **output, "truncated": self._truncated})
+        return None
+
+    async def _notify(self, output: Output) -> None:
+        try:
+            if self._on_output and inspect.isawaitable(pending := self._on_output(output)):
+                await pending
+        except Exception as error:
+            # Held until the run is over, so that it is never taken for a failure of this connection.
+            self._on_output, self._callback_error = None, error
+            await self._interrupt()
+
+    async def _interrupt(self) -> None:
+        """A durable run outlives its connection, so one that nobody waits for has to be told to stop."""
+        with suppress(IsoexecError):
+            async with self._http.open("POST", f"{self._route}/interrupt", timeout=_INTERRUPT_TIMEOUT):
+                pass

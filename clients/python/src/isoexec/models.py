@@ -1,0 +1,147 @@
+"""Requests and replies. Fields mean what they do in the HTTP API."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from datetime import datetime
+from os import PathLike
+from typing import Any, Literal, Self, TypedDict
+
+from .errors import RunFailed
+
+StrPath = str | PathLike[str]
+Reason = Literal["exited", "timeout", "interrupted", "out_of_memory", "upper_limit", "session_ended"]
+
+
+class SessionOptions(TypedDict, total=False):
+    """The fields of a new session, beside its first workspace."""
+
+    profile: Literal["strict", "balanced"]
+    overlays: Sequence[Mapping[str, Any]]
+    extra_writable: Sequence[StrPath]
+    binds: Sequence[Mapping[str, Any]]
+    hide: Sequence[StrPath]
+    devices: Sequence[StrPath]
+    share_net: bool
+    env_passthrough: Mapping[str, Any]
+    uid: int
+    gid: int
+    uid_mode: Literal["setpriv", "userns"]
+    idle_timeout_seconds: int
+    limits: Mapping[str, float]
+
+
+class RunOptions(TypedDict, total=False):
+    """Settings for one run only."""
+
+    envs: Mapping[str, str]
+    cwd: StrPath
+    timeout_seconds: int
+    stdin: str
+    merge_stderr: bool
+
+
+@dataclass(frozen=True)
+class _Reply:
+    @classmethod
+    def _parse(cls, body: Mapping[str, Any]) -> Self:
+        """Ignores unknown fields, which a newer gateway may add."""
+        values = {field.name: body.get(field.name) for field in fields(cls)}
+        times = {k: datetime.fromisoformat(v) for k, v in values.items() if v and k.endswith("_at")}
+        return cls(**values | times)
+
+
+@dataclass(frozen=True)
+class Output:
+    """One or more whole lines with their terminators, or a run's unfinished last line."""
+
+    stream: Literal["stdout", "stderr"]
+    text: str
+
+
+@dataclass(frozen=True)
+class RunResult(_Reply):
+    run_id: str
+    exit_code: int
+    reason: Reason
+    stdout: str
+    stderr: str
+    truncated: bool
+    """The session dropped some output while the client was away."""
+    usage: Mapping[str, int]
+
+    @property
+    def ok(self) -> bool:
+        return self.exit_code == 0
+
+    def check(self) -> Self:
+        """Raises `RunFailed` unless the exit code is 0."""
+        if not self.ok:
+            raise RunFailed(self)
+        return self
+
+
+@dataclass(frozen=True)
+class RunStatus(_Reply):
+    run_id: str
+    state: Literal["queued", "running", "finished"]
+    background: bool
+    started_at: datetime
+    finished_at: datetime | None
+    exit_code: int | None
+    reason: Reason | None
+
+
+@dataclass(frozen=True)
+class Log:
+    data: bytes
+    cursor: int
+    """Where the next read starts."""
+    skipped: int
+    """How many bytes before `data` are no longer kept."""
+
+
+@dataclass(frozen=True)
+class SessionInfo(_Reply):
+    session_id: str
+    status: Literal["active", "dead"]
+    created_at: datetime
+    last_run_at: datetime
+    stale: bool
+    reason: str | None
+    detail: str | None
+
+
+@dataclass(frozen=True)
+class FileInfo(_Reply):
+    path: str
+    type: Literal["file", "directory", "symlink", "other"]
+    size: int
+    modified_at: datetime
+    owner: str
+    group: str
+    mode: int
+    """Permission bits as `os.chmod` takes them: `0o644`."""
+
+    @classmethod
+    def _parse(cls, body: Mapping[str, Any]) -> Self:
+        return super()._parse({**body, "mode": int(str(body["mode"]), 8)})
+
+
+@dataclass(frozen=True)
+class Change(_Reply):
+    path: str
+    change: Literal["added", "modified", "deleted"]
+    type: str
+    size: int
+
+
+@dataclass(frozen=True)
+class Commit(_Reply):
+    committed: int
+    skipped: list[str]
+
+
+@dataclass(frozen=True)
+class Checkpoint(_Reply):
+    checkpoint_id: str
+    created_at: datetime

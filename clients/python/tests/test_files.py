@@ -1,0 +1,93 @@
+"""Files, artifacts and checkpoints."""
+
+import io
+import os
+import random
+import tarfile
+
+import pytest
+
+import isoexec
+
+
+def test_files_round_trip(session, workspace):
+    data, copy = random.Random(1).randbytes(3 << 20), io.BytesIO()
+    session.write("deep/data", io.BytesIO(data), mode=0o600)
+    session.download(workspace / "deep/data", copy)
+    assert copy.getvalue() == data
+    info = session.stat("deep/data")
+    assert (info.type, info.size, info.mode) == ("file", len(data), 0o600)
+    assert info.modified_at.tzinfo
+    assert not (workspace / "deep").exists()
+
+
+@pytest.mark.parametrize("name", ["a b+c&d=%41?#", "naïve", os.fsdecode(b"caf\xe9")], ids=ascii)
+def test_awkward_names(session, workspace, name):
+    session.write(name, "content")
+    assert session.read(name) == b"content"
+    assert [change.path for change in session.changes()] == [name]
+    session.commit()
+    assert (workspace / name).read_text() == "content"
+
+
+def test_editing_a_tree(session, workspace):
+    session.mkdir("a/b", mode=0o750)
+    session.move("kept", "a/b/moved.txt")
+    session.chmod("a/b/moved.txt", 0o755)
+    assert session.replace("a/b/moved.txt", "i", "1") == 2
+    assert session.run("stat -c %a a/b a/b/*; cat a/b/*").stdout == "750\n755\nor1g1nal\n"
+    assert [found.path for found in session.search("*.txt")] == [str(workspace / "a/b/moved.txt")]
+    assert [entry.type for entry in session.listdir(depth=3)] == ["directory", "directory", "file"]
+    session.remove("a/b/moved.txt")
+    assert session.listdir("a/b") == []
+    session.remove("a", recursive=True)
+    assert session.listdir() == []
+
+
+def test_a_diff_carries_changes_to_another_session(client, session, workspace):
+    session.run("rm kept; echo new > added").check()
+    assert {(c.path, c.change) for c in session.changes()} == {("kept", "deleted"), ("added", "added")}
+    saved = io.BytesIO()
+    session.download_diff(saved)
+    with tarfile.open(fileobj=io.BytesIO(saved.getvalue())) as archive:
+        assert sorted(archive.getnames()) == [".wh.kept", "added"]
+    other = client.create(workspace)
+    other.apply(session.diff())
+    assert other.run("ls; cat added").stdout == "added\nnew\n"
+
+
+def test_commit_names_its_conflicts(session, workspace):
+    session.run("echo mine | tee kept added").check()
+    (workspace / "kept").write_text("theirs\n")
+    with pytest.raises(isoexec.Conflict) as conflict:
+        session.commit("fail-on-conflict")
+    assert conflict.value.paths == ["kept"]
+    assert session.commit("skip-existing") == isoexec.Commit(1, ["kept"])
+    session.commit(paths=["kept"])
+    assert (workspace / "kept").read_text() == "mine\n"
+
+
+def test_retained_changes_outlive_the_session_until_purged(client, workspace, tmp_path):
+    second = tmp_path / "second"
+    with client.create(workspace, overlays=[{"path": second, "persist": {"enabled": True}}]) as session:
+        session.write(second / "late", "x")
+    assert [change.path for change in session.changes(workspace=second)] == ["late"]
+    session.delete(purge=True)
+    with pytest.raises(isoexec.SessionNotFound):
+        session.changes(workspace=second)
+
+
+def test_checkpoint_rollback_and_fork(session):
+    show = 'cat kept; echo "$step"'
+    session.run("echo one > kept; step=1")
+    first = session.checkpoint()
+    session.run("echo two > kept; step=2")
+    forks = session.fork(2, checkpoint_id=first) + session.fork()
+    session.rollback(first)
+    assert session.run(show).stdout == "one\n1\n"
+    assert [checkpoint.checkpoint_id for checkpoint in session.checkpoints()] == [first]
+    session.delete_checkpoint(first)
+    session.rollback()
+    assert (session.run(show).stdout, session.checkpoints()) == ("original\n\n", [])
+    session.delete()
+    assert [fork.run(show).stdout for fork in forks] == ["one\n1\n", "one\n1\n", "two\n2\n"]
