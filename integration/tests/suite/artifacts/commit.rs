@@ -187,16 +187,16 @@ fn a_background_process_lives_through_a_commit_and_its_later_writes_count() {
     on_each_upper(|gateway, fields| {
         let (session, workspace) = edited_session(gateway, fields);
         session.sh("mv dir moved");
-        let mut process = Gate::process(&session, "exec 3>log; cd moved/sub");
+        let mut process = Gate::process(&session, "exec 3>moved/log");
         process.tell("echo first >&3");
         let view = session.tree();
         session.commit(json!({}));
         workspace.tree().assert_is(&view, "the workspace");
         session.tree().assert_is(&view, "the session's view");
 
-        process.tell("echo second >&3 && cp two copy");
-        assert_eq!(workspace.edit("cat log; ls moved/sub"), "first\ntwo\n");
-        assert_eq!(session.sh("cat log moved/sub/copy"), "first\nsecond\ndir/sub/two");
+        process.tell("echo second >&3 && cp moved/sub/two moved/sub/copy");
+        assert_eq!(workspace.edit("cat moved/log; ls moved/sub"), "first\ntwo\n");
+        assert_eq!(session.sh("cat moved/log moved/sub/copy"), "first\nsecond\ndir/sub/two");
         session.commit(json!({}));
         workspace.tree().assert_is(&session.tree(), "the workspace after the second commit");
     });
