@@ -4,7 +4,6 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from conftest import Blocking, wait_until
 from opensandbox.exceptions import SandboxApiException
 from opensandbox.models.execd import ExecutionHandlers
 from opensandbox.models.execd_sync import ExecutionHandlersSync
@@ -14,6 +13,8 @@ from opensandbox.models.isolated import (
     IsolatedOverlaySpec,
     IsolatedRunOpts,
 )
+
+from conftest import Blocking, wait_until
 
 TEST = "from calculator import add\n\ndef test_add():\n    assert add(2, 3) == 5\n"
 
