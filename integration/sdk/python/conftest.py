@@ -2,15 +2,11 @@
 
 import asyncio
 import inspect
-import os
-import subprocess
-import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
-import httpx
 import pytest
 from opensandbox.adapters.isolated_adapter import IsolatedSessionsAdapter
 from opensandbox.config import ConnectionConfig
@@ -19,16 +15,7 @@ from opensandbox.models.isolated import CreateIsolatedSessionRequest
 from opensandbox.models.sandboxes import SandboxEndpoint
 from opensandbox.sync.adapters.isolated_adapter import IsolatedSessionsAdapterSync
 
-EXECUTABLE = os.environ.get("ISOEXEC_BIN", Path(__file__).parents[3] / "target/isoexec")
-TOKEN = "sdk-test-token"
-HEADERS = {"X-EXECD-ACCESS-TOKEN": TOKEN}
-
-
-def wait_until(condition: Callable[[], object]) -> None:
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.01)
+from gateway_process import HEADERS, Gateway
 
 
 class Blocking:
@@ -69,40 +56,17 @@ class Blocking:
 
 
 @pytest.fixture(scope="session")
-def address(tmp_path_factory: pytest.TempPathFactory) -> Iterator[str]:
-    state = tmp_path_factory.mktemp("gateway")
-    flags = {
-        "--listen": "127.0.0.1:0",
-        "--access-token": TOKEN,
-        "--runtime-dir": state / "run",
-        "--isolation-upper-root": state / "upper",
-        "--isolation-allowed-writable": tmp_path_factory.getbasetemp(),
-        "--isolator": os.environ.get("ISOEXEC_TEST_ISOLATOR", "bwrap"),
-        "--log-level": "warn",
-    }
-    command = [
-        EXECUTABLE,
-        "serve",
-        *(f"{flag}={value}" for flag, value in flags.items()),
-    ]
-    environment = {"PATH": "/usr/bin:/bin", "PLAIN": "plain", "DEMO_TOKEN": "secret"}
-    written = state / "run/address"
-    with subprocess.Popen(command, env=environment) as gateway:
-        try:
-            wait_until(lambda: written.exists() or gateway.poll() is not None)
-            yield written.read_text().strip()
-        finally:
-            gateway.terminate()
+def shared_gateway(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Gateway]:
+    writable = f"--isolation-allowed-writable={tmp_path_factory.getbasetemp()}"
+    environment = {"PLAIN": "plain", "DEMO_TOKEN": "secret"}
+    with Gateway(tmp_path_factory.mktemp("gateway"), writable, environment=environment) as gateway:
+        yield gateway
 
 
 @pytest.fixture
-def endpoint(address: str) -> Iterator[SandboxEndpoint]:
-    yield SandboxEndpoint(endpoint=address, headers=HEADERS)
-    # Sessions outlive the gateway, so none may be left behind.
-    url = f"http://{address}/v1/isolated"
-    with httpx.Client(base_url=url, headers=HEADERS, trust_env=False) as client:
-        for left in client.get("/sessions").json()["sessions"]:
-            client.delete(f"/session/{left['session_id']}").raise_for_status()
+def endpoint(shared_gateway: Gateway) -> Iterator[SandboxEndpoint]:
+    yield SandboxEndpoint(endpoint=shared_gateway.address, headers=HEADERS)
+    shared_gateway.delete_sessions()
 
 
 @pytest.fixture(params=["sync", "async"])

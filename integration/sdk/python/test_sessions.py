@@ -14,7 +14,8 @@ from opensandbox.models.isolated import (
     IsolatedRunOpts,
 )
 
-from conftest import Blocking, wait_until
+from conftest import Blocking
+from gateway_process import wait_until
 
 TEST = "from calculator import add\n\ndef test_add():\n    assert add(2, 3) == 5\n"
 
