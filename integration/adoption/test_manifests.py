@@ -1,0 +1,74 @@
+"""No cluster runs the manifests here. They meet Kubernetes' schemas, and their commands the Pod stand-in."""
+
+import re
+import shlex
+import subprocess
+import tomllib
+
+import kubernetes_validate
+import pytest
+import yaml
+
+from gateway_process import EXECUTABLE, REPOSITORY, TOKEN
+
+DEPLOY = REPOSITORY / "deploy"
+SERVICE, STATEFUL_SET = yaml.safe_load_all((DEPLOY / "kubernetes/isoexec.yaml").read_text())
+RAY = yaml.safe_load((DEPLOY / "kubernetes/raycluster.yaml").read_text())["spec"]
+GATEWAY, HEAD, WORKER = (
+    group["template"]["spec"]
+    for group in (STATEFUL_SET["spec"], RAY["headGroupSpec"], *RAY["workerGroupSpecs"])
+)
+
+
+def pod(spec):
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "pod"}, "spec": spec}
+
+
+@pytest.mark.parametrize("version", ["1.30", "1.37"])
+def test_resources_meet_the_strict_schemas(version):
+    for resource in (SERVICE, STATEFUL_SET, pod(HEAD), pod(WORKER)):
+        assert kubernetes_validate.validate(resource, version, strict=True) == version
+    with pytest.raises(kubernetes_validate.ValidationError):
+        kubernetes_validate.validate(pod({**WORKER, "misspelt": True}), version, strict=True)
+
+
+def test_ray_workers_have_the_rights_and_volumes_of_the_gateway():
+    (worker,), (gateway,) = WORKER["containers"], GATEWAY["containers"]
+    assert worker["securityContext"] == gateway["securityContext"]
+    assert all(mount in gateway["volumeMounts"] for mount in worker["volumeMounts"])
+    for spec in (WORKER, GATEWAY):
+        containers = spec["initContainers"] + spec["containers"]
+        mounted = {mount["name"] for container in containers for mount in container["volumeMounts"]}
+        assert mounted == {volume["name"] for volume in spec["volumes"]}
+
+
+def test_versions_agree():
+    ours = tomllib.loads((REPOSITORY / "Cargo.toml").read_text())["workspace"]["package"]["version"]
+    text = "".join(path.read_text() for path in [DEPLOY / "Dockerfile", *DEPLOY.glob("kubernetes/*.yaml")])
+    assert set(re.findall(r"isoexec(?:-ray)?:([\d.]+)", text)) == {ours}
+    assert f"rayproject/ray:{RAY['rayVersion']}-" in text
+    assert f"ray=={RAY['rayVersion']}\n" in (DEPLOY / "ray/requirements.txt").read_text()
+
+
+def test_the_commands_of_the_pod_work_in_the_stand_in():
+    (install,), (container,) = GATEWAY["initContainers"], GATEWAY["containers"]
+    # The stand-in grants exactly this, in a network and a root file system of its own.
+    assert container["securityContext"]["capabilities"] == {"add": ["SYS_ADMIN"]}
+    volumes = [
+        f"mkdir $TMPDIR/{mount['name']}; mount --bind --mkdir $TMPDIR/{mount['name']} {mount['mountPath']}"
+        for mount in container["volumeMounts"]
+    ]
+    api = f"http://127.0.0.1:{SERVICE['spec']['ports'][0]['port']}/v1/isolated"
+    curl = f"curl -fsS --noproxy '*' -H 'X-EXECD-ACCESS-TOKEN: {TOKEN}' --retry 6 --retry-connrefused"
+    executable = container["command"][0]
+    steps = [
+        *volumes,
+        shlex.join([*install["command"][:1], str(EXECUTABLE), *install["command"][2:]]),
+        f"{container['env'][0]['name']}={TOKEN} {shlex.join(container['command'])} >&2 &",
+        shlex.join(container["startupProbe"]["exec"]["command"]) + " >&2",
+        f"""id=$({curl} {api}/session -d '{{"workspace": {{"path": "/workspace"}}}}' | cut -d'"' -f4)""",
+        f"{executable} exec $id -- 'echo isolated | tee file'",
+        "ls /workspace",
+    ]
+    command = [REPOSITORY / "integration/hosts/pod.sh", "bash", "-euc", "\n".join(steps)]
+    assert subprocess.check_output(command, stdin=subprocess.DEVNULL, text=True, timeout=120) == "isolated\n"
