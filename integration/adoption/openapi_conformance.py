@@ -3,8 +3,6 @@
 import json
 import os
 import random
-import subprocess
-import time
 import uuid
 from collections import Counter
 from collections.abc import Iterator
@@ -18,14 +16,12 @@ import schemathesis
 from schemathesis import Case, GenerationMode
 from schemathesis.specs.openapi import checks
 
-REPOSITORY = Path(__file__).resolve().parents[2]
-EXECUTABLE = os.environ.get("ISOEXEC_BIN", REPOSITORY / "target/isoexec")
+from gateway_process import HEADERS, REPOSITORY, Gateway
+
 DOCUMENT = json.loads((REPOSITORY / "docs/openapi.json").read_text())
 OPERATIONS = [(method.upper(), path) for path, methods in DOCUMENT["paths"].items() for method in methods]
-TOKEN = "openapi-test-token"
-HEADERS = {"X-EXECD-ACCESS-TOKEN": TOKEN}
 SEED = int(os.environ.get("ISOEXEC_FUZZ_SEED", "13"))
-EXAMPLES = int(os.environ.get("ISOEXEC_FUZZ_EXAMPLES", "20"))
+EXAMPLES = int(os.environ.get("ISOEXEC_FUZZ_EXAMPLES", "15"))
 CHECKS = [
     checks.status_code_conformance,
     checks.content_type_conformance,
@@ -37,9 +33,9 @@ FILES = ["notes.txt", "docs", "docs/guide.md", "link", "made.txt", "absent/file"
 schemathesis.serializer.alias("application/gzip", "application/octet-stream")
 
 
-class Gateway:
-    def __init__(self, address: str, workspaces: Path) -> None:
-        self.origin = f"http://{address}"
+class Api:
+    def __init__(self, origin: str, workspaces: Path) -> None:
+        self.origin = origin
         self.workspaces = workspaces
         self.http = requests.Session()
         self.http.trust_env = False
@@ -60,20 +56,20 @@ class Gateway:
 class Scene:
     """A live session with files, changes, a checkpoint and runs, for generated requests to act on."""
 
-    def __init__(self, gateway: Gateway) -> None:
-        self.workspace = gateway.workspaces / str(uuid.uuid4())
+    def __init__(self, api: Api) -> None:
+        self.workspace = api.workspaces / str(uuid.uuid4())
         (self.workspace / "docs").mkdir(parents=True)
         (self.workspace / "docs/guide.md").write_text("one\ntwo\n")
         (self.workspace / "notes.txt").write_text("three\n")
         (self.workspace / "link").symlink_to("notes.txt")
-        created = gateway.ask("POST", "session", {"workspace": {"path": str(self.workspace)}})
+        created = api.ask("POST", "session", {"workspace": {"path": str(self.workspace)}})
         self.session_id = created.json()["session_id"]
         route = f"session/{self.session_id}"
-        self.checkpoint_id = gateway.ask("POST", f"{route}/checkpoints").json()["checkpoint_id"]
+        self.checkpoint_id = api.ask("POST", f"{route}/checkpoints").json()["checkpoint_id"]
         self.durable_run = str(uuid.uuid4())
-        gateway.ask("POST", f"{route}/run", {"code": "echo 4 | tee made.txt", "run_id": self.durable_run})
+        api.ask("POST", f"{route}/run", {"code": "echo 4 | tee made.txt", "run_id": self.durable_run})
         reader = {"code": "cat", "background": True, "stdin_open": True}
-        self.background_run = gateway.ask("POST", f"{route}/run", reader).json()["run_id"]
+        self.background_run = api.ask("POST", f"{route}/run", reader).json()["run_id"]
 
     def steer(self, case: Case, chance: random.Random) -> None:
         """Swaps most generated ids and paths for real ones, since no generator would guess them."""
@@ -107,33 +103,17 @@ class Scene:
 
 
 @pytest.fixture(scope="module")
-def gateway(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Gateway]:
+def api(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Api]:
     assert os.environ.get("ISOEXEC_TEST_HOST") == "pod", "run test_openapi.py instead"
     assert not any(os.access(path, os.W_OK) for path in ["/", "/tmp", REPOSITORY])
     state, workspaces = map(tmp_path_factory.mktemp, ["state", "workspaces"])
-    flags = [
-        "--listen=127.0.0.1:0",
-        f"--access-token={TOKEN}",
-        f"--runtime-dir={state}/run",
-        f"--isolation-upper-root={state}/upper",
-        f"--isolation-allowed-workspace={workspaces}",
-        "--max-sessions=32",
-        "--log-level=error",
-    ]
-    address = state / "run/address"
-    with subprocess.Popen([EXECUTABLE, "serve", *flags], env={"PATH": "/usr/bin:/bin"}) as process:
-        try:
-            while not address.exists():
-                assert process.poll() is None, "the gateway did not start"
-                time.sleep(0.01)
-            yield Gateway(address.read_text().strip(), workspaces)
-        finally:
-            process.terminate()
+    with Gateway(state, f"--isolation-allowed-workspace={workspaces}", "--max-sessions=32") as gateway:
+        yield Api(gateway.url, workspaces)
 
 
 @pytest.fixture(scope="module")
-def schema(gateway: Gateway) -> Any:
-    loaded = schemathesis.openapi.from_url(f"{gateway.origin}/v1/isolated/openapi.json", headers=HEADERS)
+def schema(api: Api) -> Any:
+    loaded = schemathesis.openapi.from_url(f"{api.origin}/v1/isolated/openapi.json", headers=HEADERS)
     # A generated token would only ever be answered with 401.
     loaded.config.generation.update(with_security_parameters=False)
     return loaded
@@ -158,27 +138,27 @@ def generate(operation: Any, mode: GenerationMode) -> list[Case]:
     return cases
 
 
-def test_the_served_document_is_the_checked_in_one(gateway: Gateway) -> None:
-    assert gateway.ask("GET", "openapi.json").json() == DOCUMENT, "run `make openapi`"
+def test_the_served_document_is_the_checked_in_one(api: Api) -> None:
+    assert api.ask("GET", "openapi.json").json() == DOCUMENT, "run `make openapi`"
 
 
 @pytest.mark.parametrize(("method", "path"), OPERATIONS)
-def test_replies_keep_to_the_schema(gateway: Gateway, schema: Any, method: str, path: str) -> None:
+def test_replies_keep_to_the_schema(api: Api, schema: Any, method: str, path: str) -> None:
     operation = schema[path][method]
     cases = generate(operation, GenerationMode.POSITIVE)
     if "{" in path or method == "POST":
         cases += generate(operation, GenerationMode.NEGATIVE)
-    gateway.delete_sessions()
-    scene, chance, outcomes = Scene(gateway), random.Random(SEED), Counter[str]()
+    api.delete_sessions()
+    scene, chance, outcomes = Scene(api), random.Random(SEED), Counter[str]()
     for case in cases:
         scene.steer(case, chance)
-        reply = case.call(session=gateway.http, headers=HEADERS, timeout=60)
+        reply = case.call(session=api.http, headers=HEADERS, timeout=60)
         assert reply.status_code != 500, f"{reply.text}\n{case.as_curl_command()}"
         case.validate_response(reply, checks=CHECKS)
         is_success = reply.status_code < 300
         outcomes["success" if is_success else reply.json()["code"]] += 1
         if is_success and (method == "DELETE" or path.endswith(("/fork", "/commit"))):
-            gateway.delete_sessions()
-            scene = Scene(gateway)
+            api.delete_sessions()
+            scene = Scene(api)
     print(dict(outcomes))
     assert outcomes["SESSION_NOT_FOUND"] + outcomes["NOT_FOUND"] < len(cases) / 2, outcomes

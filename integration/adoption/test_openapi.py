@@ -22,5 +22,5 @@ exec "$@"
 def test_generated_requests_get_no_500_and_no_reply_outside_the_schema() -> None:
     sealed_pod = [HERE.parent / "hosts/pod.sh", "bash", "-ec", SEAL, "seal"]
     pytest = [sys.executable, "-m", "pytest", "--noconftest", "-p", "no:cacheprovider"]
-    options = ["--quiet", "--tb=short", "-rP", HERE / "openapi_conformance.py"]
+    options = ["--quiet", "--tb=short", HERE / "openapi_conformance.py"]
     subprocess.run([*sealed_pod, *pytest, *options], check=True, timeout=600)
