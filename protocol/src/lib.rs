@@ -27,3 +27,11 @@ pub use record::{Ledger, Record, RecordedWorkspace, Records};
 pub use spec::*;
 pub use time::Time;
 pub use uuid::Uuid;
+
+/// A random id. Asks the kernel directly: in a static executable, the usual way needs `/dev/urandom` and a descriptor.
+pub fn new_id() -> Uuid {
+    let mut bytes = [0; 16];
+    rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()))
+        .expect("the kernel has randomness");
+    uuid::Builder::from_random_bytes(bytes).into_uuid()
+}
