@@ -9,7 +9,7 @@ fn main() -> ExitCode {
     let session = argument.as_ref().and_then(|id| id.to_str()?.parse().ok());
     match (role.as_ref().and_then(|role| role.to_str()), session) {
         (Some("supervise"), Some(id)) => isoexec_supervisor::supervise(id),
-        (Some("init"), _) => isoexec_supervisor::init(argument.is_some_and(|how| how == "native")),
+        (Some("init"), _) => isoexec_supervisor::init(),
         _ => isoexec::main(),
     }
 }

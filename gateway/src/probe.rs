@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::DirBuilder;
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
@@ -11,7 +11,7 @@ use std::sync::Arc;
 use futures_util::future::join_all;
 use isoexec_protocol::{
     Context, Create, Host, IsolatorKind, Kind, Limits, Mode, Result, Role, RunSpec, Spec, UidMode, Upper,
-    Uuid,
+    new_id,
 };
 use isoexec_supervisor::probe::{BWRAP_VERSION, Filter, claim_cgroup, extract_bwrap, prepare_upper_root};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -280,13 +280,18 @@ impl Findings {
 
         let host = Host { state: Vec::new(), allowed_workspaces: Vec::new(), ..self.host.clone() };
         let mut spare = Launcher::new(host, self.bwrap.clone())
-            .launch(Uuid::new_v4(), Role::Spare(Some(spec.shape.clone())))?;
+            .launch(new_id(), Role::Spare(Some(spec.shape.clone())))?;
         let run = async {
             spare.booted().await?;
             spare.create(Create { spec, parent: None, tethered: true }).await?;
             let run = RunSpec { code: "(:)".into(), timeout_seconds: Some(60), ..RunSpec::default() };
             let mut said = Vec::new();
-            match spare.link.run(run, |_, bytes| Ok(said.extend_from_slice(bytes))).await?.exit_code {
+            match spare
+                .link
+                .run(run, |_, bytes| said.write_all(bytes).cannot("keep the output"))
+                .await?
+                .exit_code
+            {
                 0 => Ok(()),
                 code => Err(Kind::Unavailable
                     .because(format!("a trial run ended with {code}: {:?}", String::from_utf8_lossy(&said)))),

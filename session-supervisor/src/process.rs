@@ -2,17 +2,33 @@
 
 use std::ffi::CStr;
 use std::io;
+use std::os::unix::fs::FileExt;
 
 use rustix::fs::{Mode, OFlags};
 
-/// Takes a name for `ps`, leaves the terminal, and drops inherited descriptors and the umask.
+/// Takes a name for `ps`, leaves the terminal, and drops the inherited descriptors, directory and umask.
 /// Must come before anything opens a descriptor.
 pub fn start_clean(name: &CStr) {
     let _ = rustix::thread::set_name(name);
     let _ = rustix::process::setsid();
+    let _ = rustix::process::chdir("/");
     rustix::process::umask(Mode::empty());
-    // SAFETY: nothing in this process owns a descriptor above 2 yet.
+    // SAFETY: no code that will still run in this process owns a descriptor above 2.
     unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
+}
+
+/// Blanks the environment and arguments that a copy of a process still shows, and puts `title` in their place.
+pub fn retitle(title: &[u8]) -> io::Result<()> {
+    /// The places of `arg_start` and `env_end` in `stat`, counted from after the name.
+    const BOUNDS: [usize; 2] = [45, 48];
+    let stat = std::fs::read_to_string("/proc/self/stat")?;
+    let fields = || stat.rsplit(')').next().unwrap_or_default().split_whitespace();
+    let [Some(start), Some(end)] = BOUNDS.map(|place| fields().nth(place)?.parse::<usize>().ok()) else {
+        return Err(io::ErrorKind::InvalidData.into());
+    };
+    let mut strings = title.to_vec();
+    strings.resize(end.saturating_sub(start), 0);
+    std::fs::File::options().write(true).open("/proc/self/mem")?.write_all_at(&strings, start as u64)
 }
 
 /// Points standard input, output and error at `/dev/null`.
@@ -25,9 +41,11 @@ pub fn silence_stdio() -> io::Result<()> {
 
 /// Undoes what Rust's runtime, `nohup` or a service manager did to signals, which `exec` would pass on.
 pub fn reset_signals() -> io::Result<()> {
+    // The kernel's `sigaction`, all zeros, is the default. libc's call would refuse the signals that libc uses.
+    let default = [0_u64; 4];
     for signal in 1..=libc::SIGRTMAX() {
-        // SAFETY: the default action is no handler of ours. It fails harmlessly for signals that cannot be changed.
-        unsafe { libc::signal(signal, libc::SIG_DFL) };
+        // SAFETY: the kernel only reads `default`. It fails harmlessly for signals that cannot be changed.
+        unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, default.as_ptr(), 0, size_of::<u64>()) };
     }
     Ok(nix::sys::signal::SigSet::empty().thread_set_mask()?)
 }

@@ -5,14 +5,14 @@ use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::process::Child;
+
 use std::sync::Arc;
 use std::time::Duration;
 
 use isoexec_bwrap::Plan;
 use isoexec_protocol::{AsyncChannel, Channel, Context, Kind, Result, watch};
-use rustix::event::PollFlags;
-use rustix::process::{Signal, pidfd_send_signal};
+
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, pidfd_send_signal, waitpid};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::Mutex;
@@ -28,7 +28,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 const MOUNTS_PER_CALL: usize = 128;
 
 pub struct Sandbox {
-    isolator: Child,
+    isolator: Pid,
     init: AsyncFd<OwnedFd>,
     line: Mutex<Line>,
     root: RefCell<Arc<OwnedFd>>,
@@ -51,10 +51,6 @@ pub struct Spawned {
 }
 
 impl Spawned {
-    pub fn has_ended(&self) -> bool {
-        isoexec_protocol::is_pending(&self.exit, PollFlags::IN)
-    }
-
     /// Waits for its end.
     pub async fn ended(&mut self) -> Exit {
         let killed = Exit {
@@ -77,10 +73,10 @@ impl Sandbox {
         let (mut channel, socket) = socket_pair()?;
         let (complaints, complain) = io::pipe().cannot("make a pipe")?;
         let plan = Plan::for_image(Path::new("/"));
-        let mut isolator = isolator.start(&plan, socket, complain.into()).cannot("start the isolator")?;
+        let isolator = isolator.start(&plan, socket, complain.into()).cannot("start the isolator")?;
         if !matches!(timeout(PATIENCE, channel.receive::<Answer>()).await, Ok(Ok(Ok(_)))) {
-            let _ = isolator.kill();
-            let _ = isolator.wait();
+            let _ = kill_process(isolator, Signal::KILL);
+            let _ = waitpid(Some(isolator), WaitOptions::empty());
             let mut complaint = String::new();
             let _ = rustix::io::ioctl_fionbio(&complaints, true);
             let _ = complaints.take(4096).read_to_string(&mut complaint);
@@ -164,6 +160,6 @@ impl Sandbox {
 impl Drop for Sandbox {
     fn drop(&mut self) {
         self.destroy();
-        let _ = self.isolator.wait();
+        let _ = waitpid(Some(self.isolator), WaitOptions::empty());
     }
 }

@@ -11,8 +11,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use isoexec_protocol::{
-    ArtifactRequest, AsyncChannel, Boot, Channel, Context, FileRequest, Host, Kind, Reply, Request, Result,
-    Role, RunRequest, Shape, Uuid, watch,
+    ArtifactRequest, AsyncChannel, Boot, Channel, ChannelError, Context, FileRequest, Host, Kind, Reply,
+    Request, Result, Role, RunRequest, Shape, Uuid, watch,
 };
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
@@ -53,7 +53,11 @@ fn supervise(id: Uuid) -> Result<()> {
     let endings = Signal::SIGTERM | Signal::SIGINT;
     endings.thread_block().cannot("block signals")?;
     let mut first = Channel::new(std::io::stdin().as_fd().try_clone_to_owned().cannot("take the socket")?);
-    let Boot { host, role } = first.receive()?;
+    let Boot { host, role } = match first.receive() {
+        // Its gateway was killed while starting it.
+        Err(ChannelError::Closed) => return Ok(()),
+        boot => boot?,
+    };
     process::silence_stdio().cannot("open /dev/null")?;
     let last_words = host.runtime_dir.last_words(id);
     std::panic::set_hook(Box::new(move |panic| {

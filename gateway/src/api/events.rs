@@ -42,6 +42,18 @@ impl From<protocol::Usage> for Usage {
     }
 }
 
+/// One server-sent event of a run.
+#[derive(ToSchema)]
+#[expect(dead_code, reason = "it only describes the stream, which is written as it comes")]
+pub struct Event {
+    /// Pings have none.
+    id: Option<String>,
+    #[schema(pattern = "^(init|stdout|stderr|ping|gap|error|execution_complete)$")]
+    event: String,
+    /// A JSON object with `type`, `timestamp` and the fields of that type.
+    data: String,
+}
+
 #[derive(Serialize)]
 struct Completion {
     run_id: Uuid,

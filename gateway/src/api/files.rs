@@ -148,7 +148,10 @@ async fn each_info(
     let mut link = api.sessions.link(session).await?;
     let first = link.call(&Request::File(request)).await?;
     let listed = link.each_batch(first, |reply| match reply {
-        Reply::Files(files) => Ok(files.into_iter().map(FileInfo::from).for_each(&mut take)),
+        Reply::Files(files) => {
+            files.into_iter().map(FileInfo::from).for_each(&mut take);
+            Ok(())
+        }
         other => Err(unexpected(&other)),
     });
     Ok(listed.await?)

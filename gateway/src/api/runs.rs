@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::error::{Result, invalid};
-use super::events::{EventStream, Usage};
+use super::events::{Event, EventStream, Usage};
 use super::spec::seconds;
 use super::wire::{Ids, Json, Query, Timestamp, relay_in, relay_out};
 use super::{Api, Binary, Shared};
@@ -88,7 +88,7 @@ impl NewRun {
             return Err(invalid("stdin_open", "needs background"));
         }
         Ok(RunSpec {
-            id: self.run_id.unwrap_or_else(Uuid::new_v4),
+            id: self.run_id.unwrap_or_else(isoexec_protocol::new_id),
             durable: self.run_id.is_some(),
             background,
             code: self.code,
@@ -208,7 +208,7 @@ async fn ask(api: &Api, session: Uuid, request: RunRequest) -> Result<Reply> {
     post, path = "/session/{session_id}/run", operation_id = "run", request_body = NewRun,
     params(("Last-Event-ID" = Option<u64>, Header, description = "When attaching to a durable run, the last event received")),
     responses(
-        (status = 200, description = "The run's events", body = String, content_type = "text/event-stream"),
+        (status = 200, description = "The run's events", body = Event, content_type = "text/event-stream"),
         (status = 202, description = "A background run has started", body = StartedRun),
     ),
 )]
@@ -284,7 +284,7 @@ pub async fn interrupt(
 #[utoipa::path(
     get, path = "/session/{session_id}/runs/{run_id}/events",
     params(("Last-Event-ID" = Option<u64>, Header, description = "The last event received")),
-    responses((status = 200, body = String, content_type = "text/event-stream")),
+    responses((status = 200, body = Event, content_type = "text/event-stream")),
 )]
 pub async fn events(State(api): Shared, Ids([session, id]): Ids<2>, headers: HeaderMap) -> Result<Response> {
     let (after, mut link) = (last_event_id(&headers)?, api.sessions.link(session).await?);

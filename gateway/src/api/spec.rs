@@ -29,7 +29,7 @@ const MAX_PIDS: u64 = 4 << 20;
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SessionSettings {
-    #[serde(skip_serializing)]
+    #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(no_recursion)]
     isolation: Option<Box<SessionSettings>>,
     /// `strict` has a private `/tmp`, and `balanced` the container's.

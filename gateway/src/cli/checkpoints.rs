@@ -47,7 +47,7 @@ pub async fn fork(
     let checkpoint = find(&mut parent, checkpoint).await?;
     let (spec, offer) = parent.offer(checkpoint).await?;
     let fork = async |_| {
-        let mut spare = launcher.launch(Uuid::new_v4(), Role::Spare(Some(spec.shape.clone())))?;
+        let mut spare = launcher.launch(isoexec_protocol::new_id(), Role::Spare(Some(spec.shape.clone())))?;
         spare.booted().await?;
         spare
             .create(Create { spec: spec.clone(), parent: Some(offer), tethered: false })

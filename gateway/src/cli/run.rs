@@ -4,13 +4,15 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::FileTypeExt;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use clap::{Args, ValueEnum};
 use isoexec_protocol::{
     self as protocol, ArtifactRequest, Commit, Context, Create, Kind, Reason, Request, Result, Role, RunSpec,
-    Stream, Uuid, push_quoted,
+    Stream, new_id, push_quoted,
 };
-use tokio::signal::unix::{SignalKind, signal};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::flag::register_conditional_shutdown;
 
 use super::artifacts::{commit_with_progress, save_diff};
 use super::finder::Finder;
@@ -54,6 +56,7 @@ enum Mode {
 }
 
 pub async fn run(isolation: Isolation, options: Options) -> Result<ExitCode> {
+    exit_on_signals()?;
     let Options { workspace, mode, diff, commit, command } = options;
     if mode != Mode::Overlay && (commit || diff.is_some()) {
         return Err(Kind::Invalid.because("--diff and --commit need --mode overlay"));
@@ -77,7 +80,7 @@ pub async fn run(isolation: Isolation, options: Options) -> Result<ExitCode> {
     findings.require(needs, needs.name())?;
 
     let spec = plain_spec(workspace, mode, isolation.upper_max_bytes);
-    let mut session = findings.launcher().launch(Uuid::new_v4(), Role::Spare(Some(spec.shape.clone())))?;
+    let mut session = findings.launcher().launch(new_id(), Role::Spare(Some(spec.shape.clone())))?;
     let work = async {
         session.booted().await?;
         let (_, warnings, _) = session.create(Create { spec, parent: None, tethered: true }).await?;
@@ -93,27 +96,27 @@ pub async fn run(isolation: Isolation, options: Options) -> Result<ExitCode> {
         }
         Ok(code)
     };
-    let code = until_signalled(work).await;
+    let code = work.await.map(ExitCode::from);
     drop(session.link);
     session.supervisor.ended().await;
     code
 }
 
 pub async fn exec(finder: &Finder, prefix: &str, command: &[String]) -> Result<ExitCode> {
+    exit_on_signals()?;
     let run = run_spec(command)?;
     let mut link = finder.link(prefix).await?;
-    until_signalled(stream(&mut link, run)).await
+    stream(&mut link, run).await.map(Into::into)
 }
 
-/// The exit code of `work`, or that of a shell whose command got the signal that came first.
-async fn until_signalled(work: impl Future<Output = Result<u8>>) -> Result<ExitCode> {
-    let mut interrupt = signal(SignalKind::interrupt()).cannot("watch signals")?;
-    let mut terminate = signal(SignalKind::terminate()).cannot("watch signals")?;
-    tokio::select! {
-        code = work => code.map(Into::into),
-        _ = interrupt.recv() => Ok(130.into()),
-        _ = terminate.recv() => Ok(143.into()),
-    }
+/// Ends this process at once, even in a blocked write, with the code that a shell would give. The run ends with its
+/// connection, and a session of our own does too.
+fn exit_on_signals() -> Result<()> {
+    [SIGINT, SIGTERM].into_iter().try_for_each(|signal| {
+        register_conditional_shutdown(signal, 128 + signal, Arc::new(true.into()))
+            .map(drop)
+            .cannot("watch signals")
+    })
 }
 
 fn run_spec(command: &[String]) -> Result<RunSpec> {
@@ -128,7 +131,7 @@ fn run_spec(command: &[String]) -> Result<RunSpec> {
             String::from_utf8_lossy(&code).into_owned()
         }
     };
-    Ok(RunSpec { id: Uuid::new_v4(), code, stdin: piped_input()?, raw: true, ..RunSpec::default() })
+    Ok(RunSpec { id: new_id(), code, stdin: piped_input()?, raw: true, ..RunSpec::default() })
 }
 
 fn piped_input() -> Result<Option<Vec<u8>>> {

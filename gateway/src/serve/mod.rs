@@ -25,6 +25,9 @@ const MAX_THREADS: usize = 8;
 /// For spares to clear up when the gateway stops.
 const FAREWELL: Duration = Duration::from_secs(5);
 
+const BIND_TRIES: usize = 25;
+const BIND_PAUSE: Duration = Duration::from_millis(20);
+
 pub fn main(settings: Settings) -> Result<ExitCode> {
     if std::process::id() == 1 {
         return pid1::main();
@@ -47,7 +50,7 @@ async fn serve(settings: Settings) -> Result<()> {
     let findings = Findings::assume(&settings.isolation)?;
     let runtime_dir = findings.host.runtime_dir.clone();
     let _lock = runtime_files::lock(&runtime_dir)?;
-    let listener = bind(&settings)?;
+    let listener = bind(&settings).await?;
     let token_file = (settings.auth == Auth::Generated).then(|| runtime_files::token_file(&runtime_dir));
     let token = match settings.auth {
         Auth::Token(token) => Some(token),
@@ -87,7 +90,7 @@ async fn serve(settings: Settings) -> Result<()> {
     Ok(())
 }
 
-fn bind(settings: &Settings) -> Result<TcpListener> {
+async fn bind(settings: &Settings) -> Result<TcpListener> {
     let bind = || {
         let socket = if settings.listen.is_ipv4() {
             tokio::net::TcpSocket::new_v4()
@@ -99,5 +102,14 @@ fn bind(settings: &Settings) -> Result<TcpListener> {
         socket.bind(settings.listen)?;
         socket.listen(4096)
     };
+    // A supervisor that the last gateway was just starting holds the port until it has run `exec`.
+    for _ in 0..BIND_TRIES {
+        match bind() {
+            Err(error) if error.kind() == std::io::ErrorKind::AddrInUse => {
+                tokio::time::sleep(BIND_PAUSE).await
+            }
+            bound => return bound.cannot(format_args!("listen on {}", settings.listen)),
+        }
+    }
     bind().cannot(format_args!("listen on {}", settings.listen))
 }

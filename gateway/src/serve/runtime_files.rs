@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use isoexec_protocol::{Context, Host, Kind, Result, RuntimeDir, Uuid};
+use isoexec_protocol::{Context, Host, Kind, Result, RuntimeDir, new_id};
 use rustix::fs::{FlockOperation, fcntl_lock};
 use rustix::io::Errno;
 
@@ -44,7 +44,7 @@ pub fn token(runtime_dir: &RuntimeDir) -> Result<String> {
     {
         return Ok(kept);
     }
-    let token = format!("{}{}", Uuid::new_v4().simple(), Uuid::new_v4().simple());
+    let token = format!("{}{}", new_id().simple(), new_id().simple());
     write_whole(&path, token.as_bytes()).cannot(format_args!("write {path:?}")).map(|()| token)
 }
 

@@ -66,13 +66,9 @@ impl Launcher {
     /// a fraction of a millisecond: less than handing the job to another, which could not be had when PIDs run out.
     pub fn launch(self: &Arc<Self>, id: Uuid, role: Role) -> Result<Launched> {
         let (ours, theirs) = UnixStream::pair().cannot("make a socket pair")?;
+        // Setting more than this, such as the directory, would make `spawn` copy the whole gateway with `fork`.
         let mut command = Command::new("/proc/self/exe");
-        command
-            .arg0("isoexec")
-            .arg("supervise")
-            .arg(id.to_string())
-            .env_remove("EXECD_ACCESS_TOKEN")
-            .current_dir("/");
+        command.arg0("isoexec").arg("supervise").arg(id.to_string()).env_remove("EXECD_ACCESS_TOKEN");
         let mut child = command
             .stdin(OwnedFd::from(theirs))
             .stdout(Stdio::null())

@@ -8,7 +8,7 @@ use std::fs::File;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use isoexec_protocol::{Context, Result, Role, Shape, Uuid, is_pending};
+use isoexec_protocol::{Context, Result, Role, Shape, is_pending, new_id};
 use rustix::event::PollFlags;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
@@ -65,7 +65,7 @@ impl Spares {
         {
             return Ok(spare);
         }
-        let mut fresh = self.launcher.launch(Uuid::new_v4(), Role::Spare(Some(shape.clone())))?;
+        let mut fresh = self.launcher.launch(new_id(), Role::Spare(Some(shape.clone())))?;
         fresh.booted().await.map(|()| fresh)
     }
 
@@ -105,7 +105,7 @@ impl Spares {
     pub async fn refill(&self) {
         loop {
             while let Some(shape) = self.next_shape() {
-                match self.launcher.launch(Uuid::new_v4(), Role::Spare(shape.clone())) {
+                match self.launcher.launch(new_id(), Role::Spare(shape.clone())) {
                     Ok(spare) => lock(&self.pool).spares.push_back((shape, spare)),
                     Err(failure) => {
                         tracing::debug!(error = failure.message, "cannot start a spare");

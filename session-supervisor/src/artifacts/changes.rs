@@ -97,7 +97,8 @@ impl Changes {
         let mut walk =
             Walk { overlay, stack: &stack, base: &base, list: Vec::new(), renamed: Vec::new(), lost: None };
         overlay.cannot("list the changes to", walk.top())?;
-        let Walk { list, renamed, lost, .. } = walk;
+        let Walk { mut list, renamed, lost, .. } = walk;
+        drop_mount_points(&mut list, &overlay.mount_points);
         if let Some((new, old)) = lost {
             return Err(Kind::Stale.because(format!(
                 "{new:?} was renamed from {old:?}, which has since changed in the workspace; its contents can no longer be told"
@@ -129,6 +130,18 @@ impl Changes {
     /// From here on, owners stay as the session sees them.
     pub fn keep_owners(&mut self) {
         self.owners = Exchange::default();
+    }
+}
+
+/// Takes out the mount points that we made, and the parents that hold nothing else.
+fn drop_mount_points(list: &mut Vec<Change>, mount_points: &[PathBuf]) {
+    for path in mount_points.iter().flat_map(|point| point.ancestors()) {
+        if let Ok(at) = list.binary_search_by(|change| change.path.as_path().cmp(path))
+            && list[at].present.is_none()
+            && !list.get(at + 1).is_some_and(|next| next.path.starts_with(path))
+        {
+            list.remove(at);
+        }
     }
 }
 

@@ -32,6 +32,8 @@ pub struct Overlay {
     pub ledger: Ledger,
     /// From the owners in its layers to those that the workspace should get.
     pub owners: Exchange,
+    /// The places in it where something else is mounted, relative to it.
+    pub mount_points: Vec<PathBuf>,
     /// Where commits leave their stamps.
     pub stamps: PathBuf,
 }

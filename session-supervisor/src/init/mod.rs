@@ -27,13 +27,21 @@ use self::attach::Root;
 use self::messages::{Answer, Call, Exit};
 use crate::procfs::Procfs;
 
-/// Runs `init`. With `native` it first makes the namespaces and mounts that bwrap otherwise has.
-pub fn main(native: bool) -> ExitCode {
-    match Init::start(native) {
-        Ok(init) => init.serve(),
+/// Runs `init` in the namespaces that bwrap has made.
+pub fn main() -> ExitCode {
+    run(|| Ok(())).into()
+}
+
+/// Runs `init` once `enter` has carried out the mount plan, and returns its exit code.
+pub fn run(enter: impl FnOnce() -> Result<()>) -> u8 {
+    match Init::start(enter) {
+        Ok(init) => {
+            init.serve();
+            0
+        }
         Err(failure) => {
             eprintln!("{failure}");
-            ExitCode::FAILURE
+            1
         }
     }
 }
@@ -49,16 +57,15 @@ struct Init {
 }
 
 impl Init {
-    fn start(native: bool) -> Result<Self> {
+    fn start(enter: impl FnOnce() -> Result<()>) -> Result<Self> {
         // Everything below, and above all signalling every process, is safe only in a namespace of our own.
         if !process::getpid().is_init() {
             return Err(Kind::Internal.because("init must be PID 1 of a new namespace"));
         }
+        enter()?;
         crate::process::start_clean(c"isoexec-init");
         process::set_dumpable_behavior(DumpableBehavior::NotDumpable).cannot("become undumpable")?;
-        if native {
-            crate::isolator::native::enter()?;
-        }
+
         let supervisor =
             Channel::new(std::io::stdin().as_fd().try_clone_to_owned().cannot("take the socket")?);
         let root = Root::seal().cannot("make /dev and /proc/sys read-only")?;
@@ -77,7 +84,7 @@ impl Init {
         Ok(Self { supervisor, child_signals, root, procfs, waiting: HashMap::new(), frozen: Vec::new() })
     }
 
-    fn serve(mut self) -> ExitCode {
+    fn serve(mut self) {
         loop {
             let mut watched = [
                 PollFd::new(&self.supervisor, PollFlags::IN),
@@ -92,7 +99,7 @@ impl Init {
                 self.reap(libc::WNOHANG);
             }
             if called && self.answer().is_err() {
-                return ExitCode::SUCCESS;
+                return;
             }
         }
     }

@@ -3,15 +3,14 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::process::CommandExt;
+
 use std::path::Path;
-use std::process::{Child, Command};
 
 use isoexec_bwrap::{Plan, Segment};
 use isoexec_protocol::{Context, Result};
 use rustix::fs::{self, OFlags};
 use rustix::mount::{MountAttrFlags, MountFlags};
-use rustix::process::{Signal, set_parent_process_death_signal};
+use rustix::process::{Pid, Signal, set_parent_process_death_signal};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
 
 use super::Isolator;
@@ -28,21 +27,24 @@ const DEVICE_LINKS: [(&str, &str); 6] = [
     ("ptmx", "pts/ptmx"),
 ];
 
-/// Starts `init` in a new PID namespace, and lets it do the rest with [`enter`].
+/// Makes `init` a copy of the supervisor, in a new PID namespace, which saves it an `exec`.
 pub struct Native;
 
 impl Isolator for Native {
-    fn start(&self, _: &Plan, socket: OwnedFd, complaints: OwnedFd) -> io::Result<Child> {
+    fn start(&self, plan: &Plan, socket: OwnedFd, complaints: OwnedFd) -> io::Result<Pid> {
         let own = File::open("/proc/self/ns/pid")?;
         mounts::unshare(UnshareFlags::NEWPID)?;
-        let mut init = Command::new("/proc/self/exe");
-        let child = init
-            .arg0("isoexec")
-            .args(["init", "native"])
-            .env_clear()
-            .stdin(socket)
-            .stderr(complaints)
-            .spawn();
+        // SAFETY: a supervisor has one thread until its sandbox stands, and the copy ends in `_exit` just below.
+        let Some(child) = unsafe { crate::fork::fork_as(None) }.transpose() else {
+            let prepare = || {
+                rustix::stdio::dup2_stdin(socket)?;
+                rustix::stdio::dup2_stderr(complaints)?;
+                crate::process::retitle(b"isoexec\0init")
+            };
+            let code = crate::init::run(|| prepare().cannot("become init").and_then(|()| enter(plan)));
+            // SAFETY: ends the copy without running anything that belongs to the original.
+            unsafe { libc::_exit(code.into()) }
+        };
         // Until then, this process could start no thread.
         move_into_link_name_space(own.as_fd(), Some(LinkNameSpaceType::ProcessID))?;
         child
@@ -50,14 +52,14 @@ impl Isolator for Native {
 }
 
 /// Carries out the plan in the calling process, which is PID 1. Its parent's mounts are private already.
-pub fn enter() -> Result<()> {
+fn enter(plan: &Plan) -> Result<()> {
     set_parent_process_death_signal(Some(Signal::KILL)).cannot("follow the supervisor")?;
     mounts::unshare(UnshareFlags::NEWNS | UnshareFlags::NEWUTS | UnshareFlags::NEWIPC)
         .cannot("make namespaces")?;
     rustix::system::sethostname(Plan::HOSTNAME.as_bytes()).cannot("set the host name")?;
-    rustix::process::chdir("/").cannot("enter /")?;
+
     let container_dev = tree::open_trusted_dir(Path::new("/dev")).cannot("open /dev")?;
-    for &segment in Plan::for_image(Path::new("/")).segments() {
+    for &segment in plan.segments() {
         let dest = Path::new(segment.dest());
         match segment {
             Segment::Root => tree::open_trusted_dir(dest)

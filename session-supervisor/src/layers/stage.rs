@@ -5,8 +5,8 @@ use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use isoexec_protocol::{Context, Host, Result, Time, Uuid};
 use rustix::fs::{self, Timespec, Timestamps};
@@ -34,6 +34,8 @@ pub struct Stage {
     pub directory: OwnedFd,
     disk: Option<PathBuf>,
     names_used: AtomicU64,
+    /// A layer made ahead of need, and its pool.
+    stocked: Mutex<Option<(Pool, Arc<Layer>)>>,
     clock: File,
 }
 
@@ -64,7 +66,15 @@ impl Stage {
         };
         let (directory, clock) = mount().cannot(format_args!("mount a tmpfs on {path:?}"))?;
         let disk = host.upper_root.as_deref().map(disk_pool);
-        Ok(Self { id, path, directory, disk, names_used: AtomicU64::new(0), clock })
+        Ok(Self {
+            id,
+            path,
+            directory,
+            disk,
+            names_used: AtomicU64::new(0),
+            stocked: Mutex::default(),
+            clock,
+        })
     }
 
     /// Makes [`Pool::Memory`], to hold at most `size` bytes; zero is no limit.
@@ -90,10 +100,27 @@ impl Stage {
         format!("{}.{}", self.id, self.names_used.fetch_add(1, Ordering::Relaxed))
     }
 
+    /// Makes the next layer of `pool` now.
+    pub fn stock(&self, pool: Pool) -> io::Result<()> {
+        let layer = self.new_layer(pool)?;
+        tree::ensure_dir(layer.directory(), "work", 0o700)?;
+        *self.stocked.lock().unwrap_or_else(PoisonError::into_inner) = Some((pool, layer));
+        Ok(())
+    }
+
+    /// Takes the stocked layer if `is_wanted` says so of its pool.
+    pub fn take_stocked(&self, is_wanted: impl FnOnce(Pool) -> bool) -> Option<Arc<Layer>> {
+        let mut stocked = self.stocked.lock().unwrap_or_else(PoisonError::into_inner);
+        stocked.take_if(|(pool, _)| is_wanted(*pool)).map(|(_, layer)| layer)
+    }
+
     /// Makes a layer with an empty `upper`.
     pub fn new_layer(&self, pool: Pool) -> io::Result<Arc<Layer>> {
         /// Each try can lose only to a collector that came between `mkdir` and `flock`.
         const TRIES: usize = 8;
+        if let Some(layer) = self.take_stocked(|stocked| stocked == pool) {
+            return Ok(layer);
+        }
         let (parent, place) =
             (self.pool_path(pool)?, if pool == Pool::Disk { Place::Disk } else { Place::Memory });
         for _ in 0..TRIES {

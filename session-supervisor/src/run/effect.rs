@@ -28,6 +28,18 @@ pub fn effect(code: &str, defined: &[Vec<u8>]) -> Effect {
     reader.read().map_or(Effect::Anything, |()| reader.effect)
 }
 
+/// Whether the code may hold `set -n`, after which a shell reads on but does nothing, not even report.
+pub fn may_stop_executing(code: &str) -> bool {
+    let is_noexec = |word: &str| word == "noexec" || (word.starts_with('-') && word.contains('n'));
+    code.split(['\n', ';', '&', '|']).any(|command| {
+        command
+            .split_whitespace()
+            .skip_while(|word| *word != "set")
+            .take_while(|word| *word != "--")
+            .any(is_noexec)
+    })
+}
+
 /// Its methods give `None` for "anything".
 struct Reader<'a> {
     rest: &'a [u8],

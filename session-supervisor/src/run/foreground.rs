@@ -6,10 +6,10 @@ use isoexec_protocol::{Context, Kind, Outcome, Reason, Result, RunSpec, Stream, 
 use rustix::fs::OFlags;
 use tokio::time::{sleep, timeout};
 
-use super::effect::{Effect, effect};
+use super::effect::{Effect, effect, may_stop_executing};
 use super::lines::Lines;
 use super::script::Script;
-use super::shell::{PATIENCE, Report};
+use super::shell::{PATIENCE, Report, Shell};
 use super::tap::Tap;
 use super::{Launcher, Main, Run, Runner};
 use crate::init::messages::Call;
@@ -79,6 +79,9 @@ impl Runner {
         let oom_kills = self.launcher.oom_kills();
         self.foreground_tag.set(tag);
         shell.tell(&command)?;
+        if effect == Effect::Anything && may_stop_executing(&spec.code) {
+            shell.dismiss();
+        }
 
         let outlet = |stream, tap| Outlet { run, stream, is_raw: spec.raw, tap, lines: Lines::default() };
         let (mut out, mut err) = (outlet(Stream::Stdout, out), outlet(Stream::Stderr, err));
@@ -143,6 +146,9 @@ impl Runner {
             && let Some(shell) = &mut main.shell
             && !matches!(timeout(PATIENCE, shell.next_report(&self.state)).await, Ok(Report::Dumped))
         {
+            self.drop_shell(main).await;
+        }
+        if main.shell.as_ref().is_some_and(Shell::is_dismissed) {
             self.drop_shell(main).await;
         }
         if spec.stdin.is_some() {

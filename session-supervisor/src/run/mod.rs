@@ -58,23 +58,27 @@ pub struct Main {
 }
 
 impl Runner {
-    /// Starts a shell that waits for its workspace.
+    /// Starts a shell that will wait for its workspace.
     pub async fn start(launcher: Launcher) -> Result<Self> {
-        let state = RefCell::default();
         let mut main = Main { shell: Some(Shell::start(&launcher, FIRST_TAG).await?), ..Main::default() };
         main.open_taps(&launcher)?;
-        if let Some(shell) = &mut main.shell {
-            shell.ready(&state).await?;
-        }
         Ok(Self {
             launcher,
             main: Mutex::new(main),
             settling: Mutex::new(()),
-            state,
+            state: RefCell::default(),
             workspace: "/".into(),
             foreground_tag: Cell::new(FIRST_TAG),
             background_tag: Cell::new(FIRST_TAG),
         })
+    }
+
+    /// Waits until the shell has started.
+    pub async fn ready(&mut self) -> Result<()> {
+        match &mut self.main.get_mut().shell {
+            Some(shell) => shell.ready(&self.state).await,
+            None => Ok(()),
+        }
     }
 
     /// Sends the shell into `workspace`, or for a fork into its parent's state. Says whether it can write there.

@@ -74,7 +74,21 @@ __isoexec_dump() {
 # The state survives `exit` and `set -e`, for the next shell to start from.
 __isoexec_leave() {
     __isoexec_ran 0
+    if ((${#FUNCNAME[@]} > 3 && BASH_VERSINFO[0] * 10 + BASH_VERSINFO[1] >= 51)); then __isoexec_drop_locals; fi
     __isoexec_dump all
+}
+
+# Left from inside a function, the shell still has its locals. Each global is marked with the trace attribute, which
+# means nothing for a variable, and whatever hides the mark is unset.
+__isoexec_drop_locals() {
+    builtin mapfile -t __isoexec_names < <(builtin compgen -v)
+    for __isoexec_name in "${__isoexec_names[@]}"; do
+        [[ $__isoexec_name != @(BASH*|FUNCNAME|_|__isoexec*) ]] && builtin declare -gt "$__isoexec_name" || continue
+        for _ in "${FUNCNAME[@]}"; do
+            [[ ${!__isoexec_name@a} != *t* ]] && builtin unset -v "$__isoexec_name" || break
+        done
+        builtin declare -g +t "$__isoexec_name"
+    done
 }
 
 # A run's own EXIT trap takes the place of ours. For a run that may set one, these catch the usual ways out.
@@ -99,6 +113,7 @@ __isoexec_enter() {
     __isoexec_end "$?"
 }
 
-readonly -f __isoexec_{begin,end,end_variables,ran,end_anything,return,dump,leave,guard_exit,guard_errexit,enter}
+readonly -f __isoexec_{begin,end,end_variables,ran,end_anything,return,dump,leave,drop_locals} \
+    __isoexec_{guard_exit,guard_errexit,enter}
 readonly __isoexec_on_exit='{ __isoexec_leave; } &>/dev/null'
 trap -- "$__isoexec_on_exit" EXIT

@@ -73,7 +73,11 @@ impl Registry {
         }
         let (most, what) =
             if spec.background { (MAX_BACKGROUND, "background") } else { (MAX_QUEUED, "queued") };
-        if self.unfinished.iter().filter(|run| run.status().background == spec.background).count() >= most {
+        // One foreground run is not in the queue.
+        let running = usize::from(!spec.background);
+        if self.unfinished.iter().filter(|run| run.status().background == spec.background).count()
+            >= most + running
+        {
             return Err(
                 Kind::TooMany.because(format!("a session may have {most} {what} runs; wait for one to end"))
             );

@@ -43,14 +43,15 @@ pub enum Report {
 
 pub struct Shell {
     process: Spawned,
-    commands: OwnedFd,
+    /// `None` once it has been told that no more will come.
+    commands: Option<OwnedFd>,
     reports: AsyncFd<OwnedFd>,
     /// Read from `reports` and not yet understood.
     inbox: Vec<u8>,
     /// The records of the dump that is arriving; `None` after one that was too long.
     draft: Option<Vec<Vec<u8>>>,
     exit: Option<Exit>,
-    stat: Option<File>,
+    stat: File,
     /// What it and its children had used when last asked.
     cpu_ms: u64,
 }
@@ -67,8 +68,8 @@ impl Shell {
         let commands = fifo("commands", IDLE_PIPE_BYTES).cannot("make a FIFO")?;
         let reports = fifo("reports", 4 * IDLE_PIPE_BYTES).and_then(|fifo| watch(fifo, Interest::READABLE));
         let reports = reports.cannot("make a FIFO")?;
-        let process = launcher.spawn("commands", tag, &[]).await?;
-        let stat = launcher.sandbox.procfs.open_stat(process.pid).ok();
+        let (process, commands) = (launcher.spawn("commands", tag, &[]).await?, Some(commands));
+        let stat = launcher.sandbox.procfs.open_stat(process.pid).cannot("watch the shell")?;
         let shell =
             Self { process, commands, reports, inbox: Vec::new(), draft: None, exit: None, stat, cpu_ms: 0 };
         shell.tell(format!(". {CONTROL}/prelude\n").as_bytes())?;
@@ -80,7 +81,8 @@ impl Shell {
     }
 
     pub fn is_alive(&self) -> bool {
-        self.exit.is_none() && !self.process.has_ended()
+        // `init` may not have reaped it yet, so the kernel is asked.
+        self.exit.is_none() && Stat::read(&self.stat).is_some_and(|stat| !matches!(stat.state, 'Z' | 'X'))
     }
 
     /// Whether a run left it with a file open, as `exec 3>log` does.
@@ -90,7 +92,20 @@ impl Shell {
 
     /// Gives it whole lines, few enough to arrive in one piece.
     pub fn tell(&self, lines: &[u8]) -> Result<()> {
-        rustix::io::write(&self.commands, lines).map(drop).cannot("write to the shell")
+        let commands = self.commands.as_ref().ok_or(rustix::io::Errno::PIPE);
+        commands
+            .and_then(|commands| rustix::io::write(commands, lines))
+            .map(drop)
+            .cannot("write to the shell")
+    }
+
+    /// Ends its script, so that it exits after what it has been told, even if it no longer executes any of that.
+    pub fn dismiss(&mut self) {
+        self.commands = None;
+    }
+
+    pub fn is_dismissed(&self) -> bool {
+        self.commands.is_none()
     }
 
     /// Waits until it has done all that it was told.
@@ -136,8 +151,7 @@ impl Shell {
 
     /// The CPU time that it and the children it waited for have used since the last call.
     pub fn cpu_ms_used(&mut self) -> u64 {
-        let total =
-            self.exit.map(|exit| exit.cpu_ms).or_else(|| Some(Stat::read(self.stat.as_ref()?)?.cpu_ms));
+        let total = self.exit.map(|exit| exit.cpu_ms).or_else(|| Some(Stat::read(&self.stat)?.cpu_ms));
         let before = self.cpu_ms;
         self.cpu_ms = total.unwrap_or(before).max(before);
         self.cpu_ms - before

@@ -1,6 +1,6 @@
 //! A session's requests about its changes.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use isoexec_protocol::{
     ArtifactRequest, BytePath, Channel, Commit, Context, Kind, Ledger, Reason, Reply, Result,
@@ -62,8 +62,15 @@ impl Session {
 
     fn overlay(&self, index: usize) -> Overlay {
         let (workspace, volume) = (&self.workspaces[index], self.volumes.borrow()[index].clone());
+        let (spec, spelt) = (&self.spec, &self.spec.workspaces[workspace.index].path);
+        let dests =
+            spec.binds.iter().map(|bind| &bind.dest).chain(spec.workspaces.iter().map(|other| &other.path));
+        let inside =
+            |dest: &PathBuf| Some(dest.strip_prefix(&volume.dest).or(dest.strip_prefix(spelt)).ok()?.into());
+        let mount_points = dests.filter_map(inside).collect();
         Overlay {
             ledger: (*volume.ledger).clone(),
+            mount_points,
             volume,
             owners: workspace.owners,
             stamps: self.host.commits_dir(),

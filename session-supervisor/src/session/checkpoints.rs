@@ -94,7 +94,7 @@ impl Session {
                         .because(format!("a session may have {MAX_CHECKPOINTS} checkpoints; delete some")));
                 }
                 let snapshot = self.snapshot(client).await?;
-                let checkpoint = Checkpoint { id: Uuid::new_v4(), created_at: Time::now() };
+                let checkpoint = Checkpoint { id: isoexec_protocol::new_id(), created_at: Time::now() };
                 self.checkpoints.borrow_mut().taken.push((checkpoint, snapshot));
                 self.note(format!("checkpoint {}", checkpoint.id));
                 Ok(Reply::Checkpoint(checkpoint))
@@ -245,7 +245,10 @@ impl Session {
     pub(super) async fn switch(&self, live: &Live, change: Change, volumes: Vec<Volume>) -> Result<()> {
         self.volumes.replace(volumes);
         match change.apply(live.sandbox()).await {
-            Ok(view) => Ok(drop(live.view.replace(view))),
+            Ok(view) => {
+                live.view.replace(view);
+                Ok(())
+            }
             Err(failure) => {
                 // With a mount missing, it might see what should be hidden.
                 self.die(DeathReason::SandboxLost, failure.message.clone()).await;

@@ -249,6 +249,8 @@ impl Spare {
         session.remember_origin();
         session.note(parent.map_or("created".into(), |(parent, _)| format!("forked from {parent}")));
         made.keep();
+        // A session that had no use for it keeps nothing on disk.
+        drop(session.stage.take_stocked(|_| true));
         tokio::task::spawn_local(session.clone().watch());
         Ok((session, warnings))
     }

@@ -71,7 +71,7 @@ impl Session {
             Some(id) => self.checkpoints.borrow().get(id)?,
             None => self.snapshot(client).await?,
         };
-        let id = Uuid::new_v4();
+        let id = isoexec_protocol::new_id();
         self.checkpoints.borrow_mut().offers.insert(id, snapshot);
         let told =
             client.channel()?.send(&Reply::Checkpoint(Checkpoint { id, created_at: Time::now() })).await;

@@ -12,7 +12,7 @@ use isoexec_protocol::{Context, Host, IsolatorKind, Kind, Result, Shape, Uuid};
 use crate::cgroup::Cgroup;
 use crate::init::messages::Call;
 use crate::isolator::{Bwrap, Isolator, Native};
-use crate::layers::{Stage, Volume};
+use crate::layers::{Pool, Stage, Volume};
 use crate::run::{Launcher, Runner};
 use crate::sandbox::Sandbox;
 use crate::view::account::Account;
@@ -75,7 +75,13 @@ impl Spare {
 
     /// Gets ready for a session of this shape.
     pub async fn expect(&mut self, shape: &Shape) -> Result<()> {
-        self.fitted = Some(self.fit(shape).await?);
+        let mut fitted = self.fit(shape).await?;
+        fitted.runner.ready().await?;
+        self.fitted = Some(fitted);
+        // Making directories on disk is a good part of a create. With no room, the create will say so.
+        if self.host.upper_root.is_some() {
+            let _ = self.stage.stock(Pool::Disk);
+        }
         Ok(())
     }
 

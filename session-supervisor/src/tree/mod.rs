@@ -11,7 +11,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
-use isoexec_protocol::{FileKind, Time, Uuid};
+use isoexec_protocol::{FileKind, Time, new_id};
 use rustix::fs::{
     self, AtFlags, FileType, Mode, OFlags, RawDir, ResolveFlags, SeekFrom, StatxFlags, Timespec,
 };
@@ -27,7 +27,7 @@ pub const TEMPORARY_PREFIX: &str = ".isoexec-tmp-";
 pub const MAX_DEPTH: usize = 2048;
 
 pub fn temporary_name() -> String {
-    format!("{TEMPORARY_PREFIX}{}", Uuid::new_v4().simple())
+    format!("{TEMPORARY_PREFIX}{}", new_id().simple())
 }
 
 /// Opens `path` beneath `directory`, refusing every link on the way. An empty path is the directory.
