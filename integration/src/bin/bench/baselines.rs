@@ -1,0 +1,58 @@
+//! What the same work costs without the server.
+
+use std::io::BufReader;
+use std::os::fd::AsRawFd;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use isoexec_bwrap::Plan;
+
+use crate::client::{BUFFER_BYTES, Result, pour};
+use crate::report::{Samples, time};
+
+/// Shell text that writes 200 MB in 5,000 files under `venv`, of about the size and compressibility of code.
+pub const MAKE_VENV: &str = "mkdir venv && for package in $(seq 100); do mkdir venv/p$package \
+    && head -c 1500000 /dev/urandom | base64 | split -b 40600 --additional-suffix=.py - venv/p$package/m; done";
+
+fn succeed(command: &mut Command) -> Result<()> {
+    match command.stdin(Stdio::null()).status()? {
+        status if status.success() => Ok(()),
+        status => Err(format!("{command:?}: {status}").into()),
+    }
+}
+
+pub fn shell(directory: &Path, script: &str) -> Result<()> {
+    succeed(Command::new("sh").args(["-c", script]).current_dir(directory))
+}
+
+/// The median of `count` runs of `script`, whose output is read through a pipe.
+pub fn piped(directory: &Path, script: &str, count: usize) -> Result<f64> {
+    let once = || {
+        let mut child =
+            Command::new("sh").args(["-c", script]).current_dir(directory).stdout(Stdio::piped()).spawn()?;
+        let output = child.stdout.take().ok_or("no pipe")?;
+        pour(&mut BufReader::with_capacity(BUFFER_BYTES, output), &mut std::io::sink())?;
+        if child.wait()?.success() { Ok(()) } else { Err(format!("{script:?} failed").into()) }
+    };
+    Ok(Samples::take(count, |_| time(once))?.p50())
+}
+
+/// S: spawning `sh -c :`.
+pub fn spawn() -> Result<f64> {
+    Ok(Samples::take(300, |_| time(|| succeed(Command::new("/bin/sh").args(["-c", ":"]))))?.p50())
+}
+
+/// B: one cold `bwrap ... bash -c :`, with the embedded bubblewrap and the mounts that a session has.
+pub fn bwrap(workspace: &Path) -> Result<f64> {
+    let executable = isoexec_bwrap::extract()?;
+    let (home, workspace) = (std::env::var("HOME")?, workspace.to_str().ok_or("the workspace is not UTF-8")?);
+    let mut arguments = Plan::for_image(Path::new("/")).arguments(&[]);
+    arguments.pop();
+    arguments.extend(["--tmpfs", "/var/tmp", "--tmpfs", "/dev/shm"]);
+    for lower in [&home, workspace] {
+        arguments.extend(["--overlay-src", lower, "--tmp-overlay", lower]);
+    }
+    let mut command = Command::new(format!("/proc/self/fd/{}", executable.as_raw_fd()));
+    command.args(arguments).args(["/bin/bash", "-c", ":"]);
+    Ok(Samples::take(100, |_| time(|| succeed(&mut command)))?.p50())
+}

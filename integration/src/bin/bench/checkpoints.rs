@@ -1,0 +1,92 @@
+//! Checkpoint, rollback and fork.
+
+use std::time::Duration;
+
+use isoexec_integration::json;
+
+use crate::Bench;
+use crate::baselines::{self, MAKE_VENV};
+use crate::client::{Result, route_of};
+use crate::report::{Samples, time};
+use crate::sessions::REST;
+
+pub fn small(bench: &mut Bench) -> Result<()> {
+    after(bench, "1 KB", "head -c 1000 /dev/zero >data", 50)
+}
+
+pub fn large(bench: &mut Bench) -> Result<()> {
+    after(bench, "200 MB", MAKE_VENV, 5)
+}
+
+/// Each of `count` new sessions runs `write`, and then takes its first checkpoint.
+fn after(bench: &mut Bench, size: &str, write: &str, count: usize) -> Result<()> {
+    let (target, workspace, plain) =
+        (bench.target(&[])?, bench.directory("workspace")?, bench.directory("plain")?);
+    baselines::shell(&plain, &format!("mkdir from && cd from && {write}"))?;
+    let (copy, bwrap) = (baselines::piped(&plain, "cp -a from to$$", 3)?, baselines::bwrap(&workspace)?);
+    let (mut connection, mut rollbacks) = (target.connect()?, Vec::new());
+    let checkpoints = Samples::take(count, |_| {
+        let (session, mut taken) = (connection.create(&workspace, json!({}))?, json!(null));
+        connection.run(&session, write)?;
+        std::thread::sleep(REST);
+        let checkpoint = time(|| {
+            connection.post(&format!("{session}/checkpoints"), json!({})).map(|reply| taken = reply)
+        })?;
+        for _ in 0..100 / count {
+            connection.run(&session, "echo a bad step >step")?;
+            std::thread::sleep(REST / 3);
+            rollbacks.push(time(|| {
+                connection
+                    .post(&format!("{session}/rollback"), json!({"checkpoint_id": taken["checkpoint_id"]}))?;
+                connection.run(&session, "test ! -e step")
+            })?);
+        }
+        connection.delete(&session).map(|()| checkpoint)
+    })?;
+    bench
+        .report
+        .timed(format!("Checkpoint after writing {size}"), &checkpoints)
+        .against("B", bwrap)
+        .at_most(0.4);
+    bench.report.timed("The same", &checkpoints).against("`cp -a`", copy);
+    bench
+        .report
+        .timed(format!("Rollback plus first run, {size}"), &Samples::new(rollbacks))
+        .against("B", bwrap)
+        .at_most(1.0);
+    Ok(())
+}
+
+pub fn fork(bench: &mut Bench) -> Result<()> {
+    let (target, workspace) = (bench.target(&[])?, bench.directory("workspace")?);
+    let mut connection = target.connect()?;
+    let parent = connection.create(&workspace, json!({}))?;
+    connection.run(&parent, &format!("{MAKE_VENV}; sync"))?;
+    let bwrap = baselines::bwrap(&workspace)?;
+    let free_mib = || {
+        rustix::fs::statvfs(&workspace)
+            .map(|space| (space.f_bfree * space.f_frsize) as f64 / f64::from(1 << 20))
+    };
+    let mut forks = |count: usize, rest: Duration| {
+        std::thread::sleep(rest);
+        let (mut reply, free) = (json!(null), free_mib()?);
+        let took = time(|| {
+            connection.post(&format!("{parent}/fork"), json!({"count": count})).map(|forks| reply = forks)
+        })?;
+        let used = free - free_mib()?;
+        for fork in reply["sessions"].as_array().ok_or("no sessions")? {
+            connection.run(&route_of(fork)?, "test -e venv/p100/maa.py")?;
+            connection.delete(&route_of(fork)?)?;
+        }
+        Result::Ok((took, used))
+    };
+    let one = Samples::take(100, |_| Ok(forks(1, REST)?.0))?;
+    let mut disk: f64 = 0.0;
+    let hundred = Samples::take(5, |_| {
+        forks(100, 20 * REST).inspect(|(_, used)| disk = disk.max(*used)).map(|(took, _)| took)
+    })?;
+    bench.report.timed("One fork of a session with 200 MB", &one).against("B", bwrap).at_most(1.0);
+    bench.report.timed("100 forks of it", &hundred).against("B", bwrap).at_most(100.0);
+    bench.report.value("Disk for those", disk, "MiB");
+    connection.delete(&parent)
+}
