@@ -95,6 +95,7 @@ soak: build
 	$(AS_ROOT) target/quick/soak $(SOAK)
 
 dist: build
+	$(call install,python3)
 	deploy/package/build.sh
 
 openapi: build

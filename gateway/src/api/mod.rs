@@ -204,6 +204,12 @@ pub mod tests {
     }
 
     #[test]
+    fn a_whole_number_may_have_a_point() {
+        assert_eq!(wire::parse_json::<Vec<u64>>(b"[30.0, 1]").unwrap(), [30, 1]);
+        assert!(wire::parse_json::<Vec<u64>>(b"[1, 30.5]").unwrap_err().message.starts_with("[1]"));
+    }
+
+    #[test]
     fn the_checked_in_document_is_current() {
         assert!(openapi::document() == include_str!("../../../docs/openapi.json"), "run `make openapi`");
     }

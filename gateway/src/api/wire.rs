@@ -18,6 +18,7 @@ use isoexec_protocol::{BytePath, Kind, Reply, Time, Uuid};
 use percent_encoding::percent_decode;
 use serde::de::{DeserializeOwned, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde_json::Value;
 use tokio::time::timeout;
 
 use super::error::{ApiError, Result, invalid};
@@ -65,13 +66,33 @@ pub fn parse_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
         }
         text => text,
     };
-    // Tracking the path costs time, so only a body that fails is read with it.
-    serde_json::from_slice(text).map_err(|error| {
-        match serde_path_to_error::deserialize::<_, T>(&mut serde_json::Deserializer::from_slice(text)) {
-            Err(error) if error.path().iter().next().is_some() => invalid(error.path(), error.inner()),
-            _ => invalid("body", error),
+    // Only a body that fails is looked at more closely, since that costs time.
+    serde_json::from_slice(text).or_else(|error| {
+        let as_given = serde_json::from_slice::<Value>(text).ok();
+        let mended =
+            as_given.clone().map(with_whole_numbers).filter(|mended| Some(mended) != as_given.as_ref());
+        let mended = mended.map(|value| value.to_string());
+        let text = mended.as_ref().map_or(text, String::as_bytes);
+        match serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(text)) {
+            Ok(parsed) if mended.is_some() => Ok(parsed),
+            Err(error) if error.path().iter().next().is_some() => Err(invalid(error.path(), error.inner())),
+            _ => Err(invalid("body", error)),
         }
     })
+}
+
+/// Python writes a timeout of thirty seconds as `30.0` as readily as `30`.
+fn with_whole_numbers(value: Value) -> Value {
+    match value {
+        Value::Number(ref number) => {
+            number.to_string().strip_suffix(".0").and_then(|whole| whole.parse().ok()).unwrap_or(value)
+        }
+        Value::Array(items) => items.into_iter().map(with_whole_numbers).collect(),
+        Value::Object(fields) => {
+            fields.into_iter().map(|(name, value)| (name, with_whole_numbers(value))).collect()
+        }
+        other => other,
+    }
 }
 
 /// The next piece of a request's body that is not empty.

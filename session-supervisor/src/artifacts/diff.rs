@@ -71,6 +71,12 @@ fn new_header(kind: EntryType, mode: u32, (uid, gid): (u32, u32), modified: i64)
     header
 }
 
+/// `LENGTH KEY=VALUE` and a line break, where the length counts its own digits.
+fn pax_record(key: &str, value: &[u8]) -> Vec<u8> {
+    let (rest, digits) = (key.len() + value.len() + 3, |number: usize| number.to_string().len());
+    [format!("{} {key}=", rest + digits(rest + digits(rest))).as_bytes(), value, b"\n"].concat()
+}
+
 impl<W: Write> Archive<'_, W> {
     fn add(&mut self, Change { path, action, .. }: &Change) -> io::Result<()> {
         match action {
@@ -143,8 +149,14 @@ impl<W: Write> Archive<'_, W> {
         records.extend(
             xattrs.map(|(name, value)| (format!("{XATTR_PREFIX}{}", name.to_string_lossy()), value.clone())),
         );
-        self.builder
-            .append_pax_extensions(records.iter().map(|(key, value)| (key.as_str(), value.as_slice())))
+        if records.is_empty() {
+            return Ok(());
+        }
+        // The library would give this header no name, which BusyBox takes for the end of the archive.
+        let text: Vec<_> = records.iter().flat_map(|(key, value)| pax_record(key, value)).collect();
+        let mut header = new_header(EntryType::XHeader, 0o644, (0, 0), 0);
+        header.set_size(text.len() as u64);
+        self.builder.append_data(&mut header, "PaxHeader", text.as_slice())
     }
 
     /// The library's own way would tidy the target, which is text that must stay as it is.

@@ -1,21 +1,19 @@
-//! The body of a create, and how either form of it becomes one [`Spec`].
+//! Checking a create body, and filling in the defaults of its form.
 
 use std::fmt;
 use std::path::{Component, Path, PathBuf};
 
 use isoexec_protocol::{
-    self as protocol, EnvPolicy, Kind, Limits, Mode, Profile, Shape, Spec, UidMode, Upper, is_variable_name,
+    self as protocol, EnvPolicy, Kind, Limits, Mode, Profile, Shape, Spec, Upper, is_variable_name,
 };
-use serde::de::value::MapAccessDeserializer;
-use serde::de::{MapAccess, Visitor};
-use serde::{Deserialize, Deserializer, Serialize};
-use utoipa::ToSchema;
 
-use super::error::{Result, invalid};
+use super::{
+    Bind, DEFAULT_RETAIN_SECONDS, Defaults, EnvMode, EnvPassthrough, Persist, Retention, SessionLimits,
+    SessionSettings, Workspace, plain_shape,
+};
+use crate::api::error::{Result, invalid};
 use crate::settings::millicpus;
 
-pub const DEFAULT_RETAIN_SECONDS: u64 = 3600;
-const DEFAULT_PERSIST_BYTES: u64 = 2 << 30;
 const MAX_WORKSPACES: usize = 16;
 const MAX_LISTED: usize = 64;
 /// Ten years. Any more is a mistake, and would overflow a clock.
@@ -24,179 +22,6 @@ const MAX_SECONDS: u64 = 10 * 366 * 24 * 3600;
 const MIN_MEMORY_BYTES: u64 = 4 << 20;
 /// The kernel's `PID_MAX_LIMIT`.
 const MAX_PIDS: u64 = 4 << 20;
-
-/// A session's settings: at the top level, or all under `isolation`. The two forms differ only in their defaults.
-#[derive(Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-pub struct SessionSettings {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    #[schema(no_recursion)]
-    isolation: Option<Box<SessionSettings>>,
-    /// `strict` has a private `/tmp`, and `balanced` the container's.
-    #[schema(pattern = "^(strict|balanced)$")]
-    profile: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    workspace: Option<Workspace>,
-    /// More workspaces. Deeper ones cover shallower ones.
-    overlays: Option<Vec<Workspace>>,
-    /// Mounted writable in place.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    extra_writable: Option<Vec<String>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    binds: Option<Vec<Bind>>,
-    /// Shown as empty and read-only.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    hide: Option<Vec<String>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    devices: Option<Vec<String>>,
-    /// False leaves a private loopback only.
-    share_net: Option<bool>,
-    env_passthrough: Option<EnvPassthrough>,
-    uid: Option<u32>,
-    gid: Option<u32>,
-    #[schema(value_type = Option<String>, pattern = "^(setpriv|userns)$")]
-    uid_mode: Option<UidMode>,
-    /// Zero is never.
-    idle_timeout_seconds: Option<u64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    limits: Option<SessionLimits>,
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Workspace {
-    /// Absolute; created if absent.
-    path: String,
-    #[schema(value_type = Option<String>, pattern = "^(overlay|rw|ro)$")]
-    mode: Option<Mode>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    persist: Option<Persist>,
-    /// Show an overlay's files as the session's own.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    own: Option<bool>,
-}
-
-/// A boolean chooses between disk and memory, with no retention.
-#[derive(Debug, Clone, PartialEq, Serialize, ToSchema)]
-#[serde(untagged)]
-enum Persist {
-    OnDisk(bool),
-    Retention(Retention),
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-struct Retention {
-    enabled: Option<bool>,
-    retain_seconds: Option<u64>,
-    max_size_bytes: Option<u64>,
-}
-
-/// By hand, because an untagged enum would not say which field is wrong.
-impl<'de> Deserialize<'de> for Persist {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Self, D::Error> {
-        struct Either;
-
-        impl<'de> Visitor<'de> for Either {
-            type Value = Persist;
-
-            fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-                formatter.write_str("a boolean or an object")
-            }
-
-            fn visit_bool<E>(self, on_disk: bool) -> std::result::Result<Persist, E> {
-                Ok(Persist::OnDisk(on_disk))
-            }
-
-            fn visit_map<A: MapAccess<'de>>(self, map: A) -> std::result::Result<Persist, A::Error> {
-                Retention::deserialize(MapAccessDeserializer::new(map)).map(Persist::Retention)
-            }
-        }
-        deserializer.deserialize_any(Either)
-    }
-}
-
-#[derive(Debug, PartialEq, Serialize, Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-struct Bind {
-    source: String,
-    dest: Option<String>,
-    readonly: Option<bool>,
-}
-
-#[derive(Debug, PartialEq, Serialize, Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-struct EnvPassthrough {
-    mode: Option<EnvMode>,
-    /// With `allow`, `*` is everything.
-    keys: Option<Vec<String>>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
-#[serde(rename_all = "lowercase")]
-enum EnvMode {
-    Deny,
-    Allow,
-}
-
-#[derive(Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-struct SessionLimits {
-    memory_bytes: Option<u64>,
-    cpus: Option<f64>,
-    pids: Option<u64>,
-}
-
-/// What the operator has decided for every session.
-#[derive(Debug, Clone, Copy)]
-pub struct Defaults {
-    pub upper_max_bytes: u64,
-    pub limits: Limits,
-}
-
-impl Defaults {
-    pub fn persist_bytes(&self) -> u64 {
-        if self.upper_max_bytes == 0 {
-            DEFAULT_PERSIST_BYTES
-        } else {
-            DEFAULT_PERSIST_BYTES.min(self.upper_max_bytes)
-        }
-    }
-}
-
-/// The shape of a flat body that names none of it.
-pub fn plain_shape(limits: Limits) -> Shape {
-    let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
-    Shape {
-        profile: Profile::Strict,
-        share_net: true,
-        env: EnvPolicy::Deny(Vec::new()),
-        uid,
-        gid,
-        uid_mode: UidMode::Setpriv,
-        limits,
-    }
-}
-
-/// The spec of a flat body that names only its workspace.
-pub fn plain_spec(path: PathBuf, mode: Mode, max_size_bytes: u64) -> Spec {
-    Spec {
-        shape: plain_shape(Limits::default()),
-        workspaces: vec![protocol::Workspace {
-            path,
-            mode,
-            upper: Upper::PreferDisk,
-            max_size_bytes,
-            own: false,
-        }],
-        extra_writable: Vec::new(),
-        binds: Vec::new(),
-        hide: Vec::new(),
-        devices: Vec::new(),
-        idle_timeout_seconds: 0,
-        run_timeout_seconds: 0,
-    }
-}
 
 fn absolute(field: impl fmt::Display, text: &str) -> Result<PathBuf> {
     let path = Path::new(text);
@@ -402,85 +227,5 @@ impl SessionLimits {
                 .or(defaults.millicpus),
             pids: self.pids.or(defaults.pids),
         })
-    }
-}
-
-fn text(path: &Path) -> String {
-    path.to_string_lossy().into_owned()
-}
-
-impl From<&protocol::Workspace> for Workspace {
-    fn from(workspace: &protocol::Workspace) -> Self {
-        let persist = match workspace.upper {
-            _ if workspace.mode != Mode::Overlay => None,
-            Upper::PreferDisk => None,
-            Upper::Memory | Upper::Disk => Some(Persist::OnDisk(workspace.upper == Upper::Disk)),
-            Upper::Retained(seconds) => Some(Persist::Retention(Retention {
-                enabled: Some(true),
-                retain_seconds: Some(seconds),
-                max_size_bytes: Some(workspace.max_size_bytes),
-            })),
-        };
-        Self {
-            path: text(&workspace.path),
-            mode: Some(workspace.mode),
-            persist,
-            own: workspace.own.then_some(true),
-        }
-    }
-}
-
-pub fn profile_name(profile: Profile) -> &'static str {
-    match profile {
-        Profile::Strict => "strict",
-        Profile::Balanced => "balanced",
-    }
-}
-
-/// A spec as the fields that would create it again.
-impl From<&Spec> for SessionSettings {
-    fn from(spec: &Spec) -> Self {
-        let Shape { profile, share_net, ref env, uid, gid, uid_mode, limits } = spec.shape;
-        let paths =
-            |paths: &[PathBuf]| (!paths.is_empty()).then(|| paths.iter().map(|path| text(path)).collect());
-        let bind = |bind: &protocol::Bind| Bind {
-            source: text(&bind.source),
-            dest: Some(text(&bind.dest)),
-            readonly: Some(bind.readonly),
-        };
-        // The SDK reads `persist` in `overlays` as a boolean.
-        let in_list = |workspace| match Workspace::from(workspace) {
-            shown @ Workspace { persist: Some(Persist::Retention(_)), .. } => {
-                Workspace { persist: Some(Persist::OnDisk(true)), ..shown }
-            }
-            shown => shown,
-        };
-        let (mode, keys) = match env {
-            EnvPolicy::Everything => (EnvMode::Allow, vec!["*".into()]),
-            EnvPolicy::Deny(keys) => (EnvMode::Deny, keys.clone()),
-            EnvPolicy::Allow(keys) => (EnvMode::Allow, keys.clone()),
-        };
-        let Limits { memory_bytes, millicpus, pids } = limits;
-        Self {
-            isolation: None,
-            profile: Some(profile_name(profile).into()),
-            workspace: (spec.workspaces.len() == 1).then(|| (&spec.workspaces[0]).into()),
-            overlays: Some(spec.workspaces.iter().map(in_list).collect()),
-            extra_writable: paths(&spec.extra_writable),
-            binds: (!spec.binds.is_empty()).then(|| spec.binds.iter().map(bind).collect()),
-            hide: paths(&spec.hide),
-            devices: paths(&spec.devices),
-            share_net: Some(share_net),
-            env_passthrough: Some(EnvPassthrough { mode: Some(mode), keys: Some(keys) }),
-            uid: Some(uid),
-            gid: Some(gid),
-            uid_mode: Some(uid_mode),
-            idle_timeout_seconds: Some(spec.idle_timeout_seconds),
-            limits: limits.any().then(|| SessionLimits {
-                memory_bytes,
-                cpus: millicpus.map(|millis| millis as f64 / 1000.0),
-                pids,
-            }),
-        }
     }
 }

@@ -1,14 +1,16 @@
 //! The gateway's table of sessions. It is a cache: the sockets and the records are the truth.
 
+mod adopt;
+mod create;
+
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use futures_util::{StreamExt, stream};
 use isoexec_protocol::{
-    AsyncChannel, Context, Create, Death, DeathReason, Failure, Host, Kind, Record, Records, Reply, Request,
-    Result, Role, Shape, Spec, Status, Time, Uuid,
+    AsyncChannel, Death, DeathReason, Failure, Host, Kind, Reply, Request, Result, Role, Shape, Status, Time,
+    Uuid,
 };
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
@@ -18,7 +20,7 @@ use super::launcher::Supervisor;
 use super::link::Peer;
 use super::retention::Retention;
 use super::spares::Spares;
-use super::{Launcher, Link, Process, load_record, lock, mark_lost};
+use super::{Launcher, Link, load_record, lock, mark_lost};
 use crate::metrics::Metrics;
 
 const MAX_IDLE_CONNECTIONS: usize = 2;
@@ -135,78 +137,6 @@ impl Sessions {
         self.spares.dismiss().await;
     }
 
-    /// Adopts the supervisors that are running, and takes stock of the records of those that are not.
-    pub async fn recover(self: &Arc<Self>) -> Result<()> {
-        self.adopt_strangers().await?;
-        let Some(upper_root) = &self.host().upper_root else { return Ok(()) };
-        for id in Records::under(upper_root).ids().cannot("list the records")? {
-            let detail =
-                self.launcher.take_last_words(id).unwrap_or("ended while no gateway was running".into());
-            match mark_lost(self.host(), id, &format!("its supervisor {detail}")) {
-                Ok(Some(record)) if self.known(id).is_none() => self.retain(record),
-                Ok(_) => {}
-                Err(failure) => {
-                    tracing::warn!(session_id = %id, error = failure.message, "leaving a record alone")
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn retain(self: &Arc<Self>, record: Record) {
-        self.retention.schedule(&record);
-        // Gateways may share an upper root, and each lists only its own.
-        if record.death.is_some() && record.runtime_dir == self.host().runtime_dir.0 {
-            let Record { id, spec, created_at, death, .. } = record;
-            let status = Status {
-                id,
-                spec,
-                supervisor_pid: 0,
-                created_at,
-                last_run_at: created_at,
-                idle_since: None,
-                stale: false,
-                death,
-            };
-            self.enter(id, Some(status), None, None).gone.cancel();
-        }
-    }
-
-    async fn adopt_strangers(self: &Arc<Self>) -> Result<()> {
-        let ids = self.host().runtime_dir.ids().cannot("list the sessions' sockets")?;
-        let strangers = ids.into_iter().filter(|&id| !self.launcher.is_watching(id));
-        stream::iter(strangers).for_each_concurrent(64, |id| async move { drop(self.adopt(id).await) }).await;
-        Ok(())
-    }
-
-    /// Enters a supervisor that another gateway, or the command line, started.
-    async fn adopt(self: &Arc<Self>, id: Uuid) -> Result<Arc<Entry>> {
-        let runtime_dir = &self.host().runtime_dir;
-        let process = match runtime_dir.connect(id).and_then(Process::behind) {
-            Ok(process) => process,
-            Err(error) if error.kind() == std::io::ErrorKind::ConnectionRefused => {
-                let _ = std::fs::remove_file(runtime_dir.socket(id));
-                self.launcher.litter.notify_one();
-                return Err(unknown(id));
-            }
-            Err(error) if Kind::of(&error) == Kind::Internal => return Err(unknown(id)),
-            Err(error) => return Err(error).cannot("reach the session's supervisor"),
-        };
-        let ask = async { Link::connect(runtime_dir, id).await?.ask(&Request::Status).await };
-        let status = match timeout(PATIENCE, ask).await {
-            Ok(Ok(Reply::Status(status))) => Some(*status),
-            Ok(Err(failure)) if failure.kind == Kind::NoSession => return Err(unknown(id)),
-            // It hangs, or speaks a later version. It can still be listed and deleted.
-            _ => None,
-        };
-        if self.launcher.is_watching(id) {
-            return self.known(id).ok_or_else(|| unknown(id));
-        }
-        tracing::info!(session_id = %id, supervisor_pid = process.pid, "session adopted");
-        let supervisor = self.launcher.watch(id, process, true);
-        Ok(self.enter(id, status, Some(supervisor), self.places.clone().try_acquire_owned().ok()))
-    }
-
     fn enter(
         self: &Arc<Self>,
         id: Uuid,
@@ -311,68 +241,6 @@ impl Sessions {
     fn is_retained(&self, id: Uuid) -> Result<bool> {
         Ok(load_record(self.host(), id)?
             .is_some_and(|record| record.expires_at().is_none_or(|at| at > Time::now())))
-    }
-
-    pub async fn create(self: &Arc<Self>, spec: Spec) -> Result<Created> {
-        let (sessions, place) = (self.clone(), self.reserve(1)?);
-        to_the_end(async move { sessions.create_in(place, spec, None).await }).await
-    }
-
-    fn reserve(&self, count: u32) -> Result<OwnedSemaphorePermit> {
-        self.places.clone().try_acquire_many_owned(count).map_err(|_| {
-            Kind::TooMany.because(format!(
-                "this gateway serves at most {} sessions; delete some, or raise --max-sessions",
-                self.max_sessions
-            ))
-        })
-    }
-
-    async fn create_in(
-        self: &Arc<Self>,
-        place: OwnedSemaphorePermit,
-        spec: Spec,
-        parent: Option<(Uuid, Uuid)>,
-    ) -> Result<Created> {
-        let started = Instant::now();
-        let mut spare = self.spares.take(&spec.shape).await?;
-        let (status, warnings, namespace_time) =
-            spare.create(Create { spec, parent, tethered: false }).await?;
-        self.enter(spare.id, Some(status.clone()), Some(spare.supervisor), Some(place))
-            .keep_idle(spare.link.into_channel());
-        self.metrics.created.inc();
-        self.metrics.create_seconds.observe(started.elapsed().as_secs_f64());
-        self.metrics.namespace_seconds.observe(namespace_time.as_secs_f64());
-        tracing::info!(session_id = %status.id, supervisor_pid = status.supervisor_pid, "session created");
-        Ok(Created { status, warnings })
-    }
-
-    /// Makes `count` forks, or none.
-    pub async fn fork(
-        self: &Arc<Self>,
-        parent: Uuid,
-        checkpoint: Option<Uuid>,
-        count: u32,
-    ) -> Result<Vec<Created>> {
-        let (sessions, mut link) = (self.clone(), self.link(parent).await?);
-        let mut places = self.reserve(count)?;
-        let (spec, offer) = link.offer(checkpoint).await?;
-        to_the_end(async move {
-            let places: Vec<_> = std::iter::from_fn(|| places.split(1)).collect();
-            let width = std::thread::available_parallelism().map_or(2, usize::from) * 2;
-            let forks = stream::iter(places)
-                .map(|place| sessions.create_in(place, spec.clone(), Some(offer)))
-                .buffer_unordered(width);
-            let forks: Vec<_> = forks.collect().await;
-            // The offer lasts as long as this connection.
-            drop(link);
-            if forks.iter().any(Result::is_err) {
-                for fork in forks.iter().flatten() {
-                    let _ = sessions.delete(fork.status.id, true).await;
-                }
-            }
-            forks.into_iter().collect()
-        })
-        .await
     }
 
     /// Asks the supervisor, and updates what is known.

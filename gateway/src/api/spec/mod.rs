@@ -1,0 +1,192 @@
+//! The body of a create. Either form of it becomes one [`Spec`].
+
+mod echo;
+mod resolve;
+
+use std::fmt;
+use std::path::PathBuf;
+
+use isoexec_protocol::{self as protocol, EnvPolicy, Limits, Mode, Profile, Shape, Spec, UidMode, Upper};
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{MapAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize};
+use utoipa::ToSchema;
+
+pub use self::echo::profile_name;
+pub use self::resolve::seconds;
+
+pub const DEFAULT_RETAIN_SECONDS: u64 = 3600;
+const DEFAULT_PERSIST_BYTES: u64 = 2 << 30;
+
+/// A session's settings: at the top level, or all under `isolation`. The two forms differ only in their defaults.
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SessionSettings {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(no_recursion)]
+    isolation: Option<Box<SessionSettings>>,
+    /// `strict` has a private `/tmp`, and `balanced` the container's.
+    #[schema(pattern = "^(strict|balanced)$")]
+    profile: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    workspace: Option<Workspace>,
+    /// More workspaces. Deeper ones cover shallower ones.
+    overlays: Option<Vec<Workspace>>,
+    /// Mounted writable in place.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    extra_writable: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    binds: Option<Vec<Bind>>,
+    /// Shown as empty and read-only.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    hide: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    devices: Option<Vec<String>>,
+    /// False leaves a private loopback only.
+    share_net: Option<bool>,
+    env_passthrough: Option<EnvPassthrough>,
+    uid: Option<u32>,
+    gid: Option<u32>,
+    #[schema(value_type = Option<String>, pattern = "^(setpriv|userns)$")]
+    uid_mode: Option<UidMode>,
+    /// Zero is never.
+    idle_timeout_seconds: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    limits: Option<SessionLimits>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Workspace {
+    /// Absolute; created if absent.
+    path: String,
+    #[schema(value_type = Option<String>, pattern = "^(overlay|rw|ro)$")]
+    mode: Option<Mode>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    persist: Option<Persist>,
+    /// Show an overlay's files as the session's own.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    own: Option<bool>,
+}
+
+/// A boolean chooses between disk and memory, with no retention.
+#[derive(Debug, Clone, PartialEq, Serialize, ToSchema)]
+#[serde(untagged)]
+enum Persist {
+    OnDisk(bool),
+    Retention(Retention),
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct Retention {
+    enabled: Option<bool>,
+    retain_seconds: Option<u64>,
+    max_size_bytes: Option<u64>,
+}
+
+/// By hand, because an untagged enum would not say which field is wrong.
+impl<'de> Deserialize<'de> for Persist {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Self, D::Error> {
+        struct Either;
+
+        impl<'de> Visitor<'de> for Either {
+            type Value = Persist;
+
+            fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+                formatter.write_str("a boolean or an object")
+            }
+
+            fn visit_bool<E>(self, on_disk: bool) -> std::result::Result<Persist, E> {
+                Ok(Persist::OnDisk(on_disk))
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, map: A) -> std::result::Result<Persist, A::Error> {
+                Retention::deserialize(MapAccessDeserializer::new(map)).map(Persist::Retention)
+            }
+        }
+        deserializer.deserialize_any(Either)
+    }
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct Bind {
+    source: String,
+    dest: Option<String>,
+    readonly: Option<bool>,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct EnvPassthrough {
+    mode: Option<EnvMode>,
+    /// With `allow`, `*` is everything.
+    keys: Option<Vec<String>>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+enum EnvMode {
+    Deny,
+    Allow,
+}
+
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct SessionLimits {
+    memory_bytes: Option<u64>,
+    cpus: Option<f64>,
+    pids: Option<u64>,
+}
+
+/// What the operator has decided for every session.
+#[derive(Debug, Clone, Copy)]
+pub struct Defaults {
+    pub upper_max_bytes: u64,
+    pub limits: Limits,
+}
+
+impl Defaults {
+    pub fn persist_bytes(&self) -> u64 {
+        if self.upper_max_bytes == 0 {
+            DEFAULT_PERSIST_BYTES
+        } else {
+            DEFAULT_PERSIST_BYTES.min(self.upper_max_bytes)
+        }
+    }
+}
+
+/// The shape of a flat body that names none of it.
+pub fn plain_shape(limits: Limits) -> Shape {
+    let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+    Shape {
+        profile: Profile::Strict,
+        share_net: true,
+        env: EnvPolicy::Deny(Vec::new()),
+        uid,
+        gid,
+        uid_mode: UidMode::Setpriv,
+        limits,
+    }
+}
+
+/// The spec of a flat body that names only its workspace.
+pub fn plain_spec(path: PathBuf, mode: Mode, max_size_bytes: u64) -> Spec {
+    Spec {
+        shape: plain_shape(Limits::default()),
+        workspaces: vec![protocol::Workspace {
+            path,
+            mode,
+            upper: Upper::PreferDisk,
+            max_size_bytes,
+            own: false,
+        }],
+        extra_writable: Vec::new(),
+        binds: Vec::new(),
+        hide: Vec::new(),
+        devices: Vec::new(),
+        idle_timeout_seconds: 0,
+        run_timeout_seconds: 0,
+    }
+}
