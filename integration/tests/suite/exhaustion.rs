@@ -10,7 +10,7 @@ use isoexec_integration::{
 };
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 
-use crate::crashes::{await_no_state, listed, persisted, without_spares};
+use crate::crashes::{await_no_state, listed, persisted, processes_of, without_spares};
 
 /// Asserts a 429 or 503 whose message names one of `causes`.
 #[track_caller]
@@ -57,7 +57,10 @@ fn a_gateway_short_of_descriptors_refuses_and_recovers() {
         reply.json()["session_id"].as_str().map(|id| gateway.attach(id))
     });
 
-    limit_descriptors(gateway.pid(), usual);
+    // The new session's processes inherited the shortage.
+    for pid in [vec![gateway.pid()], processes_of(&created)].concat() {
+        limit_descriptors(pid, usual);
+    }
     for session in [resident, created] {
         assert_eq!(session.sh("echo served"), "served\n");
         session.delete("?purge=true").expect(200);
