@@ -14,7 +14,7 @@ use tokio::time::{sleep, timeout};
 use super::{Launcher, lock};
 use crate::metrics::Metrics;
 
-const RETRY_AFTER: Duration = Duration::from_secs(30);
+const RETRY_AFTER: Duration = Duration::from_secs(5);
 /// For a crashed supervisor's processes to go, and for more crashes to be cleared up in one pass.
 const LITTER_DELAY: Duration = Duration::from_millis(100);
 

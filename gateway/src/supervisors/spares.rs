@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use isoexec_protocol::{Context, Result, Role, Shape, is_pending, new_id};
 use rustix::event::PollFlags;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, RwLock};
 use tokio::time::{sleep, timeout};
 
 use super::{Launched, Launcher, lock};
@@ -32,6 +32,8 @@ pub struct Spares {
     usual: Shape,
     pool: Mutex<Pool>,
     taken: Notify,
+    /// Shared by bursts, during which a refill would only take CPU from sessions that someone waits for.
+    pub bursts: RwLock<()>,
     /// Shows as exceptional when the container's mounts have changed.
     mount_table: File,
 }
@@ -53,7 +55,16 @@ impl Spares {
     ) -> Result<Arc<Self>> {
         let mount_table = File::open("/proc/self/mountinfo").cannot("watch the mount table")?;
         let pool = Mutex::new(Pool { target: floor, ..Pool::default() });
-        Ok(Arc::new(Self { launcher, metrics, floor, usual, pool, taken: Notify::new(), mount_table }))
+        Ok(Arc::new(Self {
+            launcher,
+            metrics,
+            floor,
+            usual,
+            pool,
+            taken: Notify::new(),
+            bursts: RwLock::new(()),
+            mount_table,
+        }))
     }
 
     /// A supervisor that is ready for a session of this shape: the best spare, or else a new one.
@@ -104,6 +115,7 @@ impl Spares {
     /// Keeps the pool full, for ever.
     pub async fn refill(&self) {
         loop {
+            drop(self.bursts.write().await);
             while let Some(shape) = self.next_shape() {
                 match self.launcher.launch(new_id(), Role::Spare(shape.clone())) {
                     Ok(spare) => lock(&self.pool).spares.push_back((shape, spare)),

@@ -2,17 +2,17 @@
 
 mod artifacts;
 mod checkpoints;
+mod cli;
+mod crashes;
+mod exhaustion;
 mod files;
 mod fixtures;
+mod forwarding;
+mod limits;
 mod properties;
 mod runs;
 mod sandbox;
 mod sessions;
 mod settings;
 mod trees;
-mod cli;
-mod crashes;
-mod exhaustion;
-mod forwarding;
-mod limits;
 mod watching;

@@ -18,6 +18,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use isoexec_protocol::{Records, Uuid};
 use rustix::fs::{self, AtFlags, FlockOperation, OFlags};
+use rustix::io::Errno;
 
 pub use self::stage::{Pool, Stage, disk_pool};
 pub use self::volume::{Base, Volume};
@@ -128,7 +129,11 @@ pub fn collect(upper_root: &Path) -> io::Result<()> {
         let entry = entry?;
         if entry.file_type()?.is_dir() && entry.file_name().to_str().is_some_and(is_layer) {
             // In doubt, a record is there.
-            let _ = remove_if_unused(&entry.path(), |id| records.path(id).try_exists().unwrap_or(true));
+            let removed = remove_if_unused(&entry.path(), |id| records.path(id).try_exists().unwrap_or(true));
+            // One that is in use is no failure. A want of descriptors is worth another try.
+            if removed.as_ref().is_err_and(|error| tree::has_errno(error, &[Errno::MFILE, Errno::NFILE])) {
+                return removed;
+            }
         }
     }
     Ok(())

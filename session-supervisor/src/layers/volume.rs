@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use isoexec_protocol::Ledger;
+use isoexec_protocol::{Ledger, Time};
 use rustix::fs::{FileType, OFlags};
 use rustix::mount::MountFlags;
 
@@ -160,6 +160,17 @@ impl Volume {
         let fixtures = if self.base.is_none() && self.sealed.is_empty() { fixtures } else { &[] };
         Ok(holds_more_than(&upper, &self.dest, fixtures)?
             || !Attributes::of_dir(&upper)?.same_access(&self.attributes_beneath()?))
+    }
+
+    /// For a volume that is not written: whether its fixtures are as they were at `time`.
+    pub fn has_intact_fixtures(&self, time: Time) -> io::Result<bool> {
+        if self.base.is_some() || !self.sealed.is_empty() {
+            return Ok(true);
+        }
+        let upper = self.top.upper()?;
+        let mut latest = tree::Meta::of(&upper)?.changed;
+        tree::walk(&upper, &mut |meta| latest = latest.max(meta.changed))?;
+        Ok(latest < time)
     }
 
     /// The chain that holds all that is there now, if nothing will write to the top again.

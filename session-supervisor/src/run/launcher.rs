@@ -4,11 +4,11 @@
 //! nothing that a run removes or fills can take it away.
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::rc::Rc;
 
 use isoexec_protocol::{Context, Host, Kind, Result};
@@ -51,7 +51,10 @@ impl Launcher {
             Dialect::Bash => include_str!("prelude.bash"),
             Dialect::Posix => include_str!("prelude.sh"),
         };
-        launcher.write("prelude", prelude.as_bytes())?;
+        // Every shell reads this, and bash is slow to read even comments.
+        let code =
+            prelude.lines().map(str::trim_start).filter(|line| !line.is_empty() && !line.starts_with('#'));
+        launcher.write("prelude", code.collect::<Vec<_>>().join("\n").as_bytes())?;
         launcher.make_fifo("loop").cannot("make a FIFO")?;
         Ok(launcher)
     }
@@ -64,10 +67,21 @@ impl Launcher {
         };
         arguments.push(format!("{CONTROL}/{script}"));
         let pair = |(name, value): (&OsString, &OsString)| [name.as_bytes(), b"=", value.as_bytes()].concat();
+        let mut environment: Vec<_> = self.environment.iter().map(pair).collect();
+        if self.dialect == Dialect::Bash
+            && stdio.is_empty()
+            && !self.environment.contains_key(OsStr::new("SHELL"))
+        {
+            // Without it bash loads libc's user database as it starts. The prelude takes the export back.
+            environment.extend([
+                [b"SHELL=", self.program.as_os_str().as_bytes()].concat(),
+                b"__isoexec_lent=SHELL".to_vec(),
+            ]);
+        }
         let request = Spawn {
             program: (&self.program).into(),
             arguments,
-            environment: self.environment.iter().map(pair).collect(),
+            environment,
             rights: self.rights,
             seccomp: self.host.seccomp.clone(),
             open_files: self.host.open_files,
@@ -112,7 +126,7 @@ impl Launcher {
 }
 
 fn find_shell(environment: &BTreeMap<OsString, OsString>) -> Result<(PathBuf, Dialect)> {
-    let path = environment.get(Path::new("PATH").as_os_str()).cloned().unwrap_or_default();
+    let path = environment.get(OsStr::new("PATH")).cloned().unwrap_or_default();
     let directories =
         || ["/bin", "/usr/bin"].map(PathBuf::from).into_iter().chain(std::env::split_paths(&path));
     let find = |name| {

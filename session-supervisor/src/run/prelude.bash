@@ -4,6 +4,7 @@
 
 BASH_ARGV0=bash
 shopt -s expand_aliases
+if [[ ${__isoexec_lent-} ]]; then export -n "$__isoexec_lent"; unset __isoexec_lent; fi
 
 # $1: the tag that the run's processes inherit. $2: the FIFO for errors.
 __isoexec_begin() {

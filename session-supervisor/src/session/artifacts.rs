@@ -136,7 +136,7 @@ impl Session {
                 Some((live, main)) if is_reset => {
                     let change = self.prepare_switch(live, &volumes)?;
                     self.kill_all(live, Reason::Interrupted).await?;
-                    self.switch(live, change, volumes).await?;
+                    let _old = self.switch(live, change, volumes).await?;
                     live.runner.restart(main, live.runner.state()).await?;
                 }
                 live_main => {

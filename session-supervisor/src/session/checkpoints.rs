@@ -188,7 +188,7 @@ impl Session {
         }
         let chains = volumes.iter().map(|volume| volume.sealed.clone()).collect();
         if is_changed {
-            self.switch(live, self.prepare_switch(live, &volumes)?, volumes).await?;
+            let _old = self.switch(live, self.prepare_switch(live, &volumes)?, volumes).await?;
             live.runner.reenter(main).await?;
         }
         Ok(chains)
@@ -213,17 +213,18 @@ impl Session {
             true => self.frozen(live, &main, prepare).await?,
             false => prepare.await?,
         };
-        self.switch(live, change, volumes).await?;
+        let _old = self.switch(live, change, volumes).await?;
         live.sandbox().call(Call::RenewIpc).await?;
         self.note(id.map_or("rolled back to the start".into(), |id| format!("rolled back to {id}")));
         live.runner.restart(&mut main, snapshot.shell.clone()).await
     }
 
     fn volumes_at(&self, live: &Live, snapshot: &Snapshot) -> io::Result<Vec<Volume>> {
+        let fixtures = live.fixtures();
         let at = |(volume, chain): (&Volume, &Vec<Arc<Layer>>)| {
             let is_same = volume.sealed.iter().map(Arc::as_ptr).eq(chain.iter().map(Arc::as_ptr));
-            // Even a fixture may have been removed or filled, so a volume that has any is always made anew.
-            if is_same && !volume.is_written(&[])? && !live.furniture.belongs_in(volume) {
+            // A fixture is not worth a checkpoint, but one that was removed or filled must be made anew.
+            if is_same && !volume.is_written(&fixtures)? && volume.has_intact_fixtures(live.shown_at.get())? {
                 return Ok(volume.clone());
             }
             let restarted = volume.restarted(&self.stage, chain.clone())?;
@@ -241,13 +242,20 @@ impl Session {
         self.record(volumes).map(|()| change)
     }
 
-    /// Shows the session `volumes` in place of the ones it has.
-    pub(super) async fn switch(&self, live: &Live, change: Change, volumes: Vec<Volume>) -> Result<()> {
-        self.volumes.replace(volumes);
+    /// Shows the session `volumes` in place of the ones it has, and returns those. They must be kept until the
+    /// shell has left them: whoever lets go of an overlay last pays for its teardown.
+    pub(super) async fn switch(
+        &self,
+        live: &Live,
+        change: Change,
+        volumes: Vec<Volume>,
+    ) -> Result<Vec<Volume>> {
+        let old = self.volumes.replace(volumes);
         match change.apply(live.sandbox()).await {
             Ok(view) => {
                 live.view.replace(view);
-                Ok(())
+                live.shown_at.set(self.stage.file_time().unwrap_or_default());
+                Ok(old)
             }
             Err(failure) => {
                 // With a mount missing, it might see what should be hidden.

@@ -1,6 +1,6 @@
 //! Turning a spare into a session.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -215,7 +215,7 @@ impl Spare {
         let layout = Layout::new(&volumes, &windows, &hidden, &table, &blanks)?;
         let view = view.plan(layout.view(&volumes))?.apply(&sandbox).await?;
 
-        let start = served[0].clone();
+        let (start, shown_at) = (served[0].clone(), Cell::new(stage.file_time().cannot("read the clock")?));
         let is_fork = inheritance.shell.is_some();
         if !runner.begin(&start.dest, inheritance.shell.take()).await? && start.is_writable && !is_fork {
             let uid = spec.shape.uid;
@@ -242,7 +242,7 @@ impl Spare {
 
         let created_at = Time::now();
         let recorder = Recorder::open_new(&host, id, &spec, created_at)?;
-        let live = Some(Live { runner, layout, view: RefCell::new(view), furniture, served });
+        let live = Some(Live { runner, layout, view: RefCell::new(view), shown_at, furniture, served });
         let session =
             Session::new(Parts { id, host, spec, created_at, stage, volumes, workspaces, live, recorder });
         session.record(&session.volumes.borrow())?;

@@ -80,6 +80,8 @@ struct Live {
     runner: Runner,
     layout: Layout,
     view: RefCell<View>,
+    /// When the view last changed, on the clock that stamps files.
+    shown_at: Cell<Time>,
     furniture: Furniture,
     served: Vec<Served>,
 }

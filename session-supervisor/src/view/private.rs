@@ -44,7 +44,7 @@ impl Furniture {
     }
 
     /// Whether `volume` is a `/run` that has nothing from a checkpoint.
-    pub fn belongs_in(&self, volume: &Volume) -> bool {
+    fn belongs_in(&self, volume: &Volume) -> bool {
         volume.dest == Path::new(RUN) && volume.sealed.is_empty() && volume.base.is_none()
     }
 

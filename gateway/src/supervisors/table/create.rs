@@ -32,8 +32,16 @@ impl Sessions {
     ) -> Result<Created> {
         let started = Instant::now();
         let mut spare = self.spares.take(&spec.shape).await?;
-        let (status, warnings, namespace_time) =
-            spare.create(Create { spec, parent, tethered: false }).await?;
+        let created = spare.create(Create { spec, parent, tethered: false }).await;
+        if created.as_ref().is_err_and(|failure| failure.kind == Kind::Unavailable) {
+            // What it lacked for the session, it may also lack for clearing up.
+            let (supervisor, launcher) = (spare.supervisor.clone(), self.launcher.clone());
+            tokio::spawn(async move {
+                supervisor.ended().await;
+                launcher.litter.notify_one();
+            });
+        }
+        let (status, warnings, namespace_time) = created?;
         self.enter(spare.id, Some(status.clone()), Some(spare.supervisor), Some(place))
             .keep_idle(spare.link.into_channel());
         self.metrics.created.inc();
@@ -59,7 +67,9 @@ impl Sessions {
             let forks = stream::iter(places)
                 .map(|place| sessions.create_in(place, spec.clone(), Some(offer)))
                 .buffer_unordered(width);
+            let burst = sessions.spares.bursts.try_read().ok().filter(|_| count > 1);
             let forks: Vec<_> = forks.collect().await;
+            drop(burst);
             // The offer lasts as long as this connection.
             drop(link);
             if forks.iter().any(Result::is_err) {

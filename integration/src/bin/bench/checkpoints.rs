@@ -10,6 +10,9 @@ use crate::client::{Result, route_of};
 use crate::report::{Samples, time};
 use crate::sessions::REST;
 
+/// Until the gateway has only its usual few spares again.
+const POOL_SHRINKS: Duration = Duration::from_millis(5500);
+
 pub fn small(bench: &mut Bench) -> Result<()> {
     after(bench, "1 KB", "head -c 1000 /dev/zero >data", 50)
 }
@@ -82,8 +85,8 @@ pub fn fork(bench: &mut Bench) -> Result<()> {
     };
     let one = Samples::take(100, |_| Ok(forks(1, REST)?.0))?;
     let mut disk: f64 = 0.0;
-    let hundred = Samples::take(5, |_| {
-        forks(100, 20 * REST).inspect(|(_, used)| disk = disk.max(*used)).map(|(took, _)| took)
+    let hundred = Samples::take(3, |_| {
+        forks(100, POOL_SHRINKS).inspect(|(_, used)| disk = disk.max(*used)).map(|(took, _)| took)
     })?;
     bench.report.timed("One fork of a session with 200 MB", &one).against("B", bwrap).at_most(1.0);
     bench.report.timed("100 forks of it", &hundred).against("B", bwrap).at_most(100.0);

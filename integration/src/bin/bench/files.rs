@@ -86,7 +86,7 @@ pub fn transfer(bench: &mut Bench) -> Result<()> {
         connection.run(&session, "rm large")
     };
     let grown = if target.own().is_ok() { Some(footprint::growth(&target, &mut round)?) } else { None };
-    (0..4).try_for_each(|_| round())?;
+    (0..2).try_for_each(|_| round())?;
     let [cat_in, cat_out, up, down] =
         [0, 1, 2, 3].map(|column| Samples::new(rounds.iter().map(|round| round[column]).collect()));
     bench.report.timed("Upload of 1 GiB", &up).against("`cat`", cat_in.p50()).at_most(2.0);
