@@ -71,7 +71,7 @@ test-clients: build tools
 	$(AS_ROOT) $(VENV)/bin/python -m pytest --quiet integration/adoption
 
 test-vm: build tools
-	suite=$(SUITE); $(AS_ROOT) integration/hosts/vm.sh $$suite $$(cat integration/hosts/vm-tests.txt)
+	suite=$(SUITE); $(AS_ROOT) env ISOEXEC_VM_TIMEOUT=1500 integration/hosts/vm.sh $$suite $$(cat integration/hosts/vm-tests.txt)
 
 test-dist: dist tools
 	$(AS_ROOT) $(VENV)/bin/python -m pytest --quiet integration/install
@@ -82,7 +82,7 @@ lint: tools
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
-	$(VENV)/bin/mypy --strict clients/python/src deploy/ray
+	$(VENV)/bin/mypy --strict clients/python/src deploy/ray deploy/package
 
 # `make bench BENCH='--url URL --token TOKEN'` measures another server of this API.
 bench: build
