@@ -14,7 +14,8 @@ VENV := target/venv
 STATIC := -C target-feature=+crt-static -C relocation-model=static
 REQUIREMENTS := $(shell git ls-files '*requirements.txt' 2>/dev/null || find clients deploy integration -name requirements.txt)
 # The tests' executable is built as the user and run as root.
-SUITE = $$(cargo test -p isoexec-integration --test suite --no-run 2>&1 | tee /dev/stderr | sed -n 's/.*Executable.*(\(.*\))/\1/p')
+BUILD_SUITE := cargo test --locked -p isoexec-integration --test suite --no-run
+SUITE = $$($(BUILD_SUITE) --message-format json-render-diagnostics | sed -n 's/.*"executable":"\([^"]*\/suite-[^"]*\)".*/\1/p')
 
 # Installs the Debian packages that are missing. A command of the same name counts, wherever it came from.
 define install
