@@ -7,7 +7,7 @@ use isoexec_protocol::Records;
 
 pub use crate::cgroup::claim as claim_cgroup;
 pub use isoexec_bwrap::{VERSION as BWRAP_VERSION, extract as extract_bwrap};
-pub use isoexec_seccomp::{Error as FilterError, Filter};
+pub use isoexec_seccomp::Filter;
 
 /// Makes the directories that supervisors expect under the upper root, for root alone.
 pub fn prepare_upper_root(upper_root: &Path) -> io::Result<()> {

@@ -40,6 +40,12 @@ pub fn may_stop_executing(code: &str) -> bool {
     })
 }
 
+/// Whether the run may have ended in a syntax error inside a substitution. That corrupts bash 5.2's parser, and
+/// the shell aborts in some later run.
+pub fn may_have_hurt_parser(code: &str, exit_code: u8) -> bool {
+    exit_code == 2 && ["$(", "<(", ">("].iter().any(|opening| code.contains(opening))
+}
+
 /// Its methods give `None` for "anything".
 struct Reader<'a> {
     rest: &'a [u8],

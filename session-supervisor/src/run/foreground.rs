@@ -6,7 +6,7 @@ use isoexec_protocol::{Context, Kind, Outcome, Reason, Result, RunSpec, Stream, 
 use rustix::fs::OFlags;
 use tokio::time::{sleep, timeout};
 
-use super::effect::{Effect, effect, may_stop_executing};
+use super::effect::{Effect, effect, may_have_hurt_parser, may_stop_executing};
 use super::lines::Lines;
 use super::script::Script;
 use super::shell::{PATIENCE, Report, Shell};
@@ -114,6 +114,9 @@ impl Runner {
                 }
             }
         };
+        if may_have_hurt_parser(&spec.code, exit_code) {
+            shell.dismiss();
+        }
         let usage = Usage { cpu_ms: shell.cpu_ms_used() + killed_cpu_ms, ..Usage::default() };
         // `exec > >(tee log)` leaves the end of the output with a process that no one waits for.
         let linger = effect == Effect::Anything && spec.code.contains(">(");

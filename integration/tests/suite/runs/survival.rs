@@ -128,3 +128,12 @@ fn emptying_run_does_not_break_the_session() {
     session.run("kept=yes; rm -rf /run/* /run/.[!.]*; exit 1");
     assert_eq!(session.sh("echo $kept"), "yes\n");
 }
+
+#[test]
+fn open_substitutions_never_add_up_to_a_crash() {
+    let (_gateway, session) = one_session();
+    for round in 0..20 {
+        assert_eq!(session.run("echo $(echo open").ending(), (2, "exited"));
+        assert_eq!(session.sh(&format!("echo \"$(echo {round})\"")), format!("{round}\n"));
+    }
+}
