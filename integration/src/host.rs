@@ -9,11 +9,6 @@ pub fn executable() -> PathBuf {
     configured_path("ISOEXEC_BIN", "target/isoexec")
 }
 
-/// A Python with pytest and the SDK: `ISOEXEC_TEST_PYTHON`, or what `make test` sets up.
-pub fn python() -> PathBuf {
-    configured_path("ISOEXEC_TEST_PYTHON", "target/venv/bin/python")
-}
-
 /// The root of this project's checkout.
 pub fn checkout() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("the crate is inside the checkout")
