@@ -12,6 +12,7 @@ use crate::tree;
 #[derive(Debug, Default)]
 pub struct Gauge {
     bytes: AtomicU64,
+    top_bytes: AtomicU64,
     /// Sealed layers never change, so these are measured again only when they are other ones.
     sealed: Mutex<(Vec<String>, u64)>,
 }
@@ -22,6 +23,11 @@ impl Gauge {
         self.bytes.load(Ordering::Relaxed)
     }
 
+    /// What the top held at the last measurement.
+    pub fn top_bytes(&self) -> u64 {
+        self.top_bytes.load(Ordering::Relaxed)
+    }
+
     /// Walks the layers. `sealed` must name each once.
     pub fn measure(&self, sealed: &[Arc<Layer>], top: &Arc<Layer>) -> io::Result<u64> {
         let names: Vec<_> = sealed.iter().map(|layer| layer.name()).collect();
@@ -29,9 +35,10 @@ impl Gauge {
         if known.0 != names {
             *known = (names, allocated(sealed)?);
         }
-        let bytes = known.1 + allocated(std::slice::from_ref(top))?;
-        self.bytes.store(bytes, Ordering::Relaxed);
-        Ok(bytes)
+        let top_bytes = allocated(std::slice::from_ref(top))?;
+        self.top_bytes.store(top_bytes, Ordering::Relaxed);
+        self.bytes.store(known.1 + top_bytes, Ordering::Relaxed);
+        Ok(known.1 + top_bytes)
     }
 }
 

@@ -12,10 +12,10 @@ __isoexec_begin() {
     command exec >/dev/shell/out 2>"/dev/shell/$2"
 }
 
-# Ends a run that cannot have changed anything. A shell that cannot report is of no more use.
+# Ends a run that cannot have changed anything. A shell that cannot report is of no more use. Reports are made
+# through `exec`: a passing redirection would hold a descriptor for a moment after, and look like a run's open file.
 __isoexec_end() {
-    command exec >/dev/null 2>&1
-    builtin printf 'S%s\0' "$1" >/dev/shell/reports || builtin exit "$1"
+    command exec 2>/dev/null >/dev/shell/reports && builtin printf 'S%s\0' "$1" || builtin exit "$1"
 }
 
 # Ends a run that can have changed only variables, the directory and the umask.
@@ -45,8 +45,8 @@ __isoexec_end_anything() {
         builtin eval -- "${3-}"
         { __isoexec_ran 0; } &>/dev/null
     fi
+    builtin trap - {1..64} 2>/dev/null
     __isoexec_end "$status"
-    builtin trap - {1..64}
     __isoexec_dump all
 }
 
@@ -55,21 +55,19 @@ __isoexec_return() {
 }
 
 __isoexec_dump() {
-    command exec </dev/null
-    builtin eval -- "${__isoexec_undo-}"
+    builtin eval -- "${__isoexec_undo-}" >/dev/null
     builtin unset __isoexec_undo __isoexec_status
-    {
-        builtin printf P
-        if [[ ${PWD-} -ef . ]]; then builtin printf '%s\n' "$PWD"; else builtin pwd -P; fi
-        builtin printf '\0U'; builtin umask
-        builtin printf '\0V'; builtin declare -p
-        if [[ ${1-} ]]; then
-            builtin printf '\0N'; builtin declare -F
-            builtin printf '\0F'; builtin declare -f
-            builtin printf '\0A'; builtin alias -p
-        fi
-        builtin printf '\0D\0'
-    } >/dev/shell/reports || builtin exit
+    command exec </dev/null >/dev/shell/reports || builtin exit
+    builtin printf P
+    if [[ ${PWD-} -ef . ]]; then builtin printf '%s\n' "$PWD"; else builtin pwd -P; fi
+    builtin printf '\0U'; builtin umask
+    builtin printf '\0V'; builtin declare -p
+    if [[ ${1-} ]]; then
+        builtin printf '\0N'; builtin declare -F
+        builtin printf '\0F'; builtin declare -f
+        builtin printf '\0A'; builtin alias -p
+    fi
+    builtin printf '\0D\0'
 }
 
 # The state survives `exit` and `set -e`, for the next shell to start from.

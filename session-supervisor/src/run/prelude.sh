@@ -7,8 +7,7 @@ __isoexec_begin() {
 }
 
 __isoexec_end() {
-    command exec >/dev/null 2>&1
-    command printf 'S%s\000' "$1" >/dev/shell/reports || exit "$1"
+    command exec 2>/dev/null >/dev/shell/reports && command printf 'S%s\000' "$1" || exit "$1"
 }
 
 __isoexec_end_variables() {
@@ -22,23 +21,21 @@ __isoexec_ran() {
 }
 
 __isoexec_end_anything() {
+    trap - HUP INT QUIT ABRT USR1 USR2 PIPE ALRM TERM CHLD
     __isoexec_end "${__isoexec_status-1}"
     command set +o pipefail
-    trap - HUP INT QUIT ABRT USR1 USR2 PIPE ALRM TERM CHLD
     trap '{ __isoexec_ran 0; __isoexec_dump; } >/dev/null 2>&1' EXIT
     __isoexec_dump
 }
 
 __isoexec_dump() {
-    command exec </dev/null
-    command eval "${__isoexec_undo-}"
+    command eval "${__isoexec_undo-}" >/dev/null
     unset __isoexec_undo __isoexec_status
-    {
-        command printf P; command pwd
-        command printf '\000U'; command umask
-        command printf '\000V'; set; export -p
-        command printf '\000D\000'
-    } >/dev/shell/reports || exit
+    command exec </dev/null >/dev/shell/reports || exit
+    command printf P; command pwd
+    command printf '\000U'; command umask
+    command printf '\000V'; set; export -p
+    command printf '\000D\000'
 }
 
 __isoexec_enter() {

@@ -157,6 +157,7 @@ impl Session {
     }
 
     async fn copy_tops(&self, live: &Live) -> Result<Vec<Vec<Arc<Layer>>>> {
+        self.check_room_for_copies().await?;
         let (volumes, stage, fixtures) = (self.volumes.borrow().clone(), self.stage.clone(), live.fixtures());
         let chain = move |volume: &Volume| match volume.is_written(&fixtures)? {
             true => volume.chain_with_copy(&stage),

@@ -7,6 +7,7 @@ use isoexec_protocol::{DeathReason, Kind, Result};
 use tokio::time::{Instant, sleep};
 
 use super::Session;
+use super::workspaces::Workspace;
 use crate::threads::on_thread;
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(250);
@@ -63,6 +64,21 @@ impl Session {
         for index in self.limited() {
             if self.workspaces[index].gauge.bytes() + TIGHT_BYTES > self.workspaces[index].limit {
                 self.measure(index).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Refuses a copy of the tops that would take a workspace over its limit, and so kill the session.
+    pub(super) async fn check_room_for_copies(&self) -> Result<()> {
+        for index in self.limited() {
+            let Workspace { limit, gauge, .. } = &self.workspaces[index];
+            if self.measure(index).await? + gauge.top_bytes() > *limit {
+                let path = self.volumes.borrow()[index].dest.clone();
+                return Err(Kind::TooLarge.because(format!(
+                    "while a process or an open file is left, a checkpoint copies the latest writes, and that \
+                     would take {path:?} over its limit of {limit} bytes; end it first"
+                )));
             }
         }
         Ok(())

@@ -68,6 +68,31 @@ fn shared_layers_count_once_toward_the_limit() {
 }
 
 #[test]
+fn a_checkpoint_straight_after_a_run_copies_nothing() {
+    let gateway = Gateway::start();
+    let session = gateway.session_with(on_disk());
+    // Last in line for a CPU, the shell often gets no further than its report before the checkpoint comes.
+    session.sh("renice -n 19 $$");
+    for (round, code) in ["true", "cd .", "eval :"].into_iter().cycle().take(21).enumerate() {
+        session.sh(&format!("touch file-{round}; {code}"));
+        session.checkpoint();
+    }
+    assert_eq!((0..21).map(|round| layer_files_named(&gateway, &format!("file-{round}"))).max(), Some(1));
+}
+
+#[test]
+fn a_copy_that_would_exceed_the_limit_is_refused() {
+    let gateway = Gateway::start();
+    let persist = json!({"enabled": true, "max_size_bytes": 2 << 20});
+    let session = gateway.session_with(json!({"workspace": {"persist": persist}}));
+    session.sh("exec 5>payload; head -c 1200K /dev/zero >&5");
+    session.post("/checkpoints", json!({})).expect_error(413, "TOO_LARGE");
+    session.sh("exec 5>&-");
+    session.checkpoint();
+    assert_eq!(session.sh("wc -c < payload"), "1228800\n");
+}
+
+#[test]
 fn checkpoints_and_shared_layers_survive_a_restart() {
     for persist in [true, false] {
         let mut gateway = gateway_without_spares();
