@@ -4,7 +4,8 @@ use std::path::Path;
 
 /// One step of the plan. The order of the variants is the order of mounting, so that no step can erase
 /// an earlier one's work. Workspaces and everything else that depends on the request come after these,
-/// and are attached to the finished namespace by descriptor.
+/// and are attached to the finished namespace by descriptor. `/dev` is left to `init`: bubblewrap would read the
+/// whole mount table once for each device, which is a third of its time.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Segment {
     /// The container's whole tree, read-only.
@@ -13,8 +14,6 @@ pub enum Segment {
     Tmp,
     /// An empty file system over the container's `/run`.
     Run,
-    /// The harmless devices, and terminals of the session's own.
-    Dev,
     /// The session's own processes.
     Proc,
 }
@@ -26,7 +25,6 @@ impl Segment {
             Self::Root => "/",
             Self::Tmp => "/tmp",
             Self::Run => "/run",
-            Self::Dev => "/dev",
             Self::Proc => "/proc",
         }
     }
@@ -35,7 +33,6 @@ impl Segment {
         match self {
             Self::Root => &["--ro-bind", "/"],
             Self::Tmp | Self::Run => &["--tmpfs"],
-            Self::Dev => &["--dev"],
             Self::Proc => &["--proc"],
         }
     }
@@ -53,7 +50,7 @@ impl Plan {
 
     /// The plan for the image at `root`. A directory that the image lacks has nothing to cover.
     pub fn for_image(root: &Path) -> Self {
-        let mut segments = vec![Segment::Root, Segment::Dev, Segment::Proc];
+        let mut segments = vec![Segment::Root, Segment::Proc];
         segments.extend(
             [Segment::Tmp, Segment::Run].iter().filter(|cover| root.join(&cover.dest()[1..]).is_dir()),
         );
@@ -90,13 +87,13 @@ mod tests {
         assert_eq!(
             Plan::for_image(Path::new("/")).arguments(&["init"]).join(" "),
             "--unshare-pid --unshare-uts --unshare-ipc --hostname sandbox --as-pid-1 --die-with-parent \
-             --ro-bind / / --tmpfs /tmp --tmpfs /run --dev /dev --proc /proc --chdir / -- init"
+             --ro-bind / / --tmpfs /tmp --tmpfs /run --proc /proc --chdir / -- init"
         );
     }
 
     #[test]
     fn a_missing_directory_is_not_covered() {
         let plan = Plan::for_image(Path::new(env!("CARGO_MANIFEST_DIR")));
-        assert_eq!(plan.segments(), [Segment::Root, Segment::Dev, Segment::Proc]);
+        assert_eq!(plan.segments(), [Segment::Root, Segment::Proc]);
     }
 }

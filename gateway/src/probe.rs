@@ -280,7 +280,7 @@ impl Findings {
 
         let host = Host { state: Vec::new(), allowed_workspaces: Vec::new(), ..self.host.clone() };
         let mut spare = Launcher::new(host, self.bwrap.clone())
-            .launch(new_id(), Role::Spare(Some(spec.shape.clone())))?;
+            .launch(new_id(), Role::Spare(spec.shape.clone().into()))?;
         let run = async {
             spare.booted().await?;
             spare.create(Create { spec, parent: None, tethered: true }).await?;

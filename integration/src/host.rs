@@ -6,16 +6,12 @@ use std::process::Command;
 
 /// The executable under test: `ISOEXEC_BIN`, or what `make build` leaves.
 pub fn executable() -> PathBuf {
-    configured_path("ISOEXEC_BIN", "target/isoexec")
+    env::var_os("ISOEXEC_BIN").map_or_else(|| checkout().join("target/isoexec"), PathBuf::from)
 }
 
 /// The root of this project's checkout.
 pub fn checkout() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("the crate is inside the checkout")
-}
-
-fn configured_path(variable: &str, default: &str) -> PathBuf {
-    env::var_os(variable).map_or_else(|| checkout().join(default), PathBuf::from)
 }
 
 /// The isolator of this pass: `ISOEXEC_TEST_ISOLATOR`, or `bwrap`.

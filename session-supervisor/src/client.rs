@@ -1,6 +1,6 @@
 //! One connection to the supervisor, which a request may take to a thread and back.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use isoexec_protocol::{AsyncChannel, Channel, ChannelError, Result};
 
@@ -39,8 +39,7 @@ impl Client {
         // Shared, so that it comes back even if no thread can be started.
         let shared = Arc::new(Mutex::new(channel));
         let lent = shared.clone();
-        let result =
-            threads::on_thread(move || work(&mut lent.lock().unwrap_or_else(PoisonError::into_inner))).await;
+        let result = threads::on_thread(move || work(&mut threads::locked(&lent))).await;
         let channel = Arc::into_inner(shared).and_then(|channel| channel.into_inner().ok());
         self.0 = channel.and_then(|channel| AsyncChannel::new(channel).ok());
         result

@@ -55,6 +55,14 @@ pub fn detach(path: impl AsRef<Path>) -> io::Result<()> {
     Ok(mount::unmount(path.as_ref(), UnmountFlags::DETACH | UnmountFlags::NOFOLLOW)?)
 }
 
+/// Like [`detach`], for the mount whose root `mount` is open on. It is no error if that has been detached.
+pub fn withdraw(mount: impl AsFd) -> io::Result<()> {
+    match mount::unmount(crate::tree::path_of(&mount), UnmountFlags::DETACH) {
+        Err(rustix::io::Errno::INVAL) => Ok(()),
+        other => Ok(other?),
+    }
+}
+
 /// Mounts a new file system at `path`. `options` must hold nothing that a user wrote.
 pub fn mount(kind: &str, path: impl AsRef<Path>, flags: MountFlags, options: &str) -> io::Result<()> {
     Ok(mount::mount(kind, path.as_ref(), kind, flags | MountFlags::NOSUID, &*CString::new(options)?)?)

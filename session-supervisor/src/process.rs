@@ -3,6 +3,7 @@
 use std::ffi::CStr;
 use std::io;
 use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
 
 use rustix::fs::{Mode, OFlags};
 
@@ -40,14 +41,21 @@ pub fn silence_stdio() -> io::Result<()> {
 }
 
 /// Undoes what Rust's runtime, `nohup` or a service manager did to signals, which `exec` would pass on.
-pub fn reset_signals() -> io::Result<()> {
+pub fn reset_signals() {
     // The kernel's `sigaction`, all zeros, is the default. libc's call would refuse the signals that libc uses.
     let default = [0_u64; 4];
     for signal in 1..=libc::SIGRTMAX() {
         // SAFETY: the kernel only reads `default`. It fails harmlessly for signals that cannot be changed.
         unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, default.as_ptr(), 0, size_of::<u64>()) };
     }
-    Ok(nix::sys::signal::SigSet::empty().thread_set_mask()?)
+}
+
+/// Makes a panic on any thread end the process, with its message left in the file `last_words`.
+pub fn abort_on_panic(last_words: PathBuf) {
+    std::panic::set_hook(Box::new(move |panic| {
+        let _ = std::fs::write(&last_words, panic.to_string());
+        std::process::abort();
+    }));
 }
 
 /// Keeps the heap in one piece and small, since a thousand supervisors may be idle at once.
@@ -60,4 +68,24 @@ pub fn tune_allocator() {
 pub fn release_memory() {
     // SAFETY: touches only memory that is free, under the allocator's own lock.
     unsafe { libc::malloc_trim(0) };
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::process::ExitStatusExt;
+
+    #[test]
+    fn a_panic_aborts_and_leaves_its_message() {
+        // The test runs itself again, to have a process to lose.
+        if let Some(path) = std::env::var_os("ISOEXEC_LAST_WORDS") {
+            super::abort_on_panic(path.into());
+            return drop(std::thread::spawn(|| panic!("out of cheese")).join());
+        }
+        let scratch = tempfile::tempdir().unwrap();
+        let path = scratch.path().join("last-words");
+        let mut again = std::process::Command::new(std::env::current_exe().unwrap());
+        again.arg("a_panic_aborts").env("ISOEXEC_LAST_WORDS", &path).current_dir(scratch.path());
+        assert_eq!(again.output().unwrap().status.signal(), Some(libc::SIGABRT));
+        assert!(std::fs::read_to_string(path).unwrap().ends_with("out of cheese"));
+    }
 }

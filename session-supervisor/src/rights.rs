@@ -3,6 +3,7 @@
 use std::io;
 
 use caps::{CapSet, Capability};
+use isoexec_protocol::{Shape, UidMode};
 use rustix::process::{Gid, Uid};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 use serde::{Deserialize, Serialize};
@@ -27,6 +28,10 @@ pub struct Rights {
 }
 
 impl Rights {
+    pub fn of(shape: &Shape) -> Self {
+        Self { uid: shape.uid, gid: shape.gid, mapped: shape.uid_mode == UidMode::Userns }
+    }
+
     /// The uid and gid that the session's files have on disk.
     pub fn real_ids(self) -> (u32, u32) {
         match self.mapped {

@@ -5,13 +5,11 @@ use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-
 use std::sync::Arc;
 use std::time::Duration;
 
 use isoexec_bwrap::Plan;
 use isoexec_protocol::{AsyncChannel, Channel, Context, Kind, Result, watch};
-
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, pidfd_send_signal, waitpid};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -121,7 +119,7 @@ impl Sandbox {
         Ok(Spawned { pid: pid.try_into().unwrap_or(u32::MAX), exit })
     }
 
-    /// Takes each step in turn; an attachment has its detached mount beside it.
+    /// Takes each step in turn; one that needs a mount has it beside it.
     pub async fn mount(&self, mut steps: Vec<(Step, Option<OwnedFd>)>) -> Result<()> {
         while !steps.is_empty() {
             let (batch, mounts): (_, Vec<_>) = steps.drain(..steps.len().min(MOUNTS_PER_CALL)).unzip();

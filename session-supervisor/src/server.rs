@@ -11,8 +11,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use isoexec_protocol::{
-    ArtifactRequest, AsyncChannel, Boot, Channel, ChannelError, Context, FileRequest, Host, Kind, Reply,
-    Request, Result, Role, RunRequest, Shape, Uuid, watch,
+    ArtifactRequest, AsyncChannel, Boot, Channel, ChannelError, Context, FileRequest, Guess, Host, Kind,
+    Reply, Request, Result, Role, RunRequest, Uuid, watch,
 };
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
@@ -59,11 +59,7 @@ fn supervise(id: Uuid) -> Result<()> {
         boot => boot?,
     };
     process::silence_stdio().cannot("open /dev/null")?;
-    let last_words = host.runtime_dir.last_words(id);
-    std::panic::set_hook(Box::new(move |panic| {
-        let _ = std::fs::write(&last_words, panic.to_string());
-        std::process::abort();
-    }));
+    process::abort_on_panic(host.runtime_dir.last_words(id));
 
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
@@ -74,7 +70,7 @@ fn supervise(id: Uuid) -> Result<()> {
         let bwrap = first.take_fd().ok();
         let (first, host) = (Client::new(AsyncChannel::new(first)?), Rc::new(host));
         match role {
-            Role::Spare(shape) => Server::new(id, host).run(first, shape, bwrap, endings).await,
+            Role::Spare(guess) => Server::new(id, host).run(first, guess, bwrap, endings).await,
             Role::Retained => serve_retained(id, host, first).await,
             Role::Collect => answer(&first, crate::collect(&host).map(|()| Reply::Done)).await,
         }
@@ -146,15 +142,13 @@ impl Server {
     async fn run(
         self: Rc<Self>,
         mut first: Client,
-        shape: Option<Shape>,
+        guess: Guess,
         bwrap: Option<OwnedFd>,
         endings: SigSet,
     ) -> Result<()> {
         let prepare = async {
             let mut spare = Spare::start(self.id, self.host.clone(), bwrap).await?;
-            if let Some(shape) = &shape {
-                spare.expect(shape).await?;
-            }
+            spare.expect(guess).await?;
             self.spare.replace(Some(spare));
             let signals = SignalFd::with_flags(&endings, SfdFlags::SFD_CLOEXEC).cannot("watch signals")?;
             let signals = watch(signals.into(), Interest::READABLE).cannot("watch signals")?;

@@ -9,6 +9,13 @@ use tokio::sync::oneshot;
 
 /// Room for a walk of `tree::MAX_DEPTH` levels. Only what is touched costs memory.
 const STACK_BYTES: usize = 32 << 20;
+/// A tenth of a busy CPU: behind every request, but never starved.
+const CHORE_NICENESS: i32 = 10;
+
+/// A panic aborts the process, so no lock is ever really poisoned.
+pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 fn spawn(work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
     thread::Builder::new().stack_size(STACK_BYTES).spawn(work).map(drop)
@@ -32,7 +39,7 @@ static CHORES: Mutex<Chores> = Mutex::new(Chores { queue: VecDeque::new(), atten
 static UNATTENDED: Condvar = Condvar::new();
 
 fn chores() -> MutexGuard<'static, Chores> {
-    CHORES.lock().unwrap_or_else(PoisonError::into_inner)
+    locked(&CHORES)
 }
 
 /// Queues `chore` behind earlier ones. If no thread can be had, it waits for the next one or for the exit.
@@ -40,7 +47,12 @@ pub fn later(chore: impl FnOnce() + Send + 'static) {
     let mut chores = chores();
     chores.queue.push_back(Box::new(chore));
     if !chores.attended && !chores.exiting {
-        chores.attended = spawn(attend).is_ok();
+        let yielding = || {
+            // Tearing down a large overlay takes milliseconds, which the request that left it must not lose.
+            let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), CHORE_NICENESS);
+            attend();
+        };
+        chores.attended = spawn(yielding).is_ok();
     }
 }
 

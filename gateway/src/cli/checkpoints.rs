@@ -47,7 +47,8 @@ pub async fn fork(
     let checkpoint = find(&mut parent, checkpoint).await?;
     let (spec, offer) = parent.offer(checkpoint).await?;
     let fork = async |_| {
-        let mut spare = launcher.launch(isoexec_protocol::new_id(), Role::Spare(Some(spec.shape.clone())))?;
+        let mut spare =
+            launcher.launch(isoexec_protocol::new_id(), Role::Spare(spec.shape.clone().into()))?;
         spare.booted().await?;
         spare
             .create(Create { spec: spec.clone(), parent: Some(offer), tethered: false })

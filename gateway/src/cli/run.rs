@@ -80,7 +80,7 @@ pub async fn run(isolation: Isolation, options: Options) -> Result<ExitCode> {
     findings.require(needs, needs.name())?;
 
     let spec = plain_spec(workspace, mode, isolation.upper_max_bytes);
-    let mut session = findings.launcher().launch(new_id(), Role::Spare(Some(spec.shape.clone())))?;
+    let mut session = findings.launcher().launch(new_id(), Role::Spare(spec.shape.clone().into()))?;
     let work = async {
         session.booted().await?;
         let (_, warnings, _) = session.create(Create { spec, parent: None, tethered: true }).await?;

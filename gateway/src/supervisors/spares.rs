@@ -1,14 +1,14 @@
 //! The pool of spares: supervisors started ahead of their sessions.
 //!
 //! It follows demand. It grows when a create finds no spare ready, shrinks when none comes for a while, and
-//! prepares its spares for the shapes that the last creates had.
+//! prepares its spares for the shapes and workspaces that the last creates had.
 
 use std::collections::VecDeque;
 use std::fs::File;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use isoexec_protocol::{Context, Result, Role, Shape, is_pending, new_id};
+use isoexec_protocol::{Context, Create, Guess, Result, Role, Shape, Workspace, is_pending, new_id};
 use rustix::event::PollFlags;
 use tokio::sync::{Notify, RwLock};
 use tokio::time::{sleep, timeout};
@@ -17,9 +17,9 @@ use super::{Launched, Launcher, lock};
 use crate::metrics::Metrics;
 
 const MOST_UNDER_BURST: usize = 32;
-const SHAPES_REMEMBERED: usize = 8;
+const CREATES_REMEMBERED: usize = 8;
 const SHRINK_AFTER: Duration = Duration::from_secs(5);
-/// Long enough for a create and its first run to have the CPUs to themselves.
+/// After a create: long enough for its first run to have the CPUs to themselves.
 const COURTESY: Duration = Duration::from_millis(2);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
@@ -40,10 +40,25 @@ pub struct Spares {
 
 #[derive(Default)]
 struct Pool {
-    /// Oldest first. One with no shape has only its namespaces.
-    spares: VecDeque<(Option<Shape>, Launched)>,
+    /// Oldest first.
+    spares: VecDeque<(Guess, Launched)>,
     target: usize,
-    recent: VecDeque<Shape>,
+    /// What would have been the right guess for each of the last creates.
+    recent: VecDeque<Guess>,
+}
+
+/// Whether a spare has said that it is ready, or has ended, and that has not been read yet.
+fn has_spoken(spare: &Launched) -> bool {
+    is_pending(&spare.link, PollFlags::IN)
+}
+
+/// A right guess is better than none, and none is better than one that must be undone.
+fn misfit<T: PartialEq>(guess: &Option<T>, wanted: Option<&T>) -> u8 {
+    match guess {
+        None => 1,
+        Some(guess) if Some(guess) == wanted => 0,
+        Some(_) => 2,
+    }
 }
 
 impl Spares {
@@ -67,58 +82,71 @@ impl Spares {
         }))
     }
 
-    /// A supervisor that is ready for a session of this shape: the best spare, or else a new one.
-    pub async fn take(&self, shape: &Shape) -> Result<Launched> {
-        if let Some(mut spare) = self.best(shape)
+    /// A supervisor that is ready for `create`: the best spare, or else a new one. [`Spares::replace`] must follow.
+    pub async fn take(&self, create: &Create) -> Result<Launched> {
+        let shape = &create.spec.shape;
+        if let Some(mut spare) = self.best(shape, create.foreseeable())
             // One that failed, or was killed while it waited, must not fail the request.
             && spare.booted().await.is_ok()
-            && !is_pending(&spare.link, PollFlags::IN)
+            && !has_spoken(&spare)
         {
             return Ok(spare);
         }
-        let mut fresh = self.launcher.launch(new_id(), Role::Spare(Some(shape.clone())))?;
+        let mut fresh = self.launcher.launch(new_id(), Role::Spare(shape.clone().into()))?;
         fresh.booted().await.map(|()| fresh)
     }
 
-    fn best(&self, shape: &Shape) -> Option<Launched> {
+    /// A create is over, so making another spare no longer competes with it.
+    pub fn replace(&self) {
+        self.taken.notify_one();
+    }
+
+    fn best(&self, shape: &Shape, workspace: Option<&Workspace>) -> Option<Launched> {
         let mut pool = lock(&self.pool);
         // A spare has a copy of the mounts, and would see what lies under a new one.
         if is_pending(&self.mount_table, PollFlags::PRI) {
             pool.spares.clear();
         }
-        if pool.recent.len() == SHAPES_REMEMBERED {
+        if pool.recent.len() == CREATES_REMEMBERED {
             pool.recent.pop_front();
         }
-        pool.recent.push_back(shape.clone());
-        let misfit = |guess: &Option<Shape>| match guess {
-            Some(guess) if guess == shape => Some(0),
-            None => Some(1),
-            // A namespace that has left the network cannot return to it.
-            Some(guess) => (guess.share_net || !shape.share_net).then_some(2),
-        };
-        let best = pool
-            .spares
-            .iter()
-            .enumerate()
-            .filter_map(|(index, (guess, _))| Some((misfit(guess)?, index)))
-            .min();
-        let spare = best.and_then(|(_, index)| pool.spares.remove(index)).map(|(_, spare)| spare);
-        if !spare.as_ref().is_some_and(|spare| is_pending(&spare.link, PollFlags::IN)) {
+        pool.recent.push_back(Guess { shape: Some(shape.clone()), workspace: workspace.cloned() });
+        // A namespace that has left the network cannot return to it.
+        let can_serve =
+            |guess: &Guess| guess.shape.as_ref().is_none_or(|own| own.share_net || !shape.share_net);
+        let mut ranked: Vec<_> = (pool.spares.iter().enumerate())
+            .filter(|(_, (guess, _))| can_serve(guess))
+            .map(|(index, (guess, _))| {
+                (misfit(&guess.shape, Some(shape)), misfit(&guess.workspace, workspace), index)
+            })
+            .collect();
+        ranked.sort_unstable();
+        // Mounting a workspace is quicker than waiting for a spare; starting a shell is not.
+        let mut same_shell = ranked.iter().take_while(|(for_shape, ..)| *for_shape == ranked[0].0);
+        let ready = same_shell.find(|(.., index)| has_spoken(&pool.spares[*index].1));
+        if ready.is_none() {
             self.metrics.spare_misses.inc();
             pool.target = (pool.target + usize::from(self.floor > 0)).min(MOST_UNDER_BURST.max(self.floor));
         }
+        let spare = ready.or(ranked.first()).and_then(|&(.., index)| pool.spares.remove(index));
         self.metrics.spares.set(pool.spares.len().try_into().unwrap_or(0));
-        self.taken.notify_one();
-        spare
+        if self.is_low(&pool) {
+            self.replace();
+        }
+        spare.map(|(_, spare)| spare)
+    }
+
+    fn is_low(&self, pool: &Pool) -> bool {
+        pool.spares.len() * 2 < self.floor
     }
 
     /// Keeps the pool full, for ever.
     pub async fn refill(&self) {
         loop {
             drop(self.bursts.write().await);
-            while let Some(shape) = self.next_shape() {
-                match self.launcher.launch(new_id(), Role::Spare(shape.clone())) {
-                    Ok(spare) => lock(&self.pool).spares.push_back((shape, spare)),
+            while let Some(guess) = self.next_guess() {
+                match self.launcher.launch(new_id(), Role::Spare(guess.clone())) {
+                    Ok(spare) => lock(&self.pool).spares.push_back((guess, spare)),
                     Err(failure) => {
                         tracing::debug!(error = failure.message, "cannot start a spare");
                         sleep(RETRY_AFTER).await;
@@ -134,36 +162,40 @@ impl Spares {
                 let excess = pool.spares.len().saturating_sub(self.floor);
                 pool.spares.drain(..excess);
             }
-            if lock(&self.pool).spares.len() * 2 >= self.floor {
+            if !self.is_low(&lock(&self.pool)) {
                 sleep(COURTESY).await;
             }
         }
     }
 
-    /// What to prepare next, if the pool lacks any: the shape that it has fewest of for how often it was asked.
-    fn next_shape(&self) -> Option<Option<Shape>> {
+    /// What to prepare next, if the pool lacks any: the guess that it has fewest of for how often it was right.
+    fn next_guess(&self) -> Option<Guess> {
         let Pool { spares, target, recent } = &mut *lock(&self.pool);
-        // A shape that came only once may never come again, as when each session has a uid of its own.
-        let is_likely = |shape: &&Shape| {
-            **shape == self.usual || recent.iter().filter(|other| other == shape).count() > 1
+        // What came only once may never come again, as when each session has a uid or a directory of its own.
+        let recurs =
+            |is_like: &dyn Fn(&Guess) -> bool| recent.iter().filter(|other| is_like(other)).count() > 1;
+        let likely = |seen: &Guess| Guess {
+            shape: (seen.shape.clone())
+                .filter(|shape| *shape == self.usual || recurs(&|other| other.shape == seen.shape)),
+            workspace: seen.workspace.clone().filter(|_| recurs(&|other| other.workspace == seen.workspace)),
         };
-        let mut wanted: Vec<_> = recent.iter().rev().map(|shape| Some(shape).filter(is_likely)).collect();
-        wanted.extend(wanted.is_empty().then_some(Some(&self.usual)));
-        spares.retain(|(guess, _)| {
-            guess.is_none() || wanted.contains(&guess.as_ref()) || recent.len() < SHAPES_REMEMBERED
-        });
+        let mut wanted: Vec<_> = recent.iter().rev().map(likely).collect();
+        wanted.extend(wanted.is_empty().then(|| self.usual.clone().into()));
+        if recent.len() == CREATES_REMEMBERED {
+            spares.retain(|(guess, _)| {
+                wanted.iter().any(|want| {
+                    misfit(&guess.shape, want.shape.as_ref()) < 2
+                        && misfit(&guess.workspace, want.workspace.as_ref()) < 2
+                })
+            });
+        }
         self.metrics.spares.set(spares.len().try_into().unwrap_or(0));
 
-        let supply = |shape: &Option<&Shape>| {
-            let have = spares.iter().filter(|(guess, _)| guess.as_ref() == *shape).count();
-            have * 1000 / wanted.iter().filter(|other| *other == shape).count()
+        let supply = |want: &&Guess| {
+            let have = spares.iter().filter(|(guess, _)| guess == *want).count();
+            have * 1000 / wanted.iter().filter(|other| other == want).count()
         };
-        wanted
-            .iter()
-            .copied()
-            .min_by_key(supply)
-            .filter(|_| spares.len() < *target)
-            .map(Option::<&Shape>::cloned)
+        wanted.iter().min_by_key(supply).filter(|_| spares.len() < *target).cloned()
     }
 
     /// Ends every spare, and waits until they have cleared up.

@@ -14,7 +14,7 @@ pub use checkpoints::*;
 pub use files::*;
 pub use runs::*;
 
-use crate::{Failure, Host, Shape, Spec, Time};
+use crate::{Failure, Host, Mode, Shape, Spec, Time, Workspace};
 
 /// The first message to a new supervisor, on the socket that is its standard input. Under the `bwrap`
 /// isolator the extracted executable comes with it. Answered by [`Reply::Done`]; requests follow.
@@ -27,12 +27,27 @@ pub struct Boot {
 /// What a supervisor is started for. Until it has a session of its own, it ends with its first connection.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Role {
-    /// Make a namespace, and a shell if the shape is known, and wait for [`Request::Create`].
-    Spare(Option<Shape>),
+    /// Make a namespace and what the guess allows, and wait for [`Request::Create`].
+    Spare(Guess),
     /// Serve one request for a closed session, from its record.
     Retained,
     /// Remove the layers, stamps and cgroups that nothing uses.
     Collect,
+}
+
+/// What a spare is to expect. It serves any request, but this one soonest.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Guess {
+    /// With this it can start a shell.
+    pub shape: Option<Shape>,
+    /// With this it can mount the overlay.
+    pub workspace: Option<Workspace>,
+}
+
+impl From<Shape> for Guess {
+    fn from(shape: Shape) -> Self {
+        Self { shape: Some(shape), workspace: None }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -64,6 +79,17 @@ pub struct Create {
     pub parent: Option<(Uuid, Uuid)>,
     /// Whether the session ends with this connection.
     pub tethered: bool,
+}
+
+impl Create {
+    /// Its workspace, if that could have been mounted beforehand: a lone overlay, which needs no parent's layers
+    /// and no uid, and is quick to throw away.
+    pub fn foreseeable(&self) -> Option<&Workspace> {
+        let [workspace] = self.spec.workspaces.as_slice() else { return None };
+        let is_plain =
+            workspace.mode == Mode::Overlay && !workspace.own && workspace.upper.retention().is_none();
+        (is_plain && self.parent.is_none()).then_some(workspace)
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

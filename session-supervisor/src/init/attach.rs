@@ -25,9 +25,8 @@ pub struct Root {
 }
 
 impl Root {
-    /// Makes read-only what an isolator leaves open to uid 0. bubblewrap passes over `/proc/sys`, whose
-    /// directory is not writable though its files are. The nodes in `/dev` are the container's own, whose modes
-    /// could be changed for everyone; reading and writing a device works on a read-only mount.
+    /// Mounts `/dev`, and makes read-only what an isolator leaves open to uid 0. bubblewrap passes over
+    /// `/proc/sys`, whose directory is not writable though its files are.
     pub fn seal() -> io::Result<Self> {
         let directory = tree::open_trusted_dir(Path::new("/"))?;
         for name in KERNEL_CONTROLS {
@@ -40,27 +39,23 @@ impl Root {
                 mounts::attach(cover, control)?;
             }
         }
-        let shown = tree::open_dir(&directory, "dev")?;
-        let dev = mounts::clone(&shown, Reach::One)?;
-        mounts::restrict(&shown, READ_ONLY, Reach::Tree)?;
-        mounts::relax(tree::open_dir(&shown, "pts")?, READ_ONLY)?;
+        let dev = super::dev::mount(&directory)?;
         Ok(Self { directory, dev, unsealed: Vec::new() })
     }
 
     /// Carries out `Call::Mount`.
     pub fn change(&mut self, steps: &[Step], detached: Vec<OwnedFd>) -> Result<()> {
         let mut detached = detached.into_iter();
+        let mut next =
+            || detached.next().ok_or_else(|| Kind::Internal.because("a step came without its mount"));
         let changed = steps.iter().try_for_each(|step| match step {
+            Step::Withdraw => mounts::withdraw(next()?).cannot("unmount a workspace"),
             Step::Detach(dest) => self.detach(dest).cannot(format_args!("unmount {dest:?}")),
-            Step::Attach(dest) => {
-                let mount =
-                    detached.next().ok_or_else(|| Kind::Internal.because("a step came without its mount"))?;
-                self.attach(&mount, dest).map_err(|error| {
-                    let is_unsuitable = tree::has_errno(&error, &[Errno::NOTDIR, Errno::ISDIR, Errno::LOOP]);
-                    let kind = if is_unsuitable { Kind::Invalid } else { Kind::of(&error) };
-                    kind.because(format!("cannot mount on {dest:?}: {error}"))
-                })
-            }
+            Step::Attach(dest) => self.attach(&next()?, dest).map_err(|error| {
+                let is_unsuitable = tree::has_errno(&error, &[Errno::NOTDIR, Errno::ISDIR, Errno::LOOP]);
+                let kind = if is_unsuitable { Kind::Invalid } else { Kind::of(&error) };
+                kind.because(format!("cannot mount on {dest:?}: {error}"))
+            }),
         });
         for graft in self.unsealed.drain(..) {
             mounts::restrict(graft, READ_ONLY, Reach::One).cannot("make a mount point's parent read-only")?;

@@ -16,7 +16,7 @@ pub type Answer = Result<u64>;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Call {
-    /// Comes with a detached mount for each attachment. A good answer comes with the root, which may be new.
+    /// Comes with a mount for each step that needs one. A good answer comes with the root, which may be new.
     Mount(Vec<Step>),
     /// Leaves the container's network for one with only loopback.
     LeaveNetwork,
@@ -38,6 +38,8 @@ pub enum Call {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Step {
     Detach(BytePath),
+    /// Detaches the mount that comes with it, wherever a rename has taken it, if it is still there.
+    Withdraw,
     /// Makes the mount point if there is none.
     Attach(BytePath),
 }

@@ -6,6 +6,7 @@
 //! when that closes; the kernel then kills the rest. The isolator's process reaps it.
 
 mod attach;
+mod dev;
 pub mod messages;
 mod network;
 mod signal;
@@ -68,8 +69,9 @@ impl Init {
 
         let supervisor =
             Channel::new(std::io::stdin().as_fd().try_clone_to_owned().cannot("take the socket")?);
-        let root = Root::seal().cannot("make /dev and /proc/sys read-only")?;
+        let root = Root::seal().cannot("mount /dev and cover /proc/sys")?;
         let procfs = Procfs::under(&root.directory).cannot("open /proc")?;
+        crate::process::reset_signals();
         let children = SigSet::from(Signal::SIGCHLD);
         children.thread_block().cannot("block SIGCHLD")?;
         let child_signals = SignalFd::with_flags(&children, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)

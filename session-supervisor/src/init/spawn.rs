@@ -52,7 +52,7 @@ fn become_shell(request: &Spawn, fds: Vec<OwnedFd>) -> Result<Infallible> {
     }
     process::setsid().cannot("start a process group")?;
     process::umask(Mode::from_raw_mode(0o022));
-    crate::process::reset_signals().cannot("reset signals")?;
+    nix::sys::signal::SigSet::empty().thread_set_mask().cannot("unblock signals")?;
     // When the Pod runs out of memory, the kernel must take a session's process before any of ours.
     std::fs::write("/proc/self/oom_score_adj", "1000").cannot("set oom_score_adj")?;
     let open_files = Rlimit { current: Some(request.open_files), ..process::getrlimit(Resource::Nofile) };

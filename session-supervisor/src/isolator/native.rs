@@ -3,29 +3,17 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-
 use std::path::Path;
 
 use isoexec_bwrap::{Plan, Segment};
 use isoexec_protocol::{Context, Result};
-use rustix::fs::{self, OFlags};
-use rustix::mount::{MountAttrFlags, MountFlags};
+use rustix::mount::MountFlags;
 use rustix::process::{Pid, Signal, set_parent_process_death_signal};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
 
 use super::Isolator;
 use crate::mounts::{self, HARMLESS, READ_ONLY, Reach};
 use crate::tree;
-
-const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
-const DEVICE_LINKS: [(&str, &str); 6] = [
-    ("stdin", "/proc/self/fd/0"),
-    ("stdout", "/proc/self/fd/1"),
-    ("stderr", "/proc/self/fd/2"),
-    ("fd", "/proc/self/fd"),
-    ("core", "/proc/kcore"),
-    ("ptmx", "pts/ptmx"),
-];
 
 /// Makes `init` a copy of the supervisor, in a new PID namespace, which saves it an `exec`.
 pub struct Native;
@@ -58,37 +46,15 @@ fn enter(plan: &Plan) -> Result<()> {
         .cannot("make namespaces")?;
     rustix::system::sethostname(Plan::HOSTNAME.as_bytes()).cannot("set the host name")?;
 
-    let container_dev = tree::open_trusted_dir(Path::new("/dev")).cannot("open /dev")?;
     for &segment in plan.segments() {
         let dest = Path::new(segment.dest());
         match segment {
             Segment::Root => tree::open_trusted_dir(dest)
                 .and_then(|root| mounts::restrict(root, HARMLESS | READ_ONLY, Reach::Tree)),
-            Segment::Tmp | Segment::Run => mount_tmpfs(dest),
-            Segment::Dev => mount_dev(dest, &container_dev),
+            Segment::Tmp | Segment::Run => mounts::mount("tmpfs", dest, MountFlags::NODEV, "mode=0755"),
             Segment::Proc => mounts::mount("proc", dest, MountFlags::NODEV | MountFlags::NOEXEC, ""),
         }
         .cannot(format_args!("mount {dest:?}"))?;
     }
     Ok(())
-}
-
-fn mount_tmpfs(dest: &Path) -> io::Result<()> {
-    mounts::mount("tmpfs", dest, MountFlags::NODEV, "mode=0755")
-}
-
-fn mount_dev(dest: &Path, container_dev: &OwnedFd) -> io::Result<()> {
-    mount_tmpfs(dest)?;
-    let dev = tree::open_trusted_dir(dest)?;
-    for name in DEVICES {
-        let device = mounts::clone(tree::open(container_dev, name, OFlags::PATH)?, Reach::One)?;
-        mounts::relax(&device, MountAttrFlags::MOUNT_ATTR_NODEV)?;
-        mounts::attach(device, tree::create_file(&dev, name, 0o444)?)?;
-    }
-    for (name, target) in DEVICE_LINKS {
-        fs::symlinkat(target, &dev, name)?;
-    }
-    tree::ensure_dir(&dev, "shm", 0o755)?;
-    tree::ensure_dir(&dev, "pts", 0o755)?;
-    mounts::mount("devpts", dest.join("pts"), MountFlags::NOEXEC, "newinstance,ptmxmode=0666,mode=620")
 }

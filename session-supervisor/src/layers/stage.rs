@@ -6,7 +6,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use isoexec_protocol::{Context, Host, Result, Time, Uuid};
 use rustix::fs::{self, Timespec, Timestamps};
@@ -15,6 +15,7 @@ use rustix::thread::UnshareFlags;
 
 use super::{Layer, Place};
 use crate::mounts;
+use crate::threads::locked;
 use crate::tree::{self, Meta};
 
 /// Where a new layer goes.
@@ -33,9 +34,10 @@ pub struct Stage {
     path: PathBuf,
     pub directory: OwnedFd,
     disk: Option<PathBuf>,
+    memory: Mutex<Option<PathBuf>>,
     names_used: AtomicU64,
-    /// A layer made ahead of need, and its pool.
-    stocked: Mutex<Option<(Pool, Arc<Layer>)>>,
+    /// A layer on disk, made ahead of need.
+    stocked: Mutex<Option<Arc<Layer>>>,
     clock: File,
 }
 
@@ -71,16 +73,17 @@ impl Stage {
             path,
             directory,
             disk,
+            memory: Mutex::default(),
             names_used: AtomicU64::new(0),
             stocked: Mutex::default(),
             clock,
         })
     }
 
-    /// Makes [`Pool::Memory`], to hold at most `size` bytes; zero is no limit.
+    /// Makes a new [`Pool::Memory`], to hold at most `size` bytes; zero is no limit.
     pub fn mount_memory_pool(&self, size: u64) -> io::Result<()> {
-        std::fs::create_dir(self.pool_path(Pool::Memory)?)?;
-        mount_tmpfs(&self.pool_path(Pool::Memory)?, size)
+        let path = self.new_mount_point()?;
+        mount_tmpfs(&path, size).map(|()| *locked(&self.memory) = Some(path))
     }
 
     /// For what is large and need not be fast.
@@ -92,7 +95,7 @@ impl Stage {
         match pool {
             Pool::Disk => self.disk.clone().ok_or_else(|| io::Error::other("there is no upper root")),
             Pool::Scratch => Ok(self.path.clone()),
-            Pool::Memory => Ok(self.path.join("memory")),
+            Pool::Memory => locked(&self.memory).clone().ok_or_else(|| io::Error::other("there is no tmpfs")),
         }
     }
 
@@ -100,25 +103,26 @@ impl Stage {
         format!("{}.{}", self.id, self.names_used.fetch_add(1, Ordering::Relaxed))
     }
 
-    /// Makes the next layer of `pool` now.
-    pub fn stock(&self, pool: Pool) -> io::Result<()> {
-        let layer = self.new_layer(pool)?;
-        tree::ensure_dir(layer.directory(), "work", 0o700)?;
-        *self.stocked.lock().unwrap_or_else(PoisonError::into_inner) = Some((pool, layer));
-        Ok(())
+    /// Makes the next layer on disk now, since making directories there is a good part of a create or a
+    /// checkpoint. If that fails, so will whoever needs the layer, and say why.
+    pub fn stock(&self) {
+        if let Ok(layer) = self.new_layer(Pool::Disk) {
+            let _ = tree::ensure_dir(layer.directory(), "work", 0o700);
+            *locked(&self.stocked) = Some(layer);
+        }
     }
 
-    /// Takes the stocked layer if `is_wanted` says so of its pool.
-    pub fn take_stocked(&self, is_wanted: impl FnOnce(Pool) -> bool) -> Option<Arc<Layer>> {
-        let mut stocked = self.stocked.lock().unwrap_or_else(PoisonError::into_inner);
-        stocked.take_if(|(pool, _)| is_wanted(*pool)).map(|(_, layer)| layer)
+    pub fn take_stocked(&self) -> Option<Arc<Layer>> {
+        locked(&self.stocked).take()
     }
 
     /// Makes a layer with an empty `upper`.
     pub fn new_layer(&self, pool: Pool) -> io::Result<Arc<Layer>> {
         /// Each try can lose only to a collector that came between `mkdir` and `flock`.
         const TRIES: usize = 8;
-        if let Some(layer) = self.take_stocked(|stocked| stocked == pool) {
+        if pool == Pool::Disk
+            && let Some(layer) = self.take_stocked()
+        {
             return Ok(layer);
         }
         let (parent, place) =

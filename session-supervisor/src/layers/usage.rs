@@ -3,9 +3,10 @@
 use std::collections::HashSet;
 use std::io;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use super::Layer;
+use crate::threads::locked;
 use crate::tree;
 
 /// Remembers the last measurement of one volume.
@@ -31,7 +32,7 @@ impl Gauge {
     /// Walks the layers. `sealed` must name each once.
     pub fn measure(&self, sealed: &[Arc<Layer>], top: &Arc<Layer>) -> io::Result<u64> {
         let names: Vec<_> = sealed.iter().map(|layer| layer.name()).collect();
-        let mut known = self.sealed.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut known = locked(&self.sealed);
         if known.0 != names {
             *known = (names, allocated(sealed)?);
         }

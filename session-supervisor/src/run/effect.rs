@@ -22,14 +22,42 @@ fn is_in(list: &str, word: &[u8]) -> bool {
     list.split_whitespace().any(|listed| listed.as_bytes() == word)
 }
 
-/// `defined` are the names of the shell's functions and aliases, which may do anything.
-pub fn effect(code: &str, defined: &[Vec<u8>]) -> Effect {
-    let mut reader = Reader { rest: code.as_bytes(), defined, effect: Effect::Nothing, command: None };
-    reader.read().map_or(Effect::Anything, |()| reader.effect)
+/// All that is read from a run's text before it starts. Each errs toward "may".
+pub struct Forecast {
+    pub effect: Effect,
+    /// It may put its own traps in the place of ours.
+    pub may_trap: bool,
+    pub may_stop_executing: bool,
+    /// `exec > >(tee log)` leaves the end of the output with a process that no one waits for.
+    pub may_leave_output: bool,
+    may_substitute: bool,
+}
+
+impl Forecast {
+    /// `defined` are the names of the shell's functions and aliases, which may do anything.
+    pub fn of(code: &str, defined: &[Vec<u8>]) -> Self {
+        let mut reader = Reader { rest: code.as_bytes(), defined, effect: Effect::Nothing, command: None };
+        let may_trap = code.contains("trap");
+        let effect = reader.read().filter(|()| !may_trap).map_or(Effect::Anything, |()| reader.effect);
+        let is_open = effect == Effect::Anything;
+        Self {
+            effect,
+            may_trap,
+            may_stop_executing: is_open && may_stop_executing(code),
+            may_leave_output: is_open && code.contains(">("),
+            may_substitute: is_open && ["$(", "<(", ">("].iter().any(|opening| code.contains(opening)),
+        }
+    }
+
+    /// Whether the run may have ended in a syntax error inside a substitution. That corrupts bash 5.2's parser, and
+    /// the shell aborts in some later run.
+    pub fn may_have_hurt_parser(&self, exit_code: u8) -> bool {
+        self.may_substitute && exit_code == 2
+    }
 }
 
 /// Whether the code may hold `set -n`, after which a shell reads on but does nothing, not even report.
-pub fn may_stop_executing(code: &str) -> bool {
+fn may_stop_executing(code: &str) -> bool {
     let is_noexec = |word: &str| word == "noexec" || (word.starts_with('-') && word.contains('n'));
     code.split(['\n', ';', '&', '|']).any(|command| {
         command
@@ -38,12 +66,6 @@ pub fn may_stop_executing(code: &str) -> bool {
             .take_while(|word| *word != "--")
             .any(is_noexec)
     })
-}
-
-/// Whether the run may have ended in a syntax error inside a substitution. That corrupts bash 5.2's parser, and
-/// the shell aborts in some later run.
-pub fn may_have_hurt_parser(code: &str, exit_code: u8) -> bool {
-    exit_code == 2 && ["$(", "<(", ">("].iter().any(|opening| code.contains(opening))
 }
 
 /// Its methods give `None` for "anything".
@@ -151,7 +173,7 @@ mod tests {
 
     fn assert_all(expected: Effect, cases: &[&str]) {
         for code in cases {
-            assert_eq!(effect(code, &[b"activate".to_vec()]), expected, "{code:?}");
+            assert_eq!(Forecast::of(code, &[b"activate".to_vec()]).effect, expected, "{code:?}");
         }
     }
 

@@ -6,7 +6,7 @@ use isoexec_protocol::{Context, Kind, Outcome, Reason, Result, RunSpec, Stream, 
 use rustix::fs::OFlags;
 use tokio::time::{sleep, timeout};
 
-use super::effect::{Effect, effect, may_have_hurt_parser, may_stop_executing};
+use super::effect::{Effect, Forecast};
 use super::lines::Lines;
 use super::script::Script;
 use super::shell::{PATIENCE, Report, Shell};
@@ -72,14 +72,17 @@ impl Runner {
         }
         main.open_taps(&self.launcher)?;
         let tag = self.foreground_tag.get() - 1;
-        let (command, effect) = self.prepare(tag, spec)?;
+        let (command, forecast) = self.prepare(tag, spec)?;
         let (Some(shell), [Some(out), Some(err)]) = (&mut main.shell, std::mem::take(&mut main.taps)) else {
             return Err(Kind::Internal.because("the shell has gone"));
         };
         let oom_kills = self.launcher.oom_kills();
         self.foreground_tag.set(tag);
+        if forecast.effect != Effect::Nothing {
+            shell.prepare_to_save(&self.launcher)?;
+        }
         shell.tell(&command)?;
-        if effect == Effect::Anything && may_stop_executing(&spec.code) {
+        if forecast.may_stop_executing {
             shell.dismiss();
         }
 
@@ -92,7 +95,7 @@ impl Runner {
             tokio::select! {
                 report = shell.next_report(&self.state) => match report {
                     Report::Status(code) => {
-                        main.is_dumping = effect != Effect::Nothing;
+                        main.is_dumping = forecast.effect != Effect::Nothing;
                         break code;
                     }
                     Report::Exited(exit) => break run.exit_code(exit),
@@ -114,33 +117,30 @@ impl Runner {
                 }
             }
         };
-        if may_have_hurt_parser(&spec.code, exit_code) {
+        if forecast.may_have_hurt_parser(exit_code) {
             shell.dismiss();
         }
         let usage = Usage { cpu_ms: shell.cpu_ms_used() + killed_cpu_ms, ..Usage::default() };
-        // `exec > >(tee log)` leaves the end of the output with a process that no one waits for.
-        let linger = effect == Effect::Anything && spec.code.contains(">(");
-        main.taps = [out.close(linger).await, err.close(linger).await];
+        main.taps = [out.close(forecast.may_leave_output).await, err.close(forecast.may_leave_output).await];
         Ok(self.outcome(run, exit_code, usage, oom_kills))
     }
 
     /// Writes the run's files, and returns what to tell the shell.
-    fn prepare(&self, tag: u64, spec: &RunSpec) -> Result<(Vec<u8>, Effect)> {
+    fn prepare(&self, tag: u64, spec: &RunSpec) -> Result<(Vec<u8>, Forecast)> {
         let (launcher, state) = (&self.launcher, self.state.borrow());
         launcher.write("run", spec.code.as_bytes())?;
         if let Some(stdin) = &spec.stdin {
             launcher.write("stdin", stdin)?;
         }
-        let mut effect = effect(&spec.code, &state.commands);
-        let setup = Script::setup(launcher.dialect, spec, &state, &self.workspace);
+        let mut forecast = Forecast::of(&spec.code, &state.commands);
+        let setup = Script::setup(launcher.dialect, spec, forecast.may_trap, &state, &self.workspace);
         if let Some(setup) = &setup {
             launcher.write("setup", &setup.text)?;
-            effect =
-                if spec.code.contains("trap") { Effect::Anything } else { effect.max(Effect::Variables) };
+            forecast.effect = forecast.effect.max(Effect::Variables);
         }
         let mut command = Script::new(launcher.dialect);
-        command.run(tag, spec, setup.is_some(), effect);
-        Ok((command.text, effect))
+        command.run(tag, spec, setup.is_some(), forecast.effect);
+        Ok((command.text, forecast))
     }
 
     /// What follows a run, off its caller's path: waiting for the dump.

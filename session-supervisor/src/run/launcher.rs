@@ -47,24 +47,31 @@ impl Launcher {
         tree::ensure_dir(&sandbox.dev, "shell", 0o755).cannot("make /dev/shell")?;
         let control = tree::open_dir(&sandbox.dev, "shell").cannot("open /dev/shell")?;
         let launcher = Self { sandbox, dialect, environment, rights, cgroup, host, program, control };
-        let prelude = match dialect {
-            Dialect::Bash => include_str!("prelude.bash"),
-            Dialect::Posix => include_str!("prelude.sh"),
-        };
-        // Every shell reads this, and bash is slow to read even comments.
-        let code =
-            prelude.lines().map(str::trim_start).filter(|line| !line.is_empty() && !line.starts_with('#'));
-        launcher.write("prelude", code.collect::<Vec<_>>().join("\n").as_bytes())?;
-        launcher.make_fifo("loop").cannot("make a FIFO")?;
+        launcher.write_library("prelude", include_str!("prelude.bash"), include_str!("prelude.sh"))?;
         Ok(launcher)
+    }
+
+    /// Puts what a shell needs to save its state in the control directory, as `saving`.
+    pub fn write_saving(&self) -> Result<()> {
+        self.make_fifo("loop").cannot("make a FIFO")?;
+        self.write_library("saving", include_str!("saving.bash"), include_str!("saving.sh"))
+    }
+
+    fn write_library(&self, name: &str, for_bash: &str, for_sh: &str) -> Result<()> {
+        let text = if self.dialect == Dialect::Bash { for_bash } else { for_sh };
+        // bash is slow to read even comments.
+        let code =
+            text.lines().map(str::trim_start).filter(|line| !line.is_empty() && !line.starts_with('#'));
+        self.write(name, code.collect::<Vec<_>>().join("\n").as_bytes())
     }
 
     /// Starts a shell that reads `script` from the control directory. A job has its input and output in `stdio`.
     pub async fn spawn(&self, script: &str, tag: u64, stdio: &[BorrowedFd<'_>]) -> Result<Spawned> {
-        let mut arguments = match self.dialect {
-            Dialect::Bash => vec!["bash".into(), "--noprofile".into(), "--norc".into()],
-            Dialect::Posix => vec!["sh".into()],
-        };
+        // By its whole path, or bash would look for itself along `PATH`.
+        let mut arguments = vec![self.program.to_string_lossy().into_owned()];
+        if self.dialect == Dialect::Bash {
+            arguments.extend(["--noprofile".into(), "--norc".into()]);
+        }
         arguments.push(format!("{CONTROL}/{script}"));
         let pair = |(name, value): (&OsString, &OsString)| [name.as_bytes(), b"=", value.as_bytes()].concat();
         let mut environment: Vec<_> = self.environment.iter().map(pair).collect();

@@ -81,8 +81,14 @@ impl Script {
     }
 
     /// What the main shell needs before `spec`, if anything: its input, its settings and how to take them back.
-    pub fn setup(dialect: Dialect, spec: &RunSpec, state: &ShellState, workspace: &Path) -> Option<Self> {
-        let may_trap = dialect == Dialect::Bash && spec.code.contains("trap");
+    pub fn setup(
+        dialect: Dialect,
+        spec: &RunSpec,
+        may_trap: bool,
+        state: &ShellState,
+        workspace: &Path,
+    ) -> Option<Self> {
+        let may_trap = may_trap && dialect == Dialect::Bash;
         if spec.envs.is_empty() && spec.cwd.is_none() && spec.stdin.is_none() && !may_trap {
             return None;
         }

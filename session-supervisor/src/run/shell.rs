@@ -26,6 +26,8 @@ use crate::sandbox::Spawned;
 pub const PATIENCE: Duration = Duration::from_secs(30);
 /// A longer record is dropped, and the state stays that of the last whole dump.
 const MAX_RECORD_BYTES: usize = 8 << 20;
+/// The shell reads its commands a byte at a time, so more than this is quicker read from a file.
+const SHORT_BYTES: usize = 200;
 /// Standard input, output and error, and the script.
 const OWN_DESCRIPTORS: usize = 4;
 
@@ -51,6 +53,7 @@ pub struct Shell {
     /// The records of the dump that is arriving; `None` after one that was too long.
     draft: Option<Vec<Vec<u8>>>,
     exit: Option<Exit>,
+    can_save: bool,
     stat: File,
     /// What it and its children had used when last asked.
     cpu_ms: u64,
@@ -70,8 +73,17 @@ impl Shell {
         let reports = reports.cannot("make a FIFO")?;
         let (process, commands) = (launcher.spawn("commands", tag, &[]).await?, Some(commands));
         let stat = launcher.sandbox.procfs.open_stat(process.pid).cannot("watch the shell")?;
-        let shell =
-            Self { process, commands, reports, inbox: Vec::new(), draft: None, exit: None, stat, cpu_ms: 0 };
+        let shell = Self {
+            process,
+            commands,
+            reports,
+            inbox: Vec::new(),
+            draft: None,
+            exit: None,
+            can_save: false,
+            stat,
+            cpu_ms: 0,
+        };
         shell.tell(format!(". {CONTROL}/prelude\n").as_bytes())?;
         Ok(shell)
     }
@@ -99,6 +111,16 @@ impl Shell {
             .cannot("write to the shell")
     }
 
+    /// Teaches it to save its state, unless it knows already.
+    pub fn prepare_to_save(&mut self, launcher: &Launcher) -> Result<()> {
+        if !self.can_save {
+            launcher.write_saving()?;
+            self.tell(format!(". {CONTROL}/saving\n").as_bytes())?;
+            self.can_save = true;
+        }
+        Ok(())
+    }
+
     /// Ends its script, so that it exits after what it has been told, even if it no longer executes any of that.
     pub fn dismiss(&mut self) {
         self.commands = None;
@@ -123,19 +145,25 @@ impl Shell {
         workspace: &Path,
         restore: bool,
     ) -> Result<bool> {
-        let mut script = Script::new(launcher.dialect);
+        let (mut script, saved) = (Script::new(launcher.dialect), state.borrow().clone());
         if restore {
-            script.restore(&state.borrow(), &launcher.environment);
+            // Later, they could take over the words of what it has yet to read.
+            if !saved.commands.is_empty() {
+                self.prepare_to_save(launcher)?;
+            }
+            script.restore(&saved, &launcher.environment).raw("\n");
         }
-        script
-            .raw("\n__isoexec_enter ")
-            .word(&state.borrow().directory)
-            .raw(" ")
-            .word(workspace.as_os_str().as_bytes());
-        launcher.write("setup", &script.text)?;
-        // If a state cannot be read back whole, the shell must still answer.
-        let mut line = Script::new(launcher.dialect);
-        self.tell(&line.builtin(". /dev/shell/setup || __isoexec_enter / /\n").text)?;
+        script.raw("__isoexec_enter ").word(&saved.directory);
+        if saved.directory != workspace.as_os_str().as_bytes() {
+            script.raw(" ").word(workspace.as_os_str().as_bytes());
+        }
+        if restore || script.text.len() > SHORT_BYTES {
+            launcher.write("setup", &script.text)?;
+            // If a state cannot be read back whole, the shell must still answer.
+            script = Script::new(launcher.dialect);
+            script.builtin(". /dev/shell/setup || __isoexec_enter /");
+        }
+        self.tell(&script.raw("\n").text)?;
         Ok(self.status(state).await? == 0)
     }
 

@@ -6,11 +6,10 @@ use isoexec_protocol::{
     ArtifactRequest, BytePath, Channel, Commit, Context, Kind, Ledger, Reason, Reply, Result,
 };
 
-use super::{PATIENCE, Session};
+use super::{Live, PATIENCE, Session};
 use crate::artifacts::{Committing, Overlay, Written, apply, diff};
 use crate::client::Client;
-use crate::init::messages::Call;
-use crate::run::Runner;
+use crate::run::{Main, Runner};
 
 impl Session {
     pub async fn serve_artifact(
@@ -97,13 +96,20 @@ impl Session {
     async fn commit(&self, index: usize, request: Commit, client: &mut Client) -> Result<Reply> {
         let _busy = self.activity.hold();
         let _alone = self.alone(client).await?;
-        let live = self.live().ok();
-        let mut main = None;
-        if let Some(live) = live {
-            let except = Runner::shell_pid(main.insert(live.runner.main.lock().await));
-            live.sandbox().call(Call::Freeze { except }).await?;
-        }
+        let Ok(live) = self.live() else { return self.commit_alone(index, request, None, client).await };
+        let mut main = live.runner.main.lock().await;
+        let shell = Runner::shell_pid(&main);
+        live.frozen(shell, self.commit_alone(index, request, Some((live, &mut main)), client)).await
+    }
 
+    /// Commits while nothing else can write.
+    async fn commit_alone(
+        &self,
+        index: usize,
+        request: Commit,
+        live: Option<(&Live, &mut Main)>,
+        client: &mut Client,
+    ) -> Result<Reply> {
         let (overlay, stage) = (self.overlay(index), self.stage.clone());
         let writer =
             self.recorder.as_ref().map(|recorder| recorder.ledger_writer(self.workspaces[index].index));
@@ -120,38 +126,31 @@ impl Session {
             let result = committing.run(PATIENCE);
             Ok((result, committing.overlay.ledger, committing.written))
         });
-        let finished = async {
-            let (result, ledger, Written { rebuilt, touched, successor }) = work.await?;
-            // What the commit did is on record before the reset, which may yet fail.
-            self.volumes.borrow_mut()[index].ledger = ledger.into();
-            let mut volumes = self.volumes.borrow().clone();
-            if touched || successor.is_some() {
-                self.checkpoints
-                    .borrow_mut()
-                    .outdate(index, &successor.as_ref().unwrap_or(&volumes[index]).ledger);
-                self.note(format!("committed to {:?}", volumes[index].dest));
+        let (result, ledger, Written { rebuilt, touched, successor }) = work.await?;
+        // What the commit did is on record before the reset, which may yet fail.
+        self.volumes.borrow_mut()[index].ledger = ledger.into();
+        let mut volumes = self.volumes.borrow().clone();
+        if touched || successor.is_some() {
+            self.checkpoints
+                .borrow_mut()
+                .outdate(index, &successor.as_ref().unwrap_or(&volumes[index]).ledger);
+            self.note(format!("committed to {:?}", volumes[index].dest));
+        }
+        let is_reset = successor.map(|successor| volumes[index] = successor).is_some();
+        match live {
+            Some((live, main)) if is_reset => {
+                let change = self.prepare_switch(live, &volumes)?;
+                self.kill_all(live, Reason::Interrupted).await?;
+                let _old = self.switch(live, change, volumes).await?;
+                live.runner.restart(main, live.runner.state()).await?;
             }
-            let is_reset = successor.map(|successor| volumes[index] = successor).is_some();
-            match live.zip(main.as_mut()) {
-                Some((live, main)) if is_reset => {
-                    let change = self.prepare_switch(live, &volumes)?;
-                    self.kill_all(live, Reason::Interrupted).await?;
-                    let _old = self.switch(live, change, volumes).await?;
-                    live.runner.restart(main, live.runner.state()).await?;
-                }
-                live_main => {
-                    self.record(&volumes)?;
-                    self.volumes.replace(volumes);
-                    if let Some((live, main)) = live_main.filter(|_| rebuilt) {
-                        live.runner.reenter(main).await?;
-                    }
+            live => {
+                self.record(&volumes)?;
+                self.volumes.replace(volumes);
+                if let Some((live, main)) = live.filter(|_| rebuilt) {
+                    live.runner.reenter(main).await?;
                 }
             }
-            result
-        };
-        let result = finished.await;
-        if let Some(live) = live {
-            let _ = live.sandbox().call(Call::Thaw).await;
         }
         result.map(Reply::Committed)
     }

@@ -18,9 +18,9 @@ use isoexec_protocol::{
 use super::{Live, Session};
 use crate::client::Client;
 use crate::init::messages::Call;
-use crate::layers::{Layer, Volume};
+use crate::layers::{Layer, Pool, Volume};
 use crate::run::{Main, Runner};
-use crate::threads::on_thread;
+use crate::threads::{self, on_thread};
 use crate::view::Change;
 
 const MAX_CHECKPOINTS: usize = 4096;
@@ -113,6 +113,15 @@ impl Session {
         }
     }
 
+    /// Once the first workspace has been seen to hold writes, gets ready to seal them.
+    pub(super) fn expect_checkpoint(&self) {
+        let is_written = self.workspaces.first().is_some_and(|workspace| workspace.gauge.top_bytes() > 0);
+        if is_written && self.volumes.borrow()[0].pool == Pool::Disk && self.check_reversible().is_ok() {
+            let stage = self.stage.clone();
+            threads::later(move || stage.stock());
+        }
+    }
+
     /// Fails if the session writes anywhere that a checkpoint cannot hold.
     pub(super) fn check_reversible(&self) -> Result<()> {
         if !self.host.overlay {
@@ -140,20 +149,10 @@ impl Session {
         let live = self.live()?;
         let mut main = live.runner.main.lock().await;
         let chains = match live.runner.has_other_users(&main)? {
-            true => self.frozen(live, &main, self.copy_tops(live)).await?,
+            true => live.frozen(Runner::shell_pid(&main), self.copy_tops(live)).await?,
             false => self.seal_tops(live, &mut main).await?,
         };
         Ok(self.snapshot_of(live, chains))
-    }
-
-    /// Does `work` with every process but the idle shell stopped.
-    async fn frozen<T>(&self, live: &Live, main: &Main, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let frozen = live.sandbox().call(Call::Freeze { except: Runner::shell_pid(main) }).await;
-        let result = match frozen {
-            Ok(_) => work.await,
-            Err(failure) => Err(failure),
-        };
-        live.sandbox().call(Call::Thaw).await.and(result)
     }
 
     async fn copy_tops(&self, live: &Live) -> Result<Vec<Vec<Arc<Layer>>>> {
@@ -211,7 +210,7 @@ impl Session {
             self.kill_all(live, Reason::Interrupted).await.map(|()| (change, volumes))
         };
         let (change, volumes) = match live.runner.has_other_users(&main)? {
-            true => self.frozen(live, &main, prepare).await?,
+            true => live.frozen(Runner::shell_pid(&main), prepare).await?,
             false => prepare.await?,
         };
         let _old = self.switch(live, change, volumes).await?;

@@ -6,10 +6,12 @@ mod activity;
 mod artifacts;
 mod checkpoints;
 mod create;
+mod foreseen;
 mod fork;
 mod quota;
 mod record;
 mod runs;
+mod sources;
 mod spare;
 mod workspaces;
 
@@ -89,6 +91,17 @@ struct Live {
 impl Live {
     fn sandbox(&self) -> &Sandbox {
         &self.runner.launcher.sandbox
+    }
+
+    /// Does `work` with every process but the idle `shell` stopped.
+    async fn frozen<T>(&self, shell: Option<u32>, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let result = match self.sandbox().call(Call::Freeze { except: shell }).await {
+            Ok(_) => work.await,
+            Err(failure) => Err(failure),
+        };
+        // This fails only if `init` has gone, and every process with it.
+        let _ = self.sandbox().call(Call::Thaw).await;
+        result
     }
 
     /// What is made anew in any volume that lacks it.

@@ -28,6 +28,7 @@ impl Session {
                     self.enforce(index).await;
                 }
                 pause = SHORTEST_PAUSE.max(started.elapsed() * PAUSE_FACTOR);
+                self.expect_checkpoint();
                 if !may_grow {
                     crate::process::release_memory();
                     break;

@@ -1,4 +1,4 @@
-//! A supervisor before its session: a namespace, and if the shape can be guessed, a shell waiting in it.
+//! A supervisor before its session: a namespace, and as far as they can be guessed, a shell and a workspace.
 //!
 //! Every session starts as a spare. One that is made on demand takes the same steps without the head start.
 
@@ -7,12 +7,13 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use isoexec_protocol::{Context, Host, IsolatorKind, Kind, Result, Shape, Uuid};
+use isoexec_protocol::{Context, Guess, Host, IsolatorKind, Kind, Result, Shape, Uuid};
 
+use super::foreseen::Foreseen;
 use crate::cgroup::Cgroup;
 use crate::init::messages::Call;
 use crate::isolator::{Bwrap, Isolator, Native};
-use crate::layers::{Pool, Stage, Volume};
+use crate::layers::{Stage, Volume};
 use crate::run::{Launcher, Runner};
 use crate::sandbox::Sandbox;
 use crate::view::account::Account;
@@ -28,14 +29,17 @@ pub struct Spare {
     pub(super) blanks: Blanks,
     pub(super) view: View,
     has_left_network: bool,
-    fitted: Option<Fitted>,
+    /// What it has made of the private directories while it knows no shape.
+    temporary: Option<Vec<Volume>>,
+    pub(super) fitted: Option<Fitted>,
+    pub(super) foreseen: Option<Foreseen>,
     /// How long the namespaces took, from nothing until `init` answered.
     pub namespace_time: Duration,
 }
 
 /// All that depends on the shape.
 pub(super) struct Fitted {
-    shape: Shape,
+    pub shape: Shape,
     pub volumes: Vec<Volume>,
     pub windows: Vec<Window>,
     pub furniture: Furniture,
@@ -68,20 +72,41 @@ impl Spare {
             blanks,
             view,
             has_left_network: false,
+            temporary: None,
             fitted: None,
+            foreseen: None,
             namespace_time,
         })
     }
 
-    /// Gets ready for a session of this shape.
-    pub async fn expect(&mut self, shape: &Shape) -> Result<()> {
-        let mut fitted = self.fit(shape).await?;
-        fitted.runner.ready().await?;
-        self.fitted = Some(fitted);
-        // Making directories on disk is a good part of a create. With no room, the create will say so.
-        if self.host.upper_root.is_some() {
-            let _ = self.stage.stock(Pool::Disk);
+    /// Does beforehand all that `guess` allows.
+    pub async fn expect(&mut self, guess: Guess) -> Result<()> {
+        match &guess.shape {
+            Some(shape) => self.fitted = Some(self.fit(shape).await?),
+            None => {
+                let volumes = private::temporary(&self.stage)?;
+                self.show(&volumes, &[]).await?;
+                self.temporary = Some(volumes);
+            }
         }
+        // Meanwhile the shell starts.
+        let mut foreseen = guess.workspace.and_then(|workspace| self.foresee(workspace));
+        match &mut foreseen {
+            Some(foreseen) => self.enter(foreseen).await?,
+            None => self.stage.stock(),
+        }
+        if let Some(fitted) = &mut self.fitted
+            && foreseen.as_ref().and_then(Foreseen::entered).is_none()
+        {
+            fitted.runner.ready().await?;
+        }
+        self.foreseen = foreseen;
+        Ok(())
+    }
+
+    async fn show(&mut self, volumes: &[Volume], windows: &[Window]) -> Result<()> {
+        let layout = Layout::new(volumes, windows, &self.host.state, &self.table, &self.blanks)?;
+        self.view = self.view.plan(layout.view(volumes))?.apply(&self.sandbox).await?;
         Ok(())
     }
 
@@ -101,9 +126,9 @@ impl Spare {
         }
         let account = Account::new(&self.host, shape, self.sandbox.root());
         let furniture = Furniture::new(&account);
-        let (volumes, windows) = private::make(&self.stage, shape.profile, &account, &furniture)?;
-        let layout = Layout::new(&volumes, &windows, &self.host.state, &self.table, &self.blanks)?;
-        self.view = self.view.plan(layout.view(&volumes))?.apply(&self.sandbox).await?;
+        let temporary = self.temporary.take().map_or_else(|| private::temporary(&self.stage), Ok)?;
+        let (volumes, windows) = private::make(&self.stage, temporary, shape.profile, &account, &furniture)?;
+        self.show(&volumes, &windows).await?;
 
         let cgroup =
             shape.limits.any().then(|| Cgroup::create(self.host.cgroup.as_deref(), self.id, shape.limits));

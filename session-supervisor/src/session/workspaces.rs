@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use isoexec_protocol::{self as protocol, Context, Host, Kind, Ledger, Result, Upper};
 
+use super::fork::Inheritance;
 use crate::layers::usage::Gauge;
 use crate::layers::{Base, Layer, Pool, Stage, Volume};
 use crate::view::owners::Exchange;
@@ -16,7 +17,6 @@ pub struct Workspace {
     /// Its place in the spec.
     pub index: usize,
     pub owners: Exchange,
-
     /// Zero is none.
     pub limit: u64,
     pub gauge: Arc<Gauge>,
@@ -73,4 +73,36 @@ impl Opened<'_> {
             volume,
         ))
     }
+}
+
+/// Mounts each on the stage, over what it inherits.
+pub fn mount_overlays(
+    stage: &Stage,
+    overlays: Vec<(Opened<'_>, Pool)>,
+    inheritance: &mut Inheritance,
+) -> Result<(Vec<Workspace>, Vec<Volume>)> {
+    /// Room to go over the limit, so that a session which does is told so, and not that the disk is full.
+    const HEADROOM_BYTES: u64 = 64 << 20;
+    let in_memory: Vec<_> = overlays
+        .iter()
+        .filter(|(_, pool)| *pool == Pool::Memory)
+        .map(|(opened, _)| opened.spec.max_size_bytes)
+        .collect();
+    if !in_memory.is_empty() {
+        let size =
+            in_memory.iter().fold(HEADROOM_BYTES, |size, limit| size.saturating_add(limit.saturating_mul(2)));
+        stage
+            .mount_memory_pool(if in_memory.contains(&0) { 0 } else { size.min(1 << 60) })
+            .cannot("mount a tmpfs")?;
+    }
+    let began = stage.file_time().cannot("read the clock")?;
+    let mount = |(opened, pool): (Opened<'_>, Pool)| {
+        let path = opened.path.clone();
+        let (sealed, ledger) =
+            inheritance.take(&path).unwrap_or_else(|| (Vec::new(), Ledger { began, ..Ledger::default() }));
+        let top = stage.new_layer(pool).cannot(format_args!("make an upper for {path:?}"))?;
+        let (workspace, volume) = opened.with_top(stage, pool, top, ledger)?;
+        Ok((workspace, volume.started(stage, sealed).cannot(format_args!("mount an overlay on {path:?}"))?))
+    };
+    overlays.into_iter().map(mount).collect()
 }

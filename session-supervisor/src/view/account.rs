@@ -7,7 +7,7 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use isoexec_protocol::{EnvPolicy, Host, Shape, UidMode};
+use isoexec_protocol::{EnvPolicy, Host, Shape};
 use rustix::fs::{self, Mode, OFlags, ResolveFlags};
 
 use crate::rights::Rights;
@@ -85,8 +85,7 @@ pub struct Account {
 
 impl Account {
     pub fn new(host: &Host, shape: &Shape, root: impl AsFd) -> Self {
-        let Shape { uid, gid, .. } = *shape;
-        let rights = Rights { uid, gid, mapped: shape.uid_mode == UidMode::Userns };
+        let rights @ Rights { uid, gid, .. } = Rights::of(shape);
         let (users, groups) = (Database::read(&root, "passwd"), Database::read(&root, "group"));
 
         // Another uid's home may hold what its mode keeps from this one, so only an own one is shown.

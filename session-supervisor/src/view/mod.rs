@@ -12,7 +12,7 @@ pub mod sources;
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use isoexec_protocol::{Context, Result};
@@ -77,6 +77,17 @@ pub struct Change {
 }
 
 impl View {
+    /// Whether anything is mounted on or beneath `path`.
+    pub fn reaches(&self, path: &Path) -> bool {
+        self.0.iter().any(|one| one.dest.starts_with(path))
+    }
+
+    /// Takes away `mount`, which was put at `dest` and has nothing beneath it, whatever has become of that path.
+    pub async fn withdraw(&mut self, dest: &Path, mount: OwnedFd, sandbox: &Sandbox) -> Result<()> {
+        self.0.retain(|one| one.dest != dest);
+        sandbox.mount(vec![(Step::Withdraw, Some(mount))]).await
+    }
+
     /// Prepares the change to `next`, and touches nothing.
     pub fn plan(&self, next: View) -> Result<Change> {
         let (old, new) = (&self.0, &next.0);
@@ -100,6 +111,10 @@ impl View {
 }
 
 impl Change {
+    pub fn is_empty(&self) -> bool {
+        self.steps.is_empty()
+    }
+
     /// No process of the session may run meanwhile, nor ever again if this fails.
     pub async fn apply(self, sandbox: &Sandbox) -> Result<View> {
         sandbox.mount(self.steps).await.map(|()| self.next)

@@ -84,42 +84,54 @@ fn normalised(path: &Path) -> PathBuf {
     })
 }
 
-/// The private directories and the files that go with them.
+fn real(path: &str) -> PathBuf {
+    std::fs::canonicalize(path).unwrap_or_else(|_| path.into())
+}
+
+fn start(stage: &Stage, dest: &Path, base: Option<Base>, initial: Attributes) -> io::Result<Volume> {
+    Volume::new(dest.into(), base, initial, Pool::Scratch, stage.new_layer(Pool::Scratch)?)
+        .started(stage, Vec::new())
+}
+
+/// The directories for temporary files, which are the same whoever the session is.
+pub fn temporary(stage: &Stage) -> Result<Vec<Volume>> {
+    let mut dests = vec!["/dev/shm".into(), real("/tmp")];
+    dests.extend(std::fs::canonicalize("/var/tmp").ok().filter(|var_tmp| !dests.contains(var_tmp)));
+    let empty = |dest: &PathBuf| {
+        start(stage, dest, None, Attributes::plain(0o1777, (0, 0))).cannot(format_args!("make {dest:?}"))
+    };
+    dests.iter().map(empty).collect()
+}
+
+/// All private directories and the files that go with them, given the [`temporary`] `volumes`.
 pub fn make(
     stage: &Stage,
+    mut volumes: Vec<Volume>,
     profile: Profile,
     account: &Account,
     furniture: &Furniture,
 ) -> Result<(Vec<Volume>, Vec<Window>)> {
-    let real = |path: &str| std::fs::canonicalize(path).unwrap_or_else(|_| path.into());
     let mut windows = Vec::new();
-    let mut empty = vec![(PathBuf::from(RUN), 0o755), ("/dev/shm".into(), 0o1777)];
-    let tmp = real("/tmp");
-    match tree::open_trusted_dir(&tmp) {
-        Ok(shared) if profile == Profile::Balanced => {
-            let (source, origin) = (Arc::new(shared), Some(tmp.clone()));
-            windows.push(Window { dest: tmp.clone(), source, origin, access: Access::Writable });
-        }
-        _ => empty.push((tmp.clone(), 0o1777)),
+    if profile == Profile::Balanced
+        && let Ok(shared) = tree::open_trusted_dir(Path::new("/tmp"))
+    {
+        let dest = real("/tmp");
+        volumes.retain(|volume| volume.dest != dest);
+        windows.push(Window {
+            origin: Some(dest.clone()),
+            dest,
+            source: Arc::new(shared),
+            access: Access::Writable,
+        });
     }
-    empty.extend(
-        std::fs::canonicalize("/var/tmp").ok().filter(|var_tmp| *var_tmp != tmp).map(|dest| (dest, 0o1777)),
-    );
-
-    let start = |dest: &Path, base: Option<Base>, initial| {
-        let volume = Volume::new(dest.into(), base, initial, Pool::Scratch, stage.new_layer(Pool::Scratch)?);
-        volume.started(stage, Vec::new()).and_then(|volume| furniture.put_in(&volume).map(|()| volume))
-    };
-    let mut volumes = Vec::new();
-    for (dest, mode) in empty {
-        volumes
-            .push(start(&dest, None, Attributes::plain(mode, (0, 0))).cannot(format_args!("make {dest:?}"))?);
-    }
+    let run = start(stage, Path::new(RUN), None, Attributes::plain(0o755, (0, 0)));
+    volumes.push(run.and_then(|run| furniture.put_in(&run).map(|()| run)).cannot("make /run")?);
     if let Some(home) = &account.own_home {
         let over_home = || {
             let directory = open_link_free(home, OFlags::RDONLY | OFlags::DIRECTORY)?;
             let initial = Attributes::of_dir(&directory)?;
             start(
+                stage,
                 home,
                 Some(Base { directory, id_mapped: None }),
                 Attributes { xattrs: Vec::new(), ..initial },

@@ -31,8 +31,10 @@ impl Sessions {
         parent: Option<(Uuid, Uuid)>,
     ) -> Result<Created> {
         let started = Instant::now();
-        let mut spare = self.spares.take(&spec.shape).await?;
-        let created = spare.create(Create { spec, parent, tethered: false }).await;
+        let create = Create { spec, parent, tethered: false };
+        let mut spare = self.spares.take(&create).await.inspect_err(|_| self.spares.replace())?;
+        let created = spare.create(create).await;
+        self.spares.replace();
         if created.as_ref().is_err_and(|failure| failure.kind == Kind::Unavailable) {
             // What it lacked for the session, it may also lack for clearing up.
             let (supervisor, launcher) = (spare.supervisor.clone(), self.launcher.clone());

@@ -48,7 +48,7 @@ pub fn bwrap(workspace: &Path) -> Result<f64> {
     let (home, workspace) = (std::env::var("HOME")?, workspace.to_str().ok_or("the workspace is not UTF-8")?);
     let mut arguments = Plan::for_image(Path::new("/")).arguments(&[]);
     arguments.pop();
-    arguments.extend(["--tmpfs", "/var/tmp", "--tmpfs", "/dev/shm"]);
+    arguments.extend(["--dev", "/dev", "--tmpfs", "/var/tmp", "--tmpfs", "/dev/shm"]);
     for lower in [&home, workspace] {
         arguments.extend(["--overlay-src", lower, "--tmp-overlay", lower]);
     }

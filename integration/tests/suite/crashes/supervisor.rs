@@ -44,6 +44,17 @@ fn a_crash_ends_its_own_session_only() {
 }
 
 #[test]
+fn the_message_of_a_panic_is_shown() {
+    let gateway = Gateway::start();
+    let session = gateway.session();
+    let last_words = gateway.runtime_dir().join(format!("sessions/{}.panic", session.id));
+    fs::write(&last_words, "panicked: out of cheese").unwrap();
+    process::signal(session.supervisor_pid(), Signal::ABORT);
+    assert_eq!(await_death(&session)["detail"], "its supervisor panicked: out of cheese");
+    assert!(!last_words.exists());
+}
+
+#[test]
 fn a_dead_session_stays_until_deleted_and_then_leaves_nothing() {
     let gateway = without_spares().start();
     let session = gateway.session();

@@ -173,3 +173,15 @@ fn our_state_is_out_of_sight_when_it_is_part_of_the_image() {
     gateway.session().sh("touch neighbours-file");
     assert_eq!(gateway.session().sh("find /media -mindepth 2"), "");
 }
+
+#[test]
+fn devices_work_with_and_without_the_right_to_make_them() {
+    for capabilities in ["--bounding-set=-sys_time", "--bounding-set=-mknod"] {
+        let gateway = Gateway::builder().prefix(["setpriv", capabilities]).start();
+        let session = gateway.session_with(json!({"uid": STRANGER}));
+        let numbers = session.sh("cd /dev; stat -c '%a %t:%T' null zero full random urandom tty | xargs");
+        assert_eq!(numbers, "666 1:3 666 1:5 666 1:7 666 1:8 666 1:9 666 5:0\n");
+        assert_eq!(session.sh("echo lost > null; head -qc 2 zero urandom | wc -c"), "4\n");
+        assert_fails(&gateway.session(), "chmod 666 /dev/null", "Read-only file system");
+    }
+}

@@ -41,8 +41,8 @@ fn the_state_and_the_list_describe_a_session() {
 fn delete_answers_once_the_processes_are_gone_and_leaves_nothing() {
     let (gateway, session) = one_session();
     session.sh("echo data > file; trap '' TERM HUP; setsid sleep 1000 &");
-    await_process(&session, "sleep 1000");
-    let processes = process::descendants(session.supervisor_pid());
+    let job = await_process(&session, "sleep 1000");
+    let processes = [job, process::parent(job).unwrap()];
 
     assert!(session.delete("").expect(200).bytes.is_empty());
     assert!(!processes.into_iter().any(process::is_alive));

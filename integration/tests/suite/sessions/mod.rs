@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod bodies;
+mod foreseen;
 mod idle;
 mod lifecycle;
 mod spares;

@@ -1,0 +1,31 @@
+# The same as saving.bash, for an image that has only a POSIX shell.
+
+__isoexec_end_variables() {
+    __isoexec_end "$1"
+    __isoexec_dump
+}
+
+__isoexec_ran() {
+    set +aefuvxC
+    __isoexec_status=$1
+}
+
+__isoexec_end_anything() {
+    trap - HUP INT QUIT ABRT USR1 USR2 PIPE ALRM TERM CHLD
+    __isoexec_end "${__isoexec_status-1}"
+    command set +o pipefail
+    trap '{ __isoexec_ran 0; __isoexec_dump; } >/dev/null 2>&1' EXIT
+    __isoexec_dump
+}
+
+__isoexec_dump() {
+    command eval "${__isoexec_undo-}" >/dev/null
+    unset __isoexec_undo __isoexec_status
+    command exec </dev/null >/dev/shell/reports || exit
+    command printf P; command pwd
+    command printf '\000U'; command umask
+    command printf '\000V'; set; export -p
+    command printf '\000D\000'
+}
+
+trap '{ __isoexec_ran 0; __isoexec_dump; } >/dev/null 2>&1' EXIT
