@@ -58,7 +58,9 @@ spec:
           securityContext:
             runAsUser: 0
             capabilities:
-              add: [SYS_ADMIN]
+              drop: [ALL]
+              # The first makes namespaces and mounts. The rest are among a container's defaults.
+              add: [SYS_ADMIN, CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETFCAP, SETGID, SETPCAP, SETUID, SYS_CHROOT]
             # The runtime's default profiles refuse pivot_root and mount. Sessions get a filter of their own.
             seccompProfile: {type: Unconfined}
             appArmorProfile: {type: Unconfined}

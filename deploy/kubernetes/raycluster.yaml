@@ -40,7 +40,8 @@ spec:
               securityContext:
                 runAsUser: 0
                 capabilities:
-                  add: [SYS_ADMIN]
+                  drop: [ALL]
+                  add: [SYS_ADMIN, CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETFCAP, SETGID, SETPCAP, SETUID, SYS_CHROOT]
                 seccompProfile: {type: Unconfined}
                 appArmorProfile: {type: Unconfined}
               resources:

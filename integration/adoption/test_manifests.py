@@ -8,12 +8,14 @@ import tomllib
 import kubernetes_validate
 import pytest
 import yaml
+from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
 
 from gateway_process import EXECUTABLE, REPOSITORY, TOKEN
 
 DEPLOY = REPOSITORY / "deploy"
 SERVICE, STATEFUL_SET = yaml.safe_load_all((DEPLOY / "kubernetes/isoexec.yaml").read_text())
-RAY = yaml.safe_load((DEPLOY / "kubernetes/raycluster.yaml").read_text())["spec"]
+RAY_CLUSTER = yaml.safe_load((DEPLOY / "kubernetes/raycluster.yaml").read_text())
+RAY = RAY_CLUSTER["spec"]
 GATEWAY, HEAD, WORKER = (
     group["template"]["spec"]
     for group in (STATEFUL_SET["spec"], RAY["headGroupSpec"], *RAY["workerGroupSpecs"])
@@ -30,6 +32,13 @@ def test_resources_meet_the_strict_schemas(version):
         assert kubernetes_validate.validate(resource, version, strict=True) == version
     with pytest.raises(kubernetes_validate.ValidationError):
         kubernetes_validate.validate(pod({**WORKER, "misspelt": True}), version, strict=True)
+
+
+def test_ray_reads_the_cluster_as_it_is_meant():
+    applied = {**RAY_CLUSTER, "metadata": {**RAY_CLUSTER["metadata"], "namespace": "default"}}
+    groups = _derive_autoscaling_config_from_ray_cr(applied)["available_node_types"]
+    sizes = {name: (group["max_workers"], group["resources"]["CPU"]) for name, group in groups.items()}
+    assert sizes == {"headgroup": (0, 0), "rollouts": (2, 4)}
 
 
 def test_ray_workers_have_the_rights_and_volumes_of_the_gateway():
@@ -52,8 +61,9 @@ def test_versions_agree():
 
 def test_the_commands_of_the_pod_work_in_the_stand_in():
     (install,), (container,) = GATEWAY["initContainers"], GATEWAY["containers"]
-    # The stand-in grants exactly this, in a network and a root file system of its own.
-    assert container["securityContext"]["capabilities"] == {"add": ["SYS_ADMIN"]}
+    capabilities = container["securityContext"]["capabilities"]
+    assert capabilities["drop"] == ["ALL"]
+    granted = ",".join(["-all", *(f"+{name.lower()}" for name in capabilities["add"])])
     volumes = [
         f"mkdir $TMPDIR/{mount['name']}; mount --bind --mkdir $TMPDIR/{mount['name']} {mount['mountPath']}"
         for mount in container["volumeMounts"]
@@ -62,7 +72,6 @@ def test_the_commands_of_the_pod_work_in_the_stand_in():
     curl = f"curl -fsS --noproxy '*' -H 'X-EXECD-ACCESS-TOKEN: {TOKEN}' --retry 6 --retry-connrefused"
     executable = container["command"][0]
     steps = [
-        *volumes,
         shlex.join([*install["command"][:1], str(EXECUTABLE), *install["command"][2:]]),
         f"{container['env'][0]['name']}={TOKEN} {shlex.join(container['command'])} >&2 &",
         shlex.join(container["startupProbe"]["exec"]["command"]) + " >&2",
@@ -70,5 +79,6 @@ def test_the_commands_of_the_pod_work_in_the_stand_in():
         f"{executable} exec $id -- 'echo isolated | tee file'",
         "ls /workspace",
     ]
-    command = [REPOSITORY / "integration/hosts/pod.sh", "bash", "-euc", "\n".join(steps)]
+    start = shlex.join(["setpriv", f"--bounding-set={granted}", "bash", "-euc", "\n".join(steps)])
+    command = [REPOSITORY / "integration/hosts/pod.sh", "bash", "-euc", "\n".join([*volumes, start])]
     assert subprocess.check_output(command, stdin=subprocess.DEVNULL, text=True, timeout=120) == "isolated\n"
