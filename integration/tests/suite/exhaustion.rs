@@ -10,7 +10,8 @@ use isoexec_integration::{
 };
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 
-use crate::crashes::{await_no_state, listed, persisted, processes_of, without_spares};
+use crate::crashes::{listed, processes_of};
+use crate::fixtures::{await_no_state, persisted, without_spares};
 
 /// Asserts a 429 or 503 whose message names one of `causes`.
 #[track_caller]

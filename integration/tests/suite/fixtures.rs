@@ -1,4 +1,4 @@
-//! What the tests of sessions, runs and the sandbox share.
+//! What tests of every kind share.
 
 use std::path::Path;
 
@@ -16,9 +16,19 @@ pub fn open_gate(session: &Session) {
     session.upload("/tmp/gate", "").expect(200);
 }
 
+/// The fields of a session whose upper outlives it.
+pub fn persisted() -> Value {
+    json!({"workspace": {"persist": {"enabled": true}}})
+}
+
+/// A gateway whose only supervisors are those of the test's sessions.
+pub fn without_spares() -> GatewayBuilder {
+    Gateway::builder().args(["--spares", "0"])
+}
+
 /// A session and the gateway that must outlive it.
 pub fn one_session() -> (Gateway, Session) {
-    let gateway = Gateway::builder().args(["--spares", "0"]).start();
+    let gateway = without_spares().start();
     let session = gateway.session();
     (gateway, session)
 }
@@ -44,23 +54,39 @@ pub fn await_process(session: &Session, command_line: &str) -> u32 {
     })
 }
 
+/// Waits until none of these processes runs.
 #[track_caller]
-pub fn await_exit(pid: u32) {
-    eventually(&format!("`{}` ends", process::command_line(pid)), || !process::is_alive(pid));
+pub fn await_exit(pids: &[u32]) {
+    for &pid in pids {
+        eventually(&format!("`{}` ends", process::command_line(pid)), || !process::is_alive(pid));
+    }
 }
 
-/// Waits until a gateway without spares has no session, supervisor, socket or layer.
+/// Waits until a session shows as dead, and returns its state.
+#[track_caller]
+pub fn await_death(session: &Session) -> Value {
+    eventually_some("the session is dead", || Some(session.state()).filter(|state| state["status"] == "dead"))
+}
+
+/// Waits until no socket, layer or record is left.
+#[track_caller]
+pub fn await_no_state(gateway: &Gateway) {
+    let upper_root = gateway.upper_root();
+    for path in
+        [gateway.runtime_dir().join("sessions"), upper_root.join("layers"), upper_root.join("records")]
+    {
+        eventually(&format!("{path:?} is empty"), || host::entries(gateway.reach(&path)).is_empty());
+    }
+}
+
+/// Waits until a gateway without spares has no session, process or state.
 #[track_caller]
 pub fn await_nothing_left(gateway: &Gateway) {
     assert_eq!(gateway.get("/sessions").expect(200).json(), json!({"sessions": []}));
     eventually("no process is left", || {
         gateway.supervisors().is_empty() && process::descendants(gateway.pid()).is_empty()
     });
-    for directory in [gateway.runtime_dir().join("sessions"), gateway.upper_root().join("layers")] {
-        eventually(&format!("{directory:?} is empty"), || {
-            host::entries(gateway.reach(&directory)).is_empty()
-        });
-    }
+    await_no_state(gateway);
 }
 
 pub fn interrupt(session: &Session, run_id: &str, body: Value) -> Reply {

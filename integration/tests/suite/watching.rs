@@ -6,7 +6,7 @@ use std::fs;
 use isoexec_integration::process::{self, Signal};
 use isoexec_integration::{Gateway, TOKEN, Value, encode, eventually, host, json};
 
-use crate::crashes::without_spares;
+use crate::fixtures::without_spares;
 
 const SECRET: &str = "value-of-a-variable";
 /// Would recolour a terminal, ring it, and start a line of its own.

@@ -14,8 +14,9 @@ __isoexec_begin() {
 
 # Ends a run that cannot have changed anything. A shell that cannot report is of no more use. Reports are made
 # through `exec`: a passing redirection would hold a descriptor for a moment after, and look like a run's open file.
+# The first NUL cuts off whatever else has strayed there.
 __isoexec_end() {
-    command exec 2>/dev/null >/dev/shell/reports && builtin printf 'S%s\0' "$1" || builtin exit "$1"
+    command exec 2>/dev/null >/dev/shell/reports && builtin printf '\0S%s\0' "$1" || builtin exit "$1"
 }
 
 # Goes to $1, or else to $2 if that is given, and reports whether it is in $1 and can write there.

@@ -7,11 +7,13 @@ __isoexec_begin() {
 }
 
 __isoexec_end() {
-    command exec 2>/dev/null >/dev/shell/reports && command printf 'S%s\000' "$1" || exit "$1"
+    command exec 2>/dev/null >/dev/shell/reports && command printf '\000S%s\000' "$1" || exit "$1"
 }
 
 __isoexec_enter() {
-    command cd -- "$1" || command cd -- "${2-/}" || command cd /
+    set -- "$1" "${2-/}" "${OLDPWD-}"
+    command cd -- "$1" || command cd -- "$2" || command cd /
+    if command [ "$3" ]; then OLDPWD=$3; else unset OLDPWD; fi
     command [ "$PWD" = "$1" ] && command [ -w . ]
     __isoexec_end "$?"
 }

@@ -13,23 +13,27 @@ __isoexec_ran() {
         builtin set +abefkmuvxCEHPT +o history +o pipefail +o posix -Bh
         builtin shopt -s expand_aliases
     fi
+    # Only through this one does `exec` keep its redirections.
+    builtin unset -f command
     __isoexec_status=$1
 }
 
+# Locals here have our prefix, since a dump would save them in the place of a run's variables of the same name.
 __isoexec_end_anything() {
-    builtin local status=${__isoexec_status-1} trap
-    builtin unset __isoexec_status
+    # bash dropped the rest of the run's line, and with it the reset of its traps. A new shell has none.
+    [[ ${__isoexec_status-} ]] || exit 1
+    builtin local __isoexec_code=$__isoexec_status __isoexec_trap
     # A FIFO of its own carries the text back into this shell without a fork.
-    { builtin trap -p EXIT && builtin printf '\0' && IFS= builtin read -rd '' trap; } <>/dev/shell/loop >&0
-    if [[ $trap != "trap -- '$__isoexec_on_exit' EXIT"$'\n' ]]; then
+    { builtin trap -p EXIT && builtin printf '\0' && IFS= builtin read -rd '' __isoexec_trap; } <>/dev/shell/loop >&0
+    if [[ $__isoexec_trap != "trap -- '$__isoexec_on_exit' EXIT"$'\n' ]]; then
         builtin trap -- "$__isoexec_on_exit" EXIT
-        builtin eval "builtin set -- $trap"
-        __isoexec_return "$status"
+        builtin eval "builtin set -- $__isoexec_trap"
+        __isoexec_return "$__isoexec_code"
         builtin eval -- "${3-}"
         { __isoexec_ran 0; } &>/dev/null
     fi
     builtin trap - {1..64} 2>/dev/null
-    __isoexec_end "$status"
+    __isoexec_end "$__isoexec_code"
     __isoexec_dump all
 }
 
@@ -41,7 +45,7 @@ __isoexec_dump() {
     builtin eval -- "${__isoexec_undo-}" >/dev/null
     builtin unset __isoexec_undo __isoexec_status
     command exec </dev/null >/dev/shell/reports || builtin exit
-    builtin printf P
+    builtin printf '\0P'
     if [[ ${PWD-} -ef . ]]; then builtin printf '%s\n' "$PWD"; else builtin pwd -P; fi
     builtin printf '\0U'; builtin umask
     builtin printf '\0V'; builtin declare -p
@@ -77,8 +81,8 @@ __isoexec_drop_locals() {
 __isoexec_guard_exit() {
     __isoexec_undo+=$'\nbuiltin unset -f exit'
     exit() {
-        { builtin local status=$?; [[ $BASHPID != "$$" ]] || (__isoexec_leave); } &>/dev/null
-        builtin exit "${@:-$status}"
+        { builtin local __isoexec_code=$?; [[ $BASHPID != "$$" ]] || (__isoexec_leave); } &>/dev/null
+        builtin exit "${@:-$__isoexec_code}"
     }
 }
 

@@ -11,7 +11,7 @@ __isoexec_ran() {
 }
 
 __isoexec_end_anything() {
-    trap - HUP INT QUIT ABRT USR1 USR2 PIPE ALRM TERM CHLD
+    trap - HUP INT QUIT ABRT USR1 USR2 PIPE ALRM TERM CHLD CONT TSTP TTIN TTOU URG WINCH
     __isoexec_end "${__isoexec_status-1}"
     command set +o pipefail
     trap '{ __isoexec_ran 0; __isoexec_dump; } >/dev/null 2>&1' EXIT
@@ -22,7 +22,7 @@ __isoexec_dump() {
     command eval "${__isoexec_undo-}" >/dev/null
     unset __isoexec_undo __isoexec_status
     command exec </dev/null >/dev/shell/reports || exit
-    command printf P; command pwd
+    command printf '\000P'; command pwd
     command printf '\000U'; command umask
     command printf '\000V'; set; export -p
     command printf '\000D\000'

@@ -1,9 +1,10 @@
 //! A workspace that a spare mounts before it is asked for.
 //!
 //! An overlay remembers what it has looked up, so nothing may be looked up in this one until its session begins.
-//! Then it shows the workspace as it is at that moment, if only its root is still the same.
+//! Then it shows the workspace as it is at that moment, if only its root and the way there are the same.
 
 use std::os::fd::OwnedFd;
+use std::path::Path;
 use std::sync::Arc;
 
 use isoexec_protocol::{self as protocol, Context, Create, Kind, Ledger, Result};
@@ -24,8 +25,30 @@ pub struct Foreseen {
     spec: protocol::Workspace,
     workspace: Workspace,
     volume: Volume,
+    /// As they were. They decide whether the shell could enter, and an overlay on one has looked the others up.
+    parents: Vec<Identity>,
     /// If the shell stands in it already: its mount in the session's tree, and whether the shell can write there.
     entered: Option<(OwnedFd, bool)>,
+}
+
+/// Which directory it is, and who may use it.
+struct Identity((u64, u64), Attributes);
+
+impl Identity {
+    fn of(directory: &OwnedFd) -> Option<Self> {
+        let meta = Meta::of(directory).ok()?;
+        Some(Self(meta.inode, Attributes::read(directory, "".as_ref(), &meta).ok()?))
+    }
+
+    fn of_parents(path: &Path) -> Option<Vec<Self>> {
+        path.ancestors().skip(1).map(|parent| Self::of(&open_link_free(parent, OFlags::PATH).ok()?)).collect()
+    }
+}
+
+impl PartialEq for Identity {
+    fn eq(&self, other: &Self) -> bool {
+        self.0 == other.0 && self.1.same_access(&other.1)
+    }
 }
 
 impl Foreseen {
@@ -46,10 +69,12 @@ impl Foreseen {
     /// Whether it lies over what `opened` is open on. If so, its root takes on the times that that has now.
     fn catch_up(&mut self, opened: &Opened<'_>) -> Option<()> {
         let volume = &mut self.volume;
-        let [then, now] = [&volume.base.as_ref()?.directory, &opened.directory].map(Meta::of);
-        let attributes = Attributes::of_dir(&opened.directory).ok()?;
-        let is_same = volume.dest == opened.path && then.ok()?.inode == now.ok()?.inode;
-        (is_same && attributes.same_access(&volume.initial)).then_some(())?;
+        let then =
+            Identity(Meta::of(&volume.base.as_ref()?.directory).ok()?.inode, (*volume.initial).clone());
+        let now = Identity::of(&opened.directory)?;
+        (volume.dest == opened.path && now == then && Identity::of_parents(&opened.path)? == self.parents)
+            .then_some(())?;
+        let Identity(_, attributes) = now;
         if attributes.times.last_modification != volume.initial.times.last_modification {
             rustix::fs::futimens(volume.root()?, &attributes.times).ok()?;
         }
@@ -68,12 +93,16 @@ impl Spare {
     /// Mounts `spec` on the stage. Whatever is wrong with it, a create will say.
     pub(super) fn foresee(&self, spec: protocol::Workspace) -> Option<Foreseen> {
         let path = find_workspace(&self.host, "", &spec.path).ok()?.real;
+        // Mounting anything inside it would look up the way there.
+        let mut others = self.table.points().into_iter().chain(self.host.state.iter().map(AsRef::as_ref));
+        others.all(|other| other == path || !other.starts_with(&path)).then_some(())?;
+        let parents = Identity::of_parents(&path)?;
         let pool = pool_for(&self.host, "", &path, spec.upper).ok()?;
         let directory = open_link_free(&path, OFlags::RDONLY | OFlags::DIRECTORY).ok()?;
         let opened = Opened { index: 0, spec: &spec, path, directory, owners: Exchange::default() };
         let (mut workspaces, mut volumes) =
             mount_overlays(&self.stage, vec![(opened, pool)], &mut Inheritance::default()).ok()?;
-        Some(Foreseen { spec, workspace: workspaces.pop()?, volume: volumes.pop()?, entered: None })
+        Some(Foreseen { spec, workspace: workspaces.pop()?, volume: volumes.pop()?, parents, entered: None })
     }
 
     /// Shows it to the waiting shell, unless that would mount something inside it.

@@ -91,14 +91,15 @@ impl Spare {
         }
         // Meanwhile the shell starts.
         let mut foreseen = guess.workspace.and_then(|workspace| self.foresee(workspace));
-        match &mut foreseen {
-            Some(foreseen) => self.enter(foreseen).await?,
-            None => self.stage.stock(),
+        if foreseen.is_none() {
+            self.stage.stock();
         }
-        if let Some(fitted) = &mut self.fitted
-            && foreseen.as_ref().and_then(Foreseen::entered).is_none()
-        {
+        // Before it is shown the workspace, in which a starting shell might look for `BASH_ENV`.
+        if let Some(fitted) = &mut self.fitted {
             fitted.runner.ready().await?;
+        }
+        if let Some(foreseen) = &mut foreseen {
+            self.enter(foreseen).await?;
         }
         self.foreseen = foreseen;
         Ok(())

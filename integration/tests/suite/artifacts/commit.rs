@@ -3,7 +3,8 @@
 use isoexec_integration::{Gateway, Value, json, snapshot};
 
 use super::{PROJECT, contents, edited_session};
-use crate::trees::{Calls, Gate, Place, copy_of, layer, on_each_upper, retained, workspace_with};
+use crate::fixtures::persisted;
+use crate::trees::{Calls, Gate, Place, copy_of, layer, on_each_upper, workspace_with};
 
 fn sorted(paths: &Value) -> Vec<String> {
     let mut paths: Vec<String> = serde_json::from_value(paths.clone()).expect("a list of paths");
@@ -84,7 +85,7 @@ fn fail_on_conflict_names_the_paths_and_writes_nothing() {
 #[test]
 fn neither_other_paths_nor_a_session_s_own_commits_are_conflicts() {
     let gateway = Gateway::start();
-    let (session, workspace) = edited_session(&gateway, retained());
+    let (session, workspace) = edited_session(&gateway, persisted());
     workspace.edit("put kept theirs; put dir/theirs");
     let careful = json!({"strategy": "fail-on-conflict"});
     session.commit(careful.clone());

@@ -3,7 +3,8 @@
 use isoexec_integration::{Gateway, json, text};
 
 use super::{PROJECT, contents, edited_session};
-use crate::trees::{Calls, Place, layer, on_disk, on_each_upper, retained, workspace_with};
+use crate::fixtures::persisted;
+use crate::trees::{Calls, Place, layer, on_disk, on_each_upper, workspace_with};
 
 #[test]
 fn changes_give_path_change_type_and_size() {
@@ -144,7 +145,7 @@ fn a_session_without_an_overlay_has_no_artifacts() {
 fn the_create_reply_links_to_the_artifacts_of_a_persisted_session() {
     let gateway = Gateway::start();
     assert!(gateway.session_with(on_disk()).created["artifacts"].is_null());
-    let (session, workspace) = edited_session(&gateway, retained());
+    let (session, workspace) = edited_session(&gateway, persisted());
     let (root, links) = (gateway.at(""), &session.created["artifacts"]);
     assert_eq!(layer::file_names(&root.get(text(&links["diff_url"])).expect(200).bytes).len(), 5);
     root.request("POST", text(&links["commit_url"])).send().expect(200);

@@ -8,7 +8,8 @@ use isoexec_integration::{Gateway, eventually, json};
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 
 use super::{EDITS, PROJECT, edited_session};
-use crate::trees::{Calls, Place, copy_of, layer, on_disk, retained, workspace_with};
+use crate::fixtures::persisted;
+use crate::trees::{Calls, Place, copy_of, layer, on_disk, workspace_with};
 
 const MANY_FILES: &str = "mkdir a b gone; for n in {1..60}; do echo old | tee f$n d$n gone/$n >/dev/null
 echo a$n > a/$n; echo b$n > b/$n; done; put turns";
@@ -20,7 +21,7 @@ fn kill_and_complete(gateway: &Gateway, kind: WatchFlags, count: usize) -> bool 
     println!("-- killed at {kind:?} number {count}");
     let workspace = workspace_with(gateway, MANY_FILES);
     let original = copy_of(gateway, &workspace);
-    let session = gateway.session_over(&workspace, retained());
+    let session = gateway.session_over(&workspace, persisted());
     session.edit(MANY_EDITS);
     let (old, new, supervisor) = (workspace.tree(), session.tree(), session.supervisor_pid());
 
@@ -87,7 +88,7 @@ fn a_full_workspace_fails_the_commit_and_loses_nothing() {
 #[test]
 fn a_full_upper_root_fails_writes_and_still_gives_the_diff() {
     let gateway = Gateway::builder().mounts("mkdir upper; mount -t tmpfs -o size=2m tmpfs upper").start();
-    let (session, workspace) = edited_session(&gateway, retained());
+    let (session, workspace) = edited_session(&gateway, persisted());
     let view = session.tree();
     session.upload("edited", vec![b'x'; 3 << 20]).expect_error_naming(503, "SERVICE_UNAVAILABLE", "space");
     session.tree().assert_is(&view, "the session's view");

@@ -2,7 +2,8 @@
 
 use isoexec_integration::{Gateway, Value, json, snapshot};
 
-use crate::trees::{Calls, Place, copy_of, layer, on_disk, on_each_upper, retained, workspace_with};
+use crate::fixtures::persisted;
+use crate::trees::{Calls, Place, copy_of, layer, on_disk, on_each_upper, workspace_with};
 
 const ORIGINAL: &str = "put file; put other; put a/x; put a/sub/y; put a/sub/deep/z; put b/x; put b/w
 mkdir empty; ln -s file link; ln -s a dir-link; find . -exec touch -hd @1500000000 {} +";
@@ -39,7 +40,7 @@ impl Change<'_> {
         assert_arrived(&receiver, "the diff applied to a session");
         assert!(snapshot(&workspace) == untouched, "the workspace changed before the commit");
 
-        let is_retained = fields == &retained();
+        let is_retained = fields == &persisted();
         if is_retained {
             session.end();
         }
@@ -60,7 +61,7 @@ impl Change<'_> {
     fn comes_through_on_disk(&self) {
         let gateway = Gateway::start();
         self.comes_through(&gateway, &on_disk(), json!({"reset_upper_after": true}));
-        self.comes_through(&gateway, &retained(), json!({}));
+        self.comes_through(&gateway, &persisted(), json!({}));
     }
 
     fn comes_through_everywhere(&self) {

@@ -1,7 +1,8 @@
 //! The size limit of an upper.
 
-use isoexec_integration::{Gateway, Session, eventually, json};
+use isoexec_integration::{Gateway, Session, json};
 
+use crate::fixtures::await_death;
 use crate::trees::{Calls, Place, workspace_with};
 
 const OUTGROW: &str = "head -c 6M /dev/zero > large";
@@ -13,9 +14,8 @@ fn limited(gateway: &Gateway, workspace: &std::path::Path) -> Session {
     )
 }
 
-fn await_death(session: &Session) {
-    eventually("the session dies", || session.state()["status"] == "dead");
-    assert_eq!(session.state()["reason"], "upper_limit");
+fn await_limit(session: &Session) {
+    assert_eq!(await_death(session)["reason"], "upper_limit");
 }
 
 #[test]
@@ -25,7 +25,7 @@ fn a_session_over_its_limit_is_killed_and_its_upper_retained() {
     let (session, neighbour) = (limited(&gateway, &workspace), limited(&gateway, &workspace));
     let run = session.run(&format!("echo evidence > log; {OUTGROW}; sleep 1000"));
     assert_eq!(run.ending(), (137, "upper_limit"));
-    await_death(&session);
+    await_limit(&session);
     assert_eq!(session.run("true").reason, "session_ended");
     session.upload("more", "x").expect_error(409, "SESSION_DEAD");
     assert_eq!(neighbour.sh("head -c 1M /dev/zero > own; ls"), "own\n");
@@ -42,7 +42,7 @@ fn the_operator_s_limit_holds_on_disk_and_in_memory() {
     for persist in [true, false] {
         let session = gateway.session_with(json!({"workspace": {"persist": persist}}));
         assert_eq!(session.run(&format!("{OUTGROW}; sleep 1000")).reason, "upper_limit");
-        await_death(&session);
+        await_limit(&session);
     }
 }
 
@@ -53,8 +53,8 @@ fn the_limit_catches_a_short_run_and_a_process_left_behind() {
     short.run(OUTGROW);
     let left_behind = limited(&gateway, &gateway.workspace());
     left_behind.sh(&format!("(sleep 1; {OUTGROW}) &"));
-    await_death(&short);
-    await_death(&left_behind);
+    await_limit(&short);
+    await_limit(&left_behind);
 }
 
 #[test]

@@ -6,7 +6,8 @@ use isoexec_integration::process::{self, Signal};
 use isoexec_integration::{Gateway, Session, Value, eventually, json, merged, new_id, write_file};
 
 use super::edited_session;
-use crate::trees::{Calls, Place, layer, layer_files_named, on_disk, retained};
+use crate::fixtures::{persisted, without_spares};
+use crate::trees::{Calls, Place, layer, layer_files_named, on_disk};
 
 fn retained_for(seconds: u32) -> Value {
     json!({"workspace": {"persist": {"enabled": true, "retain_seconds": seconds}}})
@@ -57,10 +58,10 @@ fn a_persisted_upper_outlives_its_session_however_that_ended() {
             gateway.restart();
         },
     ];
-    let mut gateway = Gateway::builder().args(["--spares", "0"]).start();
+    let mut gateway = without_spares().start();
     for (number, end) in endings.into_iter().enumerate() {
         println!("-- ending {number}");
-        let (session, workspace) = edited_session(&gateway, retained());
+        let (session, workspace) = edited_session(&gateway, persisted());
         session.sh("mv dir moved");
         let (view, changes) = (session.tree(), session.changes());
         end(&mut gateway, &session);
@@ -75,7 +76,7 @@ fn a_persisted_upper_outlives_its_session_however_that_ended() {
 #[test]
 fn an_idle_session_leaves_its_persisted_upper() {
     let gateway = Gateway::start();
-    let fields = merged(retained(), json!({"idle_timeout_seconds": 2}));
+    let fields = merged(persisted(), json!({"idle_timeout_seconds": 2}));
     let session = gateway.session_with(fields);
     session.sh("touch file");
     eventually("the session expires", || session.get("").status == 404);
@@ -85,7 +86,7 @@ fn an_idle_session_leaves_its_persisted_upper() {
 #[test]
 fn a_retained_upper_serves_artifacts_and_nothing_else() {
     let gateway = Gateway::start();
-    let (session, _) = edited_session(&gateway, retained());
+    let (session, _) = edited_session(&gateway, persisted());
     session.end();
     let archive = session.diff();
     let run = session.post("/run", json!({"code": "true"}));
@@ -106,7 +107,7 @@ fn a_retained_upper_serves_artifacts_and_nothing_else() {
 fn purge_drops_the_upper_of_a_live_or_a_deleted_session() {
     let gateway = Gateway::start();
     for deleted in [false, true] {
-        let (session, _) = edited_session(&gateway, retained());
+        let (session, _) = edited_session(&gateway, persisted());
         if deleted {
             session.end();
         }
@@ -139,7 +140,7 @@ fn retention_ends_across_a_restart() {
 
 #[test]
 fn start_up_collects_orphans_and_nothing_that_is_not_ours() {
-    let mut gateway = Gateway::builder().args(["--spares", "0"]).start();
+    let mut gateway = without_spares().start();
     let (orphan, _) = edited_session(&gateway, on_disk());
     let outside = gateway.directory("outside");
     orphan.sh(&format!("ln -s {} link", outside.display()));

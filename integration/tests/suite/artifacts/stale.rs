@@ -3,7 +3,8 @@
 use isoexec_integration::{Gateway, Session, json, snapshot};
 
 use super::{PROJECT, edited_session};
-use crate::trees::{Calls, Place, layer, retained, workspace_with};
+use crate::fixtures::persisted;
+use crate::trees::{Calls, Place, layer, workspace_with};
 
 fn is_stale(session: &Session) -> bool {
     session.get("/changes").expect(200).json()["stale"].as_bool().unwrap()
@@ -13,7 +14,7 @@ fn is_stale(session: &Session) -> bool {
 fn a_commit_marks_the_others_on_its_workspace_and_no_more() {
     let mut gateway = Gateway::start();
     let (committer, workspace) = edited_session(&gateway, json!({}));
-    let [live, closed] = [json!({}), retained()].map(|fields| gateway.session_over(&workspace, fields));
+    let [live, closed] = [json!({}), persisted()].map(|fields| gateway.session_over(&workspace, fields));
     let (fork, elsewhere) = (committer.fork(), gateway.session());
     closed.end();
     committer.commit(json!({}));
@@ -58,7 +59,7 @@ fn a_rename_whose_source_has_changed_is_409_stale() {
     for (theirs, closed) in [("rm -r dir", false), ("mv dir theirs", true), ("rm dir/sub/two", false)] {
         println!("-- {theirs}");
         let workspace = workspace_with(&gateway, PROJECT);
-        let [renamer, committer] = [(); 2].map(|()| gateway.session_over(&workspace, retained()));
+        let [renamer, committer] = [(); 2].map(|()| gateway.session_over(&workspace, persisted()));
         renamer.edit("mv dir moved; put own");
         if closed {
             renamer.end();

@@ -3,11 +3,8 @@
 use isoexec_integration::{Gateway, Session, eventually, host, json};
 
 use super::{PROJECT, assert_marked, mark};
-use crate::trees::{Calls, Place, layer, layer_files_named, on_disk, retained, workspace_with};
-
-fn gateway_without_spares() -> Gateway {
-    Gateway::builder().args(["--spares", "0"]).start()
-}
+use crate::fixtures::{persisted, without_spares};
+use crate::trees::{Calls, Place, layer, layer_files_named, on_disk, workspace_with};
 
 fn await_removal(gateway: &Gateway, name: &str) {
     eventually(&format!("the layer with {name} is removed"), || layer_files_named(gateway, name) == 0);
@@ -22,7 +19,7 @@ fn end_and_settle(gateway: &Gateway, session: &Session) {
 
 #[test]
 fn a_shared_layer_is_stored_once_and_goes_with_its_last_user() {
-    let gateway = gateway_without_spares();
+    let gateway = without_spares().start();
     let parent = gateway.session_with(on_disk());
     parent.edit("put payload");
     let mut family = parent.forks(json!({"count": 3}));
@@ -38,7 +35,7 @@ fn a_shared_layer_is_stored_once_and_goes_with_its_last_user() {
 
 #[test]
 fn layers_that_nothing_can_reach_are_removed() {
-    let gateway = gateway_without_spares();
+    let gateway = without_spares().start();
     let session = gateway.session_with(on_disk());
     session.edit("put saved");
     let checkpoint = session.checkpoint();
@@ -95,7 +92,7 @@ fn a_copy_that_would_exceed_the_limit_is_refused() {
 #[test]
 fn checkpoints_and_shared_layers_survive_a_restart() {
     for persist in [true, false] {
-        let mut gateway = gateway_without_spares();
+        let mut gateway = without_spares().start();
         let parent = gateway.session_with(json!({"workspace": {"persist": persist}}));
         mark(&parent, "inherited");
         let fork = parent.fork();
@@ -119,9 +116,9 @@ fn checkpoints_and_shared_layers_survive_a_restart() {
 
 #[test]
 fn a_retained_fork_keeps_the_layers_beneath_it() {
-    let mut gateway = gateway_without_spares();
+    let mut gateway = without_spares().start();
     let workspace = workspace_with(&gateway, PROJECT);
-    let parent = gateway.session_over(&workspace, retained());
+    let parent = gateway.session_over(&workspace, persisted());
     parent.edit("put payload; mv dir moved; rm doomed");
     let fork = parent.fork();
     fork.edit("mv moved/sub sub");

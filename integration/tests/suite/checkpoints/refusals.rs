@@ -3,6 +3,7 @@
 use isoexec_integration::{Gateway, eventually, json, new_id};
 
 use super::{assert_marked, mark};
+use crate::fixtures::without_spares;
 use crate::trees::{Calls, on_disk};
 
 #[test]
@@ -64,10 +65,14 @@ fn a_failure_half_way_leaves_the_session_as_it_was() {
     for (route, body) in
         [("/checkpoints", json!({})), ("/rollback", json!({})), ("/fork", json!({"count": 2}))]
     {
-        let builder = Gateway::builder().args(["--spares", "0"]);
+        let builder = without_spares();
         let gateway = builder.mounts("mkdir upper; mount -t tmpfs -o nr_inodes=10000 tmpfs upper").start();
         let allow = |inodes: &str| {
-            gateway.namespace().sh(gateway.root(), &format!("mount -o remount,nr_inodes={inodes} upper"));
+            // The session may make its next layer between the count and the remount.
+            let remount = format!("mount -o remount,nr_inodes={inodes} upper");
+            gateway
+                .namespace()
+                .sh(gateway.root(), &format!("{remount} || {remount} || {remount} || {remount}"));
         };
         let session = gateway.session_with(on_disk());
         let mut failures = 0;

@@ -4,7 +4,7 @@ use std::fs;
 
 use isoexec_integration::{Gateway, host, json, new_id, write_file};
 
-use super::{Orphan, assert_fails, json_of};
+use super::{Orphan, assert_fails, json_of, outcome};
 use crate::crashes::listed;
 
 #[test]
@@ -30,6 +30,21 @@ fn changes_diff_and_commit_serve_live_and_retained_sessions() {
         orphan.ok("commit", &[]);
         assert_eq!(host::sh(&orphan.workspace, "ls -A; cat new"), "new\ndata\n");
     }
+}
+
+#[test]
+fn progress_shows_on_a_terminal_only() {
+    let orphan = Orphan::after("touch {1..600}");
+    let (root, id) = (orphan.gateway.root(), &orphan.id);
+    let on_terminal = |words: String| {
+        let (executable, runtime_dir) = (host::executable(), orphan.gateway.runtime_dir());
+        let command = format!("stty cols 80 rows 24; {executable:?} --runtime-dir {runtime_dir:?} {words}");
+        host::sh(root, &format!("TERM=xterm script -qec '{command}' /dev/null"))
+    };
+    assert!(on_terminal(format!("diff {id} -o changes.tgz")).contains(" diff: "));
+    assert_eq!(outcome(&mut orphan.command("diff", &[])).2, "");
+    let shown = on_terminal(format!("commit {id}"));
+    assert!(shown.contains(" commit: ") && shown.contains("committed 600 change"), "{shown}");
 }
 
 #[test]

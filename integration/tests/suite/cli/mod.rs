@@ -10,7 +10,7 @@ use std::process::{Command, Output};
 
 use isoexec_integration::{Gateway, Value, host, write_file};
 
-use crate::crashes::{persisted, without_spares};
+use crate::fixtures::{persisted, without_spares};
 
 /// A persisted session over a workspace that holds `old`, left by a gateway that has since been killed.
 struct Orphan {

@@ -9,7 +9,7 @@ use isoexec_integration::process::{self, Signal};
 use isoexec_integration::{Gateway, eventually, host, write_file};
 
 use super::{assert_fails, outcome};
-use crate::crashes::{await_exit, await_no_state, without_spares};
+use crate::fixtures::{await_exit, await_no_state, without_spares};
 
 /// A workspace that holds `old`, on a machine where no gateway has ever run.
 struct Project {

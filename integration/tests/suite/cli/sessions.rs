@@ -5,7 +5,8 @@ use std::collections::HashSet;
 use isoexec_integration::{Gateway, eventually, host, json, process, text};
 
 use super::{Orphan, assert_fails, json_of, ls, outcome};
-use crate::crashes::{await_exit, await_no_state, listed, processes_of, without_spares};
+use crate::crashes::{listed, processes_of};
+use crate::fixtures::{await_exit, await_no_state, without_spares};
 
 #[test]
 fn ls_and_ps_show_a_session_and_its_supervisor() {

@@ -5,7 +5,7 @@ use std::process::Command;
 use isoexec_integration::{Gateway, Value, host};
 
 use super::outcome;
-use crate::crashes::{await_no_state, without_spares};
+use crate::fixtures::{await_no_state, without_spares};
 
 const SUBCOMMANDS: &str = "serve run exec ls inspect logs kill rm changes diff commit checkpoint rollback fork doctor completions man openapi";
 

@@ -5,7 +5,8 @@ use std::process::Command;
 use isoexec_integration::process::{self, Signal};
 use isoexec_integration::{Gateway, GatewayBuilder, eventually, eventually_some, host, json};
 
-use super::{await_exit, await_no_state, on_fixed_port, persisted, without_spares};
+use super::on_fixed_port;
+use crate::fixtures::{await_exit, await_no_state, persisted, without_spares};
 
 /// Makes the gateway the first process of a PID namespace, which ends with the process that was started.
 pub fn in_container(builder: GatewayBuilder) -> GatewayBuilder {

@@ -6,7 +6,8 @@ use std::process::{Command, Stdio};
 use isoexec_integration::process::{self, Signal};
 use isoexec_integration::{Gateway, eventually, eventually_some, host, json, new_id};
 
-use super::{await_death, await_exit, await_no_state, listed, persisted, processes_of, without_spares};
+use super::{listed, processes_of};
+use crate::fixtures::{await_death, await_exit, await_no_state, persisted, without_spares};
 
 const AWAIT_GO: &str = "until [ -e go ]; do sleep 0.02; done";
 

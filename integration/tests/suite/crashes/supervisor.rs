@@ -5,7 +5,8 @@ use std::fs;
 use isoexec_integration::process::{self, Signal};
 use isoexec_integration::{Gateway, Session, eventually, host, json, text};
 
-use super::{await_death, await_exit, await_no_state, listed, persisted, processes_of, without_spares};
+use super::{listed, processes_of};
+use crate::fixtures::{await_death, await_exit, await_no_state, persisted, without_spares};
 
 fn freeze(session: &Session) -> Vec<u32> {
     let processes = processes_of(session);

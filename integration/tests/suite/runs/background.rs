@@ -99,7 +99,7 @@ fn an_interrupt_ends_one_background_run_whole() {
 
     interrupt(&session, &doomed, json!({})).expect(200);
     assert_has(&session.wait_for(&doomed), json!({"exit_code": 137, "reason": "interrupted"}));
-    [orphan, child].into_iter().for_each(await_exit);
+    await_exit(&[orphan, child]);
     assert!(process::is_alive(others) && process::is_alive(job));
     interrupt(&session, &other, json!({"signal": "TERM"})).expect(200);
     assert_eq!(session.wait_for(&other)["exit_code"], 143);

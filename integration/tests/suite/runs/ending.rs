@@ -21,7 +21,7 @@ fn assert_ends_only_its_own(last: &str, fields: Value, end: impl FnOnce(&Session
     let family = ["sleep 1001", "sleep 1002", "sleep 1003"].map(|line| await_process(&session, line));
     end(&session, stream);
 
-    family.into_iter().for_each(await_exit);
+    await_exit(&family);
     assert_eq!(session.sh("echo $kept"), "before\n");
     assert!(older.into_iter().all(process::is_alive));
     assert_eq!(session.run_status(&background)["running"], true);

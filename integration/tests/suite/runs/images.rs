@@ -66,7 +66,7 @@ fn assert_runs_work(customise: &str) {
     session.wait_for(&background);
     assert_eq!(session.logs(&background), "set yes sub\n");
     session.end();
-    await_exit(older);
+    await_exit(&[older]);
 
     let workspace = gateway.workspace();
     let stranger = gateway.session_over(&workspace, owned_by(STRANGER, &workspace));

@@ -74,6 +74,8 @@ survives! {
     cleared_exit_trap: "trap - EXIT; later=set; exit 3" => 3, "", "set";
     functions_named_like_builtins:
         "printf() { :; }; read() { :; }; source() { :; }; declare() { :; }; set() { :; }; exit 3" => 3, "", "unset";
+    a_function_named_command: "command() { builtin command \"$@\"; }; later=set" => 0, "", "set";
+    a_dropped_line_with_a_debug_trap: "later=set; trap 'echo x >&2' DEBUG; shift 1 2" => 1, "", "set";
     waiting_for_nothing: "wait; jobs; echo waited" => 0, "waited\n", "unset";
     break_outside_a_loop: "break; continue; echo after" => 0, "after\n", "unset";
 }
@@ -96,6 +98,16 @@ fn a_shell_killed_between_runs_is_replaced() {
     );
     session.wait_for(&killer);
     assert_eq!(session.sh("echo $kept"), "yes\n");
+}
+
+#[test]
+fn no_name_of_a_runs_is_taken_by_the_saving_of_it() {
+    let (_gateway, session) = one_session();
+    for ending in ["eval :", "trap : EXIT; exit"] {
+        session.sh(&format!("status=$((status + 1)) trap=mine; {ending}"));
+        session.run("kill -9 $$");
+    }
+    assert_eq!(session.sh("echo $status $trap"), "2 mine\n");
 }
 
 #[test]

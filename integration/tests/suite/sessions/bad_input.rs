@@ -4,7 +4,7 @@ use std::os::unix::fs::symlink;
 
 use isoexec_integration::{Gateway, Reply, Value, json, merged, write_file};
 
-use crate::fixtures::{await_nothing_left, one_session, read};
+use crate::fixtures::{await_nothing_left, one_session, read, without_spares};
 
 const MIB: usize = 1 << 20;
 
@@ -27,7 +27,7 @@ fn assert_refused(code: &str, cases: Vec<(Value, &str)>, send: impl Fn(Value) ->
 
 #[test]
 fn a_bad_create_field_is_named_in_either_body() {
-    let gateway = Gateway::builder().args(["--spares", "0"]).allow_writable().start();
+    let gateway = without_spares().allow_writable().start();
     let (workspace, data) = (gateway.root().join("never-made"), gateway.directory("data"));
     let overlays: Vec<_> = (0..16).map(|n| json!({"path": workspace.join(n.to_string())})).collect();
     let binds: Vec<_> = (0..65).map(|n| json!({"source": data, "dest": format!("/data/{n}")})).collect();
@@ -100,7 +100,7 @@ fn an_oversized_body_is_refused_before_it_is_sent() {
 
 #[test]
 fn a_workspace_must_be_an_ordinary_directory() {
-    let gateway = Gateway::builder().args(["--spares", "0"]).start();
+    let gateway = without_spares().start();
     let root = gateway.root();
     write_file(root.join("file"), "");
     symlink("/", root.join("to-root")).unwrap();
@@ -120,7 +120,7 @@ fn a_workspace_must_be_an_ordinary_directory() {
 
 #[test]
 fn allowlists_hold_through_links_and_lookalike_names() {
-    let builder = Gateway::builder().args(["--spares", "0"]);
+    let builder = without_spares();
     let (allowed, lookalike) = (builder.directory("allowed"), builder.directory("allowed-not"));
     symlink(&lookalike, allowed.join("link")).unwrap();
     let builder = builder.arg("--isolation-allowed-workspace").arg(&allowed);
@@ -161,7 +161,7 @@ fn a_create_that_fails_half_way_leaves_nothing() {
     // The kernel stacks overlays two deep, so the session's own on top of these fails, after its first is mounted.
     let stacked = "mkdir base one two scratch; mount -t tmpfs tmpfs scratch; cd scratch; mkdir a b c d
         mount -t overlay overlay -o lowerdir=a:b ../one; mount -t overlay overlay -o lowerdir=c:../one ../two";
-    let gateway = Gateway::builder().args(["--spares", "0"]).mounts(stacked).start();
+    let gateway = without_spares().mounts(stacked).start();
     let mounts = || read(format!("/proc/{}/mountinfo", gateway.pid()));
     let before = mounts();
     let (first, second) = (gateway.workspace(), gateway.root().join("two"));

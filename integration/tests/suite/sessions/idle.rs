@@ -2,7 +2,7 @@
 
 use isoexec_integration::{Gateway, Session, eventually, host, json};
 
-use crate::fixtures::{AWAIT_GATE, await_nothing_left, open_gate};
+use crate::fixtures::{AWAIT_GATE, await_nothing_left, open_gate, without_spares};
 
 /// Long enough for a busy machine to start a run in a new session.
 fn timeout_seconds() -> u64 {
@@ -19,7 +19,7 @@ fn await_expiry(session: &Session) {
 
 #[test]
 fn an_idle_session_is_deleted_in_spite_of_file_calls_and_leftover_processes() {
-    let gateway = Gateway::builder().args(["--spares", "0"]).start();
+    let gateway = without_spares().start();
     let session = expiring(&gateway);
     session.sh("touch file; sleep 1000 &");
     eventually("the session expires", || session.download("file").status == 404);

@@ -3,7 +3,7 @@
 use isoexec_integration::process::{self, Signal};
 use isoexec_integration::{Gateway, eventually, eventually_some, json, merged};
 
-use crate::fixtures::{STRANGER, await_exit, await_nothing_left, owned_by};
+use crate::fixtures::{STRANGER, await_exit, await_nothing_left, owned_by, without_spares};
 
 /// Waits for `count` supervisors whose namespace is up, other than `taken`.
 fn await_spares(gateway: &Gateway, count: usize, taken: &[u32]) -> Vec<u32> {
@@ -30,7 +30,7 @@ fn create_takes_a_spare_which_is_replaced_and_never_reused() {
     assert!(spares.contains(&supervisor));
     await_spares(&gateway, 2, &[supervisor]);
     session.end();
-    await_exit(supervisor);
+    await_exit(&[supervisor]);
 }
 
 #[test]
@@ -78,7 +78,7 @@ fn dead_spares_do_not_fail_a_create() {
 
 #[test]
 fn with_zero_spares_none_is_ever_started() {
-    let gateway = Gateway::builder().args(["--spares", "0"]).start();
+    let gateway = without_spares().start();
     for _ in 0..10 {
         gateway.session().end();
     }

@@ -2,7 +2,7 @@
 
 use isoexec_integration::{Gateway, host, json, text, write_file};
 
-use crate::fixtures::{assert_has, await_nothing_left};
+use crate::fixtures::{assert_has, await_nothing_left, without_spares};
 
 #[test]
 fn capabilities_describe_the_host_and_the_settings() {
@@ -70,7 +70,7 @@ fn a_broken_seccomp_file_makes_isolation_unavailable() {
 fn an_upper_root_on_an_overlay_leaves_uppers_in_memory() {
     let on_overlay = "mkdir upper disk; mount -t tmpfs tmpfs disk; mkdir disk/lower disk/upper disk/work
         mount -t overlay overlay -o lowerdir=disk/lower,upperdir=disk/upper,workdir=disk/work upper";
-    let gateway = Gateway::builder().args(["--spares", "0"]).mounts(on_overlay).start();
+    let gateway = without_spares().mounts(on_overlay).start();
     assert_has(&gateway.capabilities(), json!({"available": true, "persist": {"available": false}}));
 
     let body = json!({"workspace": {"path": gateway.workspace(), "persist": {"enabled": true}}});

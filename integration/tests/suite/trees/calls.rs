@@ -9,11 +9,6 @@ pub fn on_disk() -> Value {
     json!({"workspace": {"persist": true}})
 }
 
-/// Create fields for an upper that outlives its session.
-pub fn retained() -> Value {
-    json!({"workspace": {"persist": {"enabled": true}}})
-}
-
 /// Runs a test with the create fields of an upper on disk, then of one in memory.
 pub fn on_each_upper(test: impl Fn(&Gateway, Value)) {
     let gateway = Gateway::start();

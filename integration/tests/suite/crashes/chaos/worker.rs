@@ -14,7 +14,7 @@ use isoexec_integration::{
     host, json, merged, new_id, text, write_file,
 };
 
-use crate::crashes::{await_exit, persisted};
+use crate::fixtures::{await_exit, persisted};
 
 /// Prints every line of every file as `./name:line`.
 const LIST_LINES: &str = "grep -r '' .";
