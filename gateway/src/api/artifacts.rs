@@ -17,6 +17,7 @@ use crate::supervisors::Link;
 
 #[derive(IntoParams)]
 #[into_params(parameter_in = Query)]
+#[expect(dead_code, reason = "it only describes the query, whose values are read as bytes")]
 struct Which {
     /// The path of one of several overlays. The first by default.
     #[param(value_type = Option<String>)]
@@ -25,9 +26,7 @@ struct Which {
 
 impl Which {
     fn request(query: &Query, request: ArtifactRequest) -> Request {
-        let Self { workspace } =
-            Self { workspace: query.all("workspace").find(|path| !path.as_bytes().is_empty()) };
-        Request::Artifact { workspace, request }
+        Request::Artifact { workspace: query.first("workspace"), request }
     }
 }
 

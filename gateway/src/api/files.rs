@@ -125,8 +125,10 @@ fn paths(query: &Query) -> Result<Vec<BytePath>> {
 }
 
 fn one_path(query: &Query) -> Result<BytePath> {
-    let path = query.all("path").find(|path| !path.as_bytes().is_empty());
-    checked_path("path", path.ok_or_else(|| ApiError::bad("MISSING_QUERY", "the query needs a path"))?)
+    checked_path(
+        "path",
+        query.first("path").ok_or_else(|| ApiError::bad("MISSING_QUERY", "the query needs a path"))?,
+    )
 }
 
 fn with_permissions(entries: ByPath<Option<Permissions>>) -> Result<Vec<(BytePath, protocol::Permissions)>> {

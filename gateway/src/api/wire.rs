@@ -184,7 +184,12 @@ impl Query {
         values.map(|value| BytePath::from_bytes(percent_decode(value.as_bytes()).collect()))
     }
 
-    /// An empty value counts as absent. `expected` says what else is a mistake.
+    /// An empty value counts as absent.
+    pub fn first(&self, name: &str) -> Option<BytePath> {
+        self.all(name).find(|value| !value.as_bytes().is_empty())
+    }
+
+    /// The first value, parsed. `expected` says what it should have been.
     pub fn get<T: FromStr>(&self, name: &str, expected: &str) -> Result<Option<T>> {
         let parse = |value: BytePath| {
             value
@@ -192,7 +197,7 @@ impl Query {
                 .and_then(|text| text.parse().ok())
                 .ok_or_else(|| invalid(name, format_args!("{value:?} is not {expected}")))
         };
-        self.all(name).find(|value| !value.as_bytes().is_empty()).map(parse).transpose()
+        self.first(name).map(parse).transpose()
     }
 
     pub fn number(&self, name: &str) -> Result<Option<u64>> {

@@ -1,4 +1,4 @@
-//! Exchanges of more than one message, which the API and the command line both have.
+//! Exchanges of more than one message.
 
 use isoexec_protocol::{
     Change, CheckpointRequest, Committed, Frame, Outcome, Reply, Request, Result, RunEvent, RunRequest,
@@ -31,6 +31,17 @@ impl Link {
                 Frame::Message(other) => return Err(unexpected(&other)),
             }
         }
+    }
+
+    /// Gathers a list that comes in batches, starting with `first`.
+    pub async fn each_batch(mut self, first: Reply, mut take: impl FnMut(Reply) -> Result<()>) -> Result<()> {
+        let mut reply = first;
+        while reply != Reply::Done {
+            take(reply)?;
+            reply = self.reply().await?;
+        }
+        self.finish();
+        Ok(())
     }
 
     /// The changes, and whether the workspace is stale.

@@ -173,17 +173,6 @@ impl Link {
         }
     }
 
-    /// Gathers a list that comes in batches, starting with `first`.
-    pub async fn each_batch(mut self, first: Reply, mut take: impl FnMut(Reply) -> Result<()>) -> Result<()> {
-        let mut reply = first;
-        while reply != Reply::Done {
-            take(reply)?;
-            reply = self.reply().await?;
-        }
-        self.finish();
-        Ok(())
-    }
-
     /// The next frame, however long a stopped supervisor takes over it. May be cancelled.
     pub async fn frame_without_limit(&mut self) -> Result<Frame<Reply>> {
         let received = self.channel.receive_frame().await;

@@ -5,8 +5,7 @@ use std::time::Duration;
 use isoexec_integration::{json, process};
 
 use crate::client::Result;
-use crate::report::Samples;
-use crate::sessions::{REST, first_runs};
+use crate::sessions::{PACE, crowded_first_runs, first_runs, plain};
 use crate::{Bench, Target, runs};
 
 /// Long enough for spares to settle, and for the last measurement of an upper.
@@ -78,7 +77,7 @@ fn cpu_ms(pids: &[u32]) -> f64 {
 pub fn crowd(bench: &mut Bench) -> Result<()> {
     const SESSIONS: usize = 1000;
     let (target, workspace) = (bench.target(&[])?, bench.directory("workspace")?);
-    let measure = || first_runs(&target, &workspace, 200, REST, |_| json!({})).map(|[_, with_run]| with_run);
+    let measure = || first_runs(&target, &workspace, PACE, "true", plain).map(|[_, with_run]| with_run);
     let (alone, mut connection) = (measure()?.p50(), target.connect()?);
     let sessions = (0..SESSIONS).map(|_| {
         let session = connection.create(&workspace, json!({}))?;
@@ -105,11 +104,12 @@ pub fn crowd(bench: &mut Bench) -> Result<()> {
             .value("CPU of a gateway and 1,000 idle sessions", (cpu_ms(&everything) - before) / 3.0, "ms/s")
             .at_most(1.0);
     }
-    let crowded: Samples = measure()?;
+    let crowded = measure()?;
     bench
         .report
         .timed("Create and run beside 1,000 sessions and 100,000 files", &crowded)
         .against("none", alone)
-        .at_most(1.2);
+        .at_most(1.2)
+        .with_clients(crowded_first_runs(&target, &workspace, plain)?[1]);
     sessions.iter().try_for_each(|session| connection.delete(session))
 }

@@ -32,7 +32,11 @@ impl Samples {
                 .map(|thread| thread.join().expect("a client panicked"))
                 .collect::<Result<Vec<_>>>()
         })?;
-        Ok(Self::new(all.into_iter().flat_map(|samples| samples.0).collect()))
+        Ok(Self::pooled(all))
+    }
+
+    pub fn pooled(all: Vec<Self>) -> Self {
+        Self::new(all.into_iter().flat_map(|samples| samples.0).collect())
     }
 
     pub fn p50(&self) -> f64 {
@@ -77,8 +81,12 @@ impl Row {
 
     /// Adds what `measure` gives for 4 and for 32 clients.
     pub fn crowded(&mut self, measure: impl Fn(usize) -> Result<f64>) -> Result<()> {
-        self.crowded = Some([measure(4)?, measure(32)?]);
+        self.with_clients([measure(4)?, measure(32)?]);
         Ok(())
+    }
+
+    pub fn with_clients(&mut self, four_and_32: [f64; 2]) {
+        self.crowded = Some(four_and_32);
     }
 
     fn ratio(&self) -> Option<f64> {

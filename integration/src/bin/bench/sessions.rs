@@ -1,6 +1,7 @@
 //! Creating sessions: one at a time, and as fast as they come.
 
 use std::path::Path;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use isoexec_integration::{Value, json};
@@ -11,49 +12,79 @@ use crate::{Bench, Target, baselines};
 
 /// Between one client's creates, so that each finds the pool refilled.
 pub const REST: Duration = Duration::from_millis(15);
+/// How many creates make a figure, and the rest before each.
+pub const PACE: (usize, Duration) = (150, REST);
 
-/// The times of create alone, and of create plus the first run.
+/// No more fields than the workspace.
+pub fn plain(_: usize) -> Value {
+    json!({})
+}
+
+/// The times of create alone, and of create plus the first run of `code`.
 pub fn first_runs(
     target: &Target,
     workspace: &Path,
-    count: usize,
-    rest: Duration,
+    (count, rest): (usize, Duration),
+    code: &str,
     fields: impl Fn(usize) -> Value,
 ) -> Result<[Samples; 2]> {
     let (mut connection, mut creates) = (target.connect()?, Vec::new());
     let with_run = Samples::take(count, |index| {
         std::thread::sleep(rest);
-        let mut session = String::new();
-        let create = time(|| connection.create(workspace, fields(index)).map(|route| session = route))?;
-        let run = time(|| connection.run(&session, "true"))?;
+        let (mut session, fields) = (String::new(), fields(index));
+        let create = time(|| connection.create(workspace, fields).map(|route| session = route))?;
+        let run = time(|| connection.run(&session, code))?;
         creates.push(create);
         connection.delete(&session).map(|()| create + run)
     })?;
     Ok([Samples::new(creates), with_run])
 }
 
+/// The same with 4 and with 32 clients, as medians. Each rests for longer, so that together they create as often
+/// as one did.
+pub fn crowded_first_runs(
+    target: &Target,
+    workspace: &Path,
+    fields: impl Fn(usize) -> Value + Sync,
+) -> Result<[[f64; 2]; 2]> {
+    let with = |clients: usize| {
+        let creates = Mutex::new(Vec::new());
+        let with_run = Samples::together(clients, |number| {
+            std::thread::sleep(REST * u32::try_from(number)?);
+            let pace = (96 / clients, REST * u32::try_from(clients)?);
+            let [alone, with_run] =
+                first_runs(target, workspace, pace, "true", |index| fields(1000 * number + index))?;
+            creates.lock().map_err(|_| "a client panicked")?.push(alone);
+            Ok(with_run)
+        })?;
+        Result::Ok([Samples::pooled(creates.into_inner()?).p50(), with_run.p50()])
+    };
+    let (few, many) = (with(4)?, with(32)?);
+    Ok([0, 1].map(|kind| [few[kind], many[kind]]))
+}
+
 pub fn create(bench: &mut Bench) -> Result<()> {
     let (target, workspace) = (bench.target(&[])?, bench.directory("workspace")?);
-    let cases = [
-        ("Create plus first run, from a spare", (|_| json!({})) as fn(usize) -> Value, 0.25),
-        ("The same with a different uid each time", |number| json!({"uid": 10_000 + number}), 0.6),
-    ];
-    for (index, (name, fields, ratio)) in cases.into_iter().enumerate() {
-        let bwrap = baselines::bwrap(&workspace)?;
-        let [alone, with_run] = first_runs(&target, &workspace, 200, REST, fields)?;
-        // Each client rests for longer, so that together they create as often as one did.
-        let client = |clients: usize, number: usize| {
-            let rest = REST * u32::try_from(clients)?;
-            std::thread::sleep(REST * u32::try_from(number)?);
-            first_runs(&target, &workspace, 128 / clients, rest, |index| fields(1000 * number + index))
-                .map(|[_, with_run]| with_run)
-        };
-        let row = bench.report.timed(name, &with_run).against("B", bwrap).at_most(ratio);
-        row.crowded(|clients| Ok(Samples::together(clients, |number| client(clients, number))?.p50()))?;
-        if index == 0 {
-            bench.report.timed("Create alone", &alone).at_most(1.0);
-        }
-    }
+    let bwrap = baselines::bwrap(&workspace)?;
+    let [alone, with_run] = first_runs(&target, &workspace, PACE, "true", plain)?;
+    let crowded = crowded_first_runs(&target, &workspace, plain)?;
+    let row = bench.report.timed("Create plus first run, from a spare", &with_run);
+    row.against("B", bwrap).at_most(0.25).with_clients(crowded[1]);
+    bench.report.timed("Create alone", &alone).at_most(1.0).with_clients(crowded[0]);
+
+    let [_, with_run] = first_runs(&target, &workspace, PACE, "cd .", plain)?;
+    bench.report.timed("Create plus a first run that saves state", &with_run).against("B", bwrap);
+
+    let many = bench.directory("many")?;
+    baselines::shell(&many, &format!("mkdir $(seq 0 {})", PACE.0))?;
+    let elsewhere = |number: usize| json!({"workspace": {"path": many.join(number.to_string())}});
+    let [_, with_run] = first_runs(&target, &workspace, PACE, "true", elsewhere)?;
+    bench.report.timed("Create plus first run, a new workspace each time", &with_run).against("B", bwrap);
+
+    let (bwrap, stranger) = (baselines::bwrap(&workspace)?, |number| json!({"uid": 10_000 + number}));
+    let [_, with_run] = first_runs(&target, &workspace, PACE, "true", stranger)?;
+    let row = bench.report.timed("Create plus first run, a new uid each time", &with_run);
+    row.against("B", bwrap).at_most(0.6).with_clients(crowded_first_runs(&target, &workspace, stranger)?[1]);
     Ok(())
 }
 
@@ -62,27 +93,22 @@ pub fn create_cold(bench: &mut Bench) -> Result<()> {
     for isolator in ["bwrap", "native"] {
         let (target, bwrap) =
             (bench.target(&["--spares", "0", "--isolator", isolator])?, baselines::bwrap(&workspace)?);
-        let (mut connection, mut total) = (target.connect()?, 0.0);
-        let mut with_run = Vec::new();
+        let (mut connection, mut total, mut with_run) = (target.connect()?, 0.0, Vec::new());
         // The gateway keeps only a sum, so it is read after each create.
-        let namespaces = Samples::take(100, |_| {
-            with_run.push(first_runs(&target, &workspace, 1, REST, |_| json!({}))?[1].p50());
+        let mut since_last_read = || {
             let metrics = connection.text("GET", "/metrics", None)?;
-            let sum = metrics
-                .lines()
-                .find_map(|line| line.strip_prefix("isoexec_namespace_seconds_sum "))
-                .ok_or("no metric")?;
-            let before = std::mem::replace(&mut total, sum.parse()?);
+            let sum = metrics.lines().find_map(|line| line.strip_prefix("isoexec_namespace_seconds_sum "));
+            let before = std::mem::replace(&mut total, sum.ok_or("no metric")?.parse()?);
             Ok((total - before) * 1000.0)
+        };
+        let namespaces = Samples::take(100, |_| {
+            with_run.push(first_runs(&target, &workspace, (1, REST), "true", plain)?[1].p50());
+            since_last_read()
         })?;
-        bench
-            .report
-            .timed(format!("Create plus first run, no spare, {isolator}"), &Samples::new(with_run))
-            .against("B", bwrap);
-        let row = bench
-            .report
-            .timed(format!("Namespace ready from cold, {isolator}"), &namespaces)
-            .against("B", bwrap);
+        let name = format!("Create plus first run, no spare, {isolator}");
+        bench.report.timed(name, &Samples::new(with_run)).against("B", bwrap);
+        let row = bench.report.timed(format!("Namespace ready from cold, {isolator}"), &namespaces);
+        row.against("B", bwrap);
         if isolator == "native" {
             row.at_most(0.15);
         }
