@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
+use std::time::Duration;
 
 use isoexec_protocol::{Context, Kind, Result};
 use tokio::sync::oneshot;
@@ -28,7 +29,7 @@ pub async fn on_thread<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Sen
     result.await.map_err(|_| Kind::Internal.because("a thread ended without a result"))?
 }
 
-/// Clearing away that nobody waits for. There is at most one chore for each mount and layer.
+/// Work that nobody waits for: clearing away mounts and layers, syncing a record, making the next layer.
 struct Chores {
     queue: VecDeque<Box<dyn FnOnce() + Send>>,
     attended: bool,
@@ -50,9 +51,21 @@ pub fn later(chore: impl FnOnce() + Send + 'static) {
         let yielding = || {
             // Tearing down a large overlay takes milliseconds, which the request that left it must not lose.
             let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), CHORE_NICENESS);
+            rustix::thread::sched_yield();
             attend();
         };
         chores.attended = spawn(yielding).is_ok();
+    }
+}
+
+/// Waits for the chores if they have fallen behind, so that whoever keeps making them cannot pile them up.
+pub async fn keep_pace() {
+    const MOST_WAITING: usize = 64;
+    const PATIENCE: Duration = Duration::from_secs(30);
+    if chores().queue.len() > MOST_WAITING {
+        let (reached, wait) = oneshot::channel::<()>();
+        later(move || drop(reached));
+        let _ = tokio::time::timeout(PATIENCE, wait).await;
     }
 }
 

@@ -106,7 +106,9 @@ impl Stage {
     /// Makes the next layer on disk now, since making directories there is a good part of a create or a
     /// checkpoint. If that fails, so will whoever needs the layer, and say why.
     pub fn stock(&self) {
-        if let Ok(layer) = self.new_layer(Pool::Disk) {
+        if locked(&self.stocked).is_none()
+            && let Ok(layer) = self.new_layer(Pool::Disk)
+        {
             let _ = tree::ensure_dir(layer.directory(), "work", 0o700);
             *locked(&self.stocked) = Some(layer);
         }

@@ -1,7 +1,7 @@
 //! The text that a shell is given: to start a run, to take back a run's own settings, to restore a state.
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
@@ -128,17 +128,23 @@ impl Script {
 
     /// Brings a new shell, which was started with `environment`, into `state`.
     pub fn restore(&mut self, state: &ShellState, environment: &BTreeMap<OsString, OsString>) -> &mut Self {
+        // Setting a variable again is not free: for `LANG`, bash loads the whole locale.
+        let (kept, changed): (Vec<_>, Vec<_>) = declarations(&state.variables)
+            .partition(|&(name, line)| is_as_inherited(name, line, environment));
         let inherited = environment.keys().map(|name| name.as_bytes()).filter(|name| is_variable_name(name));
-        self.unset(&inherited.filter(|name| !is_shells_own(name)).collect::<Vec<_>>());
-        for (name, line) in declarations(&state.variables) {
+        let is_outdated = |name: &&[u8]| !is_shells_own(name) && kept.iter().all(|(other, _)| other != name);
+        self.unset(&inherited.filter(is_outdated).collect::<Vec<_>>());
+        for (name, line) in changed {
             if name == b"BASHOPTS" {
                 // Functions that use `extglob` cannot even be read without it.
                 let options = line.split(|&byte| byte == b'"').nth(1).unwrap_or_default();
-                self.raw("IFS=: read -ra __isoexec_shopts <<<\"$BASHOPTS\"; shopt -u \"${__isoexec_shopts[@]}\"; shopt -s");
+                self.raw("[[ $BASHOPTS == ")
+                    .word(options)
+                    .raw(" ]] || { eval \"shopt -u ${BASHOPTS//:/ }\"; shopt -s");
                 for option in options.split(|&byte| byte == b':') {
                     self.raw(" ").word(option);
                 }
-                self.raw("\n");
+                self.raw("; }\n");
             } else if !is_shells_own(name) {
                 self.raw(line);
             }
@@ -162,12 +168,26 @@ impl Script {
 
 /// The state of a shell that has done nothing yet.
 pub fn initial_state(environment: &BTreeMap<OsString, OsString>, directory: &Path) -> ShellState {
-    let mut script = Script::new(Dialect::Posix);
-    for (name, value) in environment.iter().filter(|(name, _)| is_variable_name(name.as_bytes())) {
-        script.raw("export ").raw(name.as_bytes()).raw("=").word(value.as_bytes()).raw("\n");
-    }
+    let exported = environment.iter().filter(|(name, _)| is_variable_name(name.as_bytes()));
+    let variables = exported.flat_map(|(name, value)| export(name.as_bytes(), value.as_bytes())).collect();
     let directory = directory.as_os_str().as_bytes().to_vec();
-    ShellState { directory, umask: b"022".to_vec(), variables: script.text, ..ShellState::default() }
+    ShellState { directory, umask: b"022".to_vec(), variables, ..ShellState::default() }
+}
+
+fn export(name: &[u8], value: &[u8]) -> Vec<u8> {
+    let mut script = Script::new(Dialect::Posix);
+    script.raw("export ").raw(name).raw("=").word(value).raw("\n");
+    script.text
+}
+
+/// Whether `line` of a state only repeats what a new shell has from `environment`.
+fn is_as_inherited(name: &[u8], line: &[u8], environment: &BTreeMap<OsString, OsString>) -> bool {
+    environment.get(OsStr::from_bytes(name)).map(|value| value.as_bytes()).is_some_and(|value| {
+        // As it starts, bash resets `IFS`, and runs `BASH_ENV`, which may change anything.
+        let is_untouched = name != b"IFS" && !environment.contains_key(OsStr::new("BASH_ENV"));
+        let is_declared = || line == [b"declare -x ", name, b"=\"", value, b"\"\n"].concat();
+        line == export(name, value) || (is_untouched && !value.contains(&b'\\') && is_declared())
+    })
 }
 
 fn is_shells_own(name: &[u8]) -> bool {
@@ -209,6 +229,18 @@ fn line_length(text: &[u8]) -> Option<usize> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_what_differs_from_the_environment_is_restored() {
+        let environment = [("SAME", "1"), ("CHANGED", "1"), ("GONE", "1"), ("LOCAL", "1"), ("QUOTE", "\\\"")];
+        let environment = environment.map(|(name, value)| (name.into(), value.into())).into();
+        let changed = "declare -x CHANGED=\"2\"\ndeclare -- LOCAL=\"1\"\ndeclare -x QUOTE=\"\\\"\"\n";
+        let variables = format!("{changed}declare -x SAME=\"1\"\n").into_bytes();
+        let mut script = Script::new(Dialect::Bash);
+        script.restore(&ShellState { variables, ..ShellState::default() }, &environment);
+        let expected = format!("\\builtin unset -v CHANGED GONE LOCAL QUOTE\n{changed}\\builtin umask");
+        assert!(script.text.starts_with(expected.as_bytes()), "{}", script.text.escape_ascii());
+    }
 
     #[test]
     fn a_value_cannot_pass_for_another_line() {

@@ -113,10 +113,10 @@ impl Session {
         }
     }
 
-    /// Once the first workspace has been seen to hold writes, gets ready to seal them.
+    /// Makes the first workspace's next top in the background, if it may come to need one on disk.
     pub(super) fn expect_checkpoint(&self) {
-        let is_written = self.workspaces.first().is_some_and(|workspace| workspace.gauge.top_bytes() > 0);
-        if is_written && self.volumes.borrow()[0].pool == Pool::Disk && self.check_reversible().is_ok() {
+        let is_on_disk = self.volumes.borrow().first().is_some_and(|volume| volume.pool == Pool::Disk);
+        if is_on_disk && self.check_reversible().is_ok() {
             let stage = self.stage.clone();
             threads::later(move || stage.stock());
         }
@@ -190,6 +190,7 @@ impl Session {
         if is_changed {
             let _old = self.switch(live, self.prepare_switch(live, &volumes)?, volumes).await?;
             live.runner.reenter(main).await?;
+            self.expect_checkpoint();
         }
         Ok(chains)
     }
@@ -216,7 +217,7 @@ impl Session {
         let _old = self.switch(live, change, volumes).await?;
         live.sandbox().call(Call::RenewIpc).await?;
         self.note(id.map_or("rolled back to the start".into(), |id| format!("rolled back to {id}")));
-        live.runner.restart(&mut main, snapshot.shell.clone()).await
+        live.runner.restart(&mut main, snapshot.shell.clone()).await.map(|()| self.expect_checkpoint())
     }
 
     fn volumes_at(&self, live: &Live, snapshot: &Snapshot) -> io::Result<Vec<Volume>> {

@@ -160,6 +160,7 @@ impl Session {
 
     /// Waits to have the session alone.
     async fn alone(&self, client: &Client) -> Result<(RwLockWriteGuard<'_, ()>, MutexGuard<'_, ()>)> {
+        crate::threads::keep_pace().await;
         let access = tokio::select! {
             biased;
             access = self.access.write() => access,

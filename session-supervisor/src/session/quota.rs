@@ -28,7 +28,9 @@ impl Session {
                     self.enforce(index).await;
                 }
                 pause = SHORTEST_PAUSE.max(started.elapsed() * PAUSE_FACTOR);
-                self.expect_checkpoint();
+                if self.workspaces.first().is_some_and(|workspace| workspace.gauge.top_bytes() > 0) {
+                    self.expect_checkpoint();
+                }
                 if !may_grow {
                     crate::process::release_memory();
                     break;

@@ -13,7 +13,7 @@ use crate::{Bench, Target, baselines};
 /// Between one client's creates, so that each finds the pool refilled.
 pub const REST: Duration = Duration::from_millis(15);
 /// How many creates make a figure, and the rest before each.
-pub const PACE: (usize, Duration) = (150, REST);
+pub const PACE: (usize, Duration) = (100, REST);
 
 /// No more fields than the workspace.
 pub fn plain(_: usize) -> Value {
