@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
-/// One step of the plan. The order of the variants is the order of mounting, so that no step can erase
+/// One step of the plan. They are mounted in this order, so that no step can erase
 /// an earlier one's work. Workspaces and everything else that depends on the request come after these,
-/// and are attached to the finished namespace by descriptor. `/dev` is left to `init`: bubblewrap would read the
-/// whole mount table once for each device, which is a third of its time.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+/// and are attached to the finished namespace by descriptor. `/dev` and `/proc` are left to `init`: bubblewrap
+/// would read the whole mount table for each device and each covered file, which is half of its time.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Segment {
     /// The container's whole tree, read-only.
     Root,
@@ -14,8 +14,6 @@ pub enum Segment {
     Tmp,
     /// An empty file system over the container's `/run`.
     Run,
-    /// The session's own processes.
-    Proc,
 }
 
 impl Segment {
@@ -25,7 +23,6 @@ impl Segment {
             Self::Root => "/",
             Self::Tmp => "/tmp",
             Self::Run => "/run",
-            Self::Proc => "/proc",
         }
     }
 
@@ -33,7 +30,6 @@ impl Segment {
         match self {
             Self::Root => &["--ro-bind", "/"],
             Self::Tmp | Self::Run => &["--tmpfs"],
-            Self::Proc => &["--proc"],
         }
     }
 }
@@ -50,11 +46,10 @@ impl Plan {
 
     /// The plan for the image at `root`. A directory that the image lacks has nothing to cover.
     pub fn for_image(root: &Path) -> Self {
-        let mut segments = vec![Segment::Root, Segment::Proc];
+        let mut segments = vec![Segment::Root];
         segments.extend(
             [Segment::Tmp, Segment::Run].iter().filter(|cover| root.join(&cover.dest()[1..]).is_dir()),
         );
-        segments.sort();
         Self { segments }
     }
 
@@ -87,13 +82,13 @@ mod tests {
         assert_eq!(
             Plan::for_image(Path::new("/")).arguments(&["init"]).join(" "),
             "--unshare-pid --unshare-uts --unshare-ipc --hostname sandbox --as-pid-1 --die-with-parent \
-             --ro-bind / / --tmpfs /tmp --tmpfs /run --proc /proc --chdir / -- init"
+             --ro-bind / / --tmpfs /tmp --tmpfs /run --chdir / -- init"
         );
     }
 
     #[test]
     fn a_missing_directory_is_not_covered() {
         let plan = Plan::for_image(Path::new(env!("CARGO_MANIFEST_DIR")));
-        assert_eq!(plan.segments(), [Segment::Root, Segment::Proc]);
+        assert_eq!(plan.segments(), [Segment::Root]);
     }
 }

@@ -7,7 +7,7 @@ use std::path::Path;
 use isoexec_protocol::{Context, Kind, Result};
 use rustix::fs::{self, FileType, OFlags};
 use rustix::io::Errno;
-use rustix::mount::{self, FsMountFlags, FsOpenFlags};
+use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountFlags};
 
 use super::messages::Step;
 use crate::mounts::{self, HARMLESS, READ_ONLY, Reach};
@@ -25,21 +25,20 @@ pub struct Root {
 }
 
 impl Root {
-    /// Mounts `/dev`, and makes read-only what an isolator leaves open to uid 0. bubblewrap passes over
-    /// `/proc/sys`, whose directory is not writable though its files are.
-    pub fn seal() -> io::Result<Self> {
+    /// Mounts `/dev` and `/proc` on the isolator's tree.
+    pub fn complete() -> io::Result<Self> {
         let directory = tree::open_trusted_dir(Path::new("/"))?;
+        let dev = super::dev::mount(&directory)?;
+        mounts::mount("proc", "/proc", MountFlags::NODEV | MountFlags::NOEXEC, "")?;
         for name in KERNEL_CONTROLS {
             if let Some(control) =
                 tree::if_present(tree::open(&directory, format!("proc/{name}"), OFlags::PATH))?
-                && !fs::fstatvfs(&control)?.f_flag.contains(fs::StatVfsMountFlags::RDONLY)
             {
                 let cover = mounts::clone(&control, Reach::One)?;
                 mounts::restrict(&cover, READ_ONLY, Reach::One)?;
                 mounts::attach(cover, control)?;
             }
         }
-        let dev = super::dev::mount(&directory)?;
         Ok(Self { directory, dev, unsealed: Vec::new() })
     }
 

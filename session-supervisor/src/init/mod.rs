@@ -69,7 +69,7 @@ impl Init {
 
         let supervisor =
             Channel::new(std::io::stdin().as_fd().try_clone_to_owned().cannot("take the socket")?);
-        let root = Root::seal().cannot("mount /dev and cover /proc/sys")?;
+        let root = Root::complete().cannot("mount /dev and /proc")?;
         let procfs = Procfs::under(&root.directory).cannot("open /proc")?;
         crate::process::reset_signals();
         let children = SigSet::from(Signal::SIGCHLD);

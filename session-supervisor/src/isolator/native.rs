@@ -52,7 +52,6 @@ fn enter(plan: &Plan) -> Result<()> {
             Segment::Root => tree::open_trusted_dir(dest)
                 .and_then(|root| mounts::restrict(root, HARMLESS | READ_ONLY, Reach::Tree)),
             Segment::Tmp | Segment::Run => mounts::mount("tmpfs", dest, MountFlags::NODEV, "mode=0755"),
-            Segment::Proc => mounts::mount("proc", dest, MountFlags::NODEV | MountFlags::NOEXEC, ""),
         }
         .cannot(format_args!("mount {dest:?}"))?;
     }

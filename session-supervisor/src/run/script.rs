@@ -6,9 +6,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use isoexec_protocol::{RunSpec, ShellState, is_variable_name, push_quoted};
+use memchr::memmem;
 
 use super::effect::Effect;
 
+/// Starts the name of every variable and function of ours.
+pub const OURS: &[u8] = b"__isoexec";
 /// Variables that the shell keeps itself, and that would be wrong or refused in another.
 const SHELLS_OWN: &str = "BASH BASHOPTS BASHPID BASH_ALIASES BASH_ARGC BASH_ARGV BASH_ARGV0 BASH_CMDS BASH_COMMAND \
     BASH_LINENO BASH_MONOSECONDS BASH_SOURCE BASH_SUBSHELL BASH_TRAPSIG BASH_VERSINFO BASH_VERSION BASH_XTRACEFD DIRSTACK \
@@ -191,7 +194,18 @@ fn is_as_inherited(name: &[u8], line: &[u8], environment: &BTreeMap<OsString, Os
 }
 
 fn is_shells_own(name: &[u8]) -> bool {
-    name.starts_with(b"__isoexec") || SHELLS_OWN.split_whitespace().any(|own| own.as_bytes() == name)
+    name.starts_with(OURS) || SHELLS_OWN.split_whitespace().any(|own| own.as_bytes() == name)
+}
+
+/// The output of `declare -f` less our own functions, which would take longer to read again than most states.
+/// It is sorted, and each of ours is followed by the line that makes it read-only.
+pub fn without_ours(functions: &[u8]) -> Vec<u8> {
+    const LAST: &[u8] = b"\ndeclare -fr __isoexec_return\n";
+    let first = memmem::find(functions, b"__isoexec_begin () \n");
+    match first.and_then(|first| Some((first, first + memmem::find(&functions[first..], LAST)?))) {
+        Some((first, last)) => [&functions[..first], &functions[last + LAST.len()..]].concat(),
+        None => functions.to_vec(),
+    }
 }
 
 /// The variables in the output of `declare -p`, `export -p` or `set`, each with its whole line.
@@ -240,6 +254,20 @@ mod tests {
         script.restore(&ShellState { variables, ..ShellState::default() }, &environment);
         let expected = format!("\\builtin unset -v CHANGED GONE LOCAL QUOTE\n{changed}\\builtin umask");
         assert!(script.text.starts_with(expected.as_bytes()), "{}", script.text.escape_ascii());
+    }
+
+    #[test]
+    fn a_dump_keeps_the_functions_on_both_sides_of_ours() {
+        let script = [
+            include_str!("prelude.bash"),
+            include_str!("saving.bash"),
+            "trap - EXIT; A() { :; }; z() { :; }",
+        ];
+        let listing = |script: &str| {
+            let mut bash = std::process::Command::new("bash");
+            bash.env_clear().arg("-c").arg(format!("{script}\ndeclare -f")).output().unwrap().stdout
+        };
+        assert_eq!(without_ours(&listing(&script.concat())), listing(script[2]));
     }
 
     #[test]

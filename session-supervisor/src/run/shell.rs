@@ -16,7 +16,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use super::launcher::{CONTROL, Launcher};
-use super::script::{Script, named_lines};
+use super::script::{OURS, Script, named_lines, without_ours};
 use super::tap::IDLE_PIPE_BYTES;
 use crate::init::messages::Exit;
 use crate::procfs::Stat;
@@ -244,13 +244,14 @@ impl Shell {
 
 /// Takes in one record of a dump; the prelude says which there are.
 fn update(state: &mut ShellState, record: &[u8]) {
-    let names = |listing| named_lines(listing).map(|(name, _)| name.to_vec());
+    let names =
+        |listing| named_lines(listing).map(|(name, _)| name.to_vec()).filter(|name| !name.starts_with(OURS));
     match record {
         [b'P', directory @ .., b'\n'] => state.directory = directory.to_vec(),
         [b'U', umask @ .., b'\n'] => state.umask = umask.to_vec(),
         [b'V', variables @ ..] => state.variables = variables.to_vec(),
         [b'N', listing @ ..] => state.commands = names(listing).collect(),
-        [b'F', functions @ ..] => state.functions = functions.to_vec(),
+        [b'F', functions @ ..] => state.functions = without_ours(functions),
         [b'A', aliases @ ..] => {
             state.commands.extend(names(aliases));
             state.aliases = aliases.to_vec();
