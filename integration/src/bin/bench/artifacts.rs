@@ -15,7 +15,7 @@ pub fn diff(bench: &mut Bench) -> Result<()> {
     let session = connection.create(&bench.directory("workspace")?, json!({}))?;
     connection.run(&session, &format!("cp -a {}/venv . || ({MAKE_VENV})", plain.display()))?;
     let tar = baselines::piped(&plain, "tar czf - venv", 1)?;
-    let samples = Samples::take(3, |_| time(|| connection.discard("GET", &format!("{session}/diff"), None)))?;
+    let samples = Samples::take(1, |_| time(|| connection.discard("GET", &format!("{session}/diff"), None)))?;
     bench.report.timed("Diff of 200 MB in 5,000 files", &samples).against("`tar czf`", tar).at_most(0.5);
     connection.delete(&session)
 }

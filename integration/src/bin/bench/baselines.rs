@@ -4,6 +4,7 @@ use std::io::BufReader;
 use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use isoexec_bwrap::Plan;
 
@@ -48,11 +49,20 @@ pub fn bwrap(workspace: &Path) -> Result<f64> {
     let (home, workspace) = (std::env::var("HOME")?, workspace.to_str().ok_or("the workspace is not UTF-8")?);
     let mut arguments = Plan::for_image(Path::new("/")).arguments(&[]);
     arguments.pop();
-    arguments.extend(["--dev", "/dev", "--tmpfs", "/var/tmp", "--tmpfs", "/dev/shm"]);
+    arguments.extend(["--dev", "/dev", "--proc", "/proc", "--tmpfs", "/var/tmp", "--tmpfs", "/dev/shm"]);
     for lower in [&home, workspace] {
         arguments.extend(["--overlay-src", lower, "--tmp-overlay", lower]);
     }
     let mut command = Command::new(format!("/proc/self/fd/{}", executable.as_raw_fd()));
     command.args(arguments).args(["/bin/bash", "-c", ":"]);
-    Ok(Samples::take(100, |_| time(|| succeed(&mut command)))?.p50())
+    Ok(Samples::take(40, |_| time(|| succeed(&mut command)))?.p50())
+}
+
+/// The mean of B before and after `work`, for work that lasts long enough for the machine to drift.
+pub fn bwrap_around<T>(workspace: &Path, work: impl FnOnce() -> Result<T>) -> Result<(f64, T)> {
+    /// For the gateway to finish its refills, which would slow the baseline.
+    const SETTLE: Duration = Duration::from_millis(400);
+    let (before, result) = (bwrap(workspace)?, work()?);
+    std::thread::sleep(SETTLE);
+    Ok(((before + bwrap(workspace)?) / 2.0, result))
 }

@@ -26,9 +26,11 @@ fn after(bench: &mut Bench, size: &str, write: &str, count: usize) -> Result<()>
     let (target, workspace, plain) =
         (bench.target(&[])?, bench.directory("workspace")?, bench.directory("plain")?);
     baselines::shell(&plain, &format!("mkdir from && cd from && {write}"))?;
-    let (copy, bwrap) = (baselines::piped(&plain, "cp -a from to$$", 3)?, baselines::bwrap(&workspace)?);
+    let copy = baselines::piped(&plain, "cp -a from to$$", 3)?;
+    // Or the kernel would write those copies back during the baseline.
+    baselines::shell(&plain, "rm -r ./*")?;
     let (mut connection, mut rollbacks) = (target.connect()?, Vec::new());
-    let checkpoints = Samples::take(count, |_| {
+    let sample = |_| {
         let (session, mut taken) = (connection.create(&workspace, json!({}))?, json!(null));
         connection.run(&session, write)?;
         std::thread::sleep(REST);
@@ -45,7 +47,8 @@ fn after(bench: &mut Bench, size: &str, write: &str, count: usize) -> Result<()>
             })?);
         }
         connection.delete(&session).map(|()| checkpoint)
-    })?;
+    };
+    let (bwrap, checkpoints) = baselines::bwrap_around(&workspace, || Samples::take(count, sample))?;
     bench
         .report
         .timed(format!("Checkpoint after writing {size}"), &checkpoints)

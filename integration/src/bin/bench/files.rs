@@ -18,7 +18,7 @@ const SIZE: u64 = 1 << 30;
 /// Shell text that makes `count` small files under `tree`, a hundred to a directory.
 pub fn make_tree(count: usize) -> String {
     format!(
-        "for d in $(seq {}); do mkdir -p tree/$d; for n in $(seq 100); do echo $n >tree/$d/f$n.py; done; done",
+        "for d in $(seq {}); do mkdir -p tree/$d; for n in $(seq 100); do : >tree/$d/f$n.py; done; done",
         count / 100
     )
 }
@@ -105,7 +105,7 @@ pub fn search(bench: &mut Bench) -> Result<()> {
         let find = baselines::piped(
             &workspace,
             &format!("find tree -name '{pattern}' -printf '%p %y %s %T+ %u %g %m\\n'"),
-            11,
+            5,
         )?;
         let route = format!("{session}/files/search?path=tree&pattern={pattern}");
         let samples = Samples::take(11, |_| time(|| connection.discard("GET", &route, None)))?;

@@ -5,7 +5,8 @@ use std::time::Duration;
 use isoexec_integration::{json, process};
 
 use crate::client::Result;
-use crate::sessions::{PACE, crowded_first_runs, first_runs, plain};
+use crate::report::{Samples, time};
+use crate::sessions::{REST, crowded_first_runs, cycles, first_runs, plain};
 use crate::{Bench, Target, runs};
 
 /// Long enough for spares to settle, and for the last measurement of an upper.
@@ -44,10 +45,13 @@ pub fn stalled_reader(bench: &mut Bench) -> Result<()> {
 
 pub fn many_runs(bench: &mut Bench) -> Result<()> {
     let target = bench.target(&["--spares", "0"])?;
-    let mut connection = target.connect()?;
-    let session = connection.create(&bench.directory("workspace")?, json!({}))?;
-    let mut after = |count| {
-        (0..count).try_for_each(|_| connection.run(&session, "true"))?;
+    let session = target.connect()?.create(&bench.directory("workspace")?, json!({}))?;
+    // Several clients keep the queue full, which is quicker.
+    let after = |count: usize| {
+        Samples::together(4, |_| {
+            let mut connection = target.connect()?;
+            Samples::take(count / 4, |_| time(|| connection.run(&session, "true")))
+        })?;
         let processes = target
             .own()?
             .supervisors()
@@ -77,7 +81,9 @@ fn cpu_ms(pids: &[u32]) -> f64 {
 pub fn crowd(bench: &mut Bench) -> Result<()> {
     const SESSIONS: usize = 1000;
     let (target, workspace) = (bench.target(&[])?, bench.directory("workspace")?);
-    let measure = || first_runs(&target, &workspace, PACE, "true", plain).map(|[_, with_run]| with_run);
+    // In a crowd a spare takes longer to make, which the sustained cycle shows.
+    let measure =
+        || first_runs(&target, &workspace, (80, 2 * REST), "true", plain).map(|[_, with_run]| with_run);
     let (alone, mut connection) = (measure()?.p50(), target.connect()?);
     let sessions = (0..SESSIONS).map(|_| {
         let session = connection.create(&workspace, json!({}))?;
@@ -111,5 +117,7 @@ pub fn crowd(bench: &mut Bench) -> Result<()> {
         .against("none", alone)
         .at_most(1.2)
         .with_clients(crowded_first_runs(&target, &workspace, plain)?[1]);
+    let (bwrap, cycle) = (crate::baselines::bwrap(&workspace)?, cycles(&mut connection, &workspace, 10)?);
+    bench.report.timed("Sustained create-run-delete beside them", &cycle).against("B", bwrap);
     sessions.iter().try_for_each(|session| connection.delete(session))
 }

@@ -1,4 +1,4 @@
-//! The benchmark. Every figure stands beside a baseline measured just before it, so that ratios carry from one
+//! The benchmark. Every figure stands beside a baseline measured with it, so that ratios carry from one
 //! machine, and one minute, to the next.
 
 mod artifacts;
@@ -121,11 +121,11 @@ const GROUPS: [Group; 17] = [
 fn main() -> Result<()> {
     let scratch = tempfile::Builder::new().prefix("isoexec-bench").tempdir()?;
     let mut bench = Bench { options: Options::parse(), scratch, report: Report::default() };
-    let mut skipped = Vec::new();
+    let (mut skipped, started) = (Vec::new(), std::time::Instant::now());
     for (name, group) in
         GROUPS.iter().filter(|(name, _)| name.contains(&bench.options.only)).collect::<Vec<_>>()
     {
-        eprintln!("measuring: {name}");
+        eprintln!("{:3} s: measuring {name}", started.elapsed().as_secs());
         // What an earlier group wrote must not be written back during this one.
         baselines::shell(Path::new("/"), "sync")?;
         if let Err(why) = group(&mut bench) {

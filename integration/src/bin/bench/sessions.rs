@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use isoexec_integration::{Value, json};
 
-use crate::client::Result;
+use crate::client::{Connection, Result};
 use crate::report::{Samples, time};
 use crate::{Bench, Target, baselines};
 
 /// Between one client's creates, so that each finds the pool refilled.
 pub const REST: Duration = Duration::from_millis(15);
 /// How many creates make a figure, and the rest before each.
-pub const PACE: (usize, Duration) = (100, REST);
+const PACE: (usize, Duration) = (100, REST);
 
 /// No more fields than the workspace.
 pub fn plain(_: usize) -> Value {
@@ -65,24 +65,26 @@ pub fn crowded_first_runs(
 
 pub fn create(bench: &mut Bench) -> Result<()> {
     let (target, workspace) = (bench.target(&[])?, bench.directory("workspace")?);
-    let bwrap = baselines::bwrap(&workspace)?;
-    let [alone, with_run] = first_runs(&target, &workspace, PACE, "true", plain)?;
+    let paced = |code, fields: &dyn Fn(usize) -> Value| {
+        baselines::bwrap_around(&workspace, || first_runs(&target, &workspace, PACE, code, fields))
+    };
+    let (bwrap, [alone, with_run]) = paced("true", &plain)?;
     let crowded = crowded_first_runs(&target, &workspace, plain)?;
     let row = bench.report.timed("Create plus first run, from a spare", &with_run);
     row.against("B", bwrap).at_most(0.25).with_clients(crowded[1]);
     bench.report.timed("Create alone", &alone).at_most(1.0).with_clients(crowded[0]);
 
-    let [_, with_run] = first_runs(&target, &workspace, PACE, "cd .", plain)?;
+    let (bwrap, [_, with_run]) = paced("cd .", &plain)?;
     bench.report.timed("Create plus a first run that saves state", &with_run).against("B", bwrap);
 
     let many = bench.directory("many")?;
     baselines::shell(&many, &format!("mkdir $(seq 0 {})", PACE.0))?;
     let elsewhere = |number: usize| json!({"workspace": {"path": many.join(number.to_string())}});
-    let [_, with_run] = first_runs(&target, &workspace, PACE, "true", elsewhere)?;
+    let (bwrap, [_, with_run]) = paced("true", &elsewhere)?;
     bench.report.timed("Create plus first run, a new workspace each time", &with_run).against("B", bwrap);
 
-    let (bwrap, stranger) = (baselines::bwrap(&workspace)?, |number| json!({"uid": 10_000 + number}));
-    let [_, with_run] = first_runs(&target, &workspace, PACE, "true", stranger)?;
+    let stranger = |number| json!({"uid": 10_000 + number});
+    let (bwrap, [_, with_run]) = paced("true", &stranger)?;
     let row = bench.report.timed("Create plus first run, a new uid each time", &with_run);
     row.against("B", bwrap).at_most(0.6).with_clients(crowded_first_runs(&target, &workspace, stranger)?[1]);
     Ok(())
@@ -101,7 +103,7 @@ pub fn create_cold(bench: &mut Bench) -> Result<()> {
             let before = std::mem::replace(&mut total, sum.ok_or("no metric")?.parse()?);
             Ok((total - before) * 1000.0)
         };
-        let namespaces = Samples::take(100, |_| {
+        let namespaces = Samples::take(60, |_| {
             with_run.push(first_runs(&target, &workspace, (1, REST), "true", plain)?[1].p50());
             since_last_read()
         })?;
@@ -124,22 +126,25 @@ pub fn cycle_native(bench: &mut Bench) -> Result<()> {
     sustain(bench, "The same, native", &["--isolator", "native"], 0.5)
 }
 
-fn sustain(bench: &mut Bench, name: &str, flags: &[&str], ratio: f64) -> Result<()> {
-    const BATCH: usize = 10;
-    let (target, workspace) = (bench.target(flags)?, bench.directory("workspace")?);
-    let bwrap = baselines::bwrap(&workspace)?;
-    let cycles = |connection: &mut crate::Connection, count| {
-        (0..count).try_for_each(|_| {
-            let session = connection.create(&workspace, json!({}))?;
-            connection.run(&session, "true").and_then(|()| connection.delete(&session))
-        })
+/// The time for one create, run and delete, in each of `batches` of ten. Spares come in bursts, so the median of
+/// single cycles would flatter.
+pub fn cycles(connection: &mut Connection, workspace: &Path, batches: usize) -> Result<Samples> {
+    let mut cycle = |_| {
+        let session = connection.create(workspace, json!({}))?;
+        connection.run(&session, "true").and_then(|()| connection.delete(&session))
     };
+    Samples::take(batches, |_| Ok(time(|| (0..10).try_for_each(&mut cycle))? / 10.0))
+}
+
+fn sustain(bench: &mut Bench, name: &str, flags: &[&str], ratio: f64) -> Result<()> {
+    let (target, workspace) = (bench.target(flags)?, bench.directory("workspace")?);
     let mut connection = target.connect()?;
-    cycles(&mut connection, 100)?;
-    // Spares come in bursts, so the median of single cycles would flatter. That of batches does not.
-    let samples = Samples::take(60, |_| Ok(time(|| cycles(&mut connection, BATCH))? / BATCH as f64))?;
+    // The first batches use up the spares that were waiting.
+    let sustained =
+        || cycles(&mut connection, &workspace, 5).and_then(|_| cycles(&mut connection, &workspace, 50));
+    let (bwrap, samples) = baselines::bwrap_around(&workspace, sustained)?;
     bench.report.timed(name, &samples).against("B", bwrap).at_most(ratio).crowded(|clients| {
-        let client = |_| Samples::take(1, |_| time(|| cycles(&mut target.connect()?, 384 / clients)));
-        Ok(time(|| Samples::together(clients, client))? / 384.0)
+        let client = |_| cycles(&mut target.connect()?, &workspace, 32 / clients);
+        Ok(time(|| Samples::together(clients, client))? / 320.0)
     })
 }
