@@ -5,7 +5,6 @@ use std::time::Duration;
 use isoexec_integration::{json, process};
 
 use crate::client::Result;
-use crate::report::{Samples, time};
 use crate::sessions::{REST, crowded_first_runs, cycles, first_runs, plain};
 use crate::{Bench, Target, runs};
 
@@ -45,13 +44,11 @@ pub fn stalled_reader(bench: &mut Bench) -> Result<()> {
 
 pub fn many_runs(bench: &mut Bench) -> Result<()> {
     let target = bench.target(&["--spares", "0"])?;
-    let session = target.connect()?.create(&bench.directory("workspace")?, json!({}))?;
-    // Several clients keep the queue full, which is quicker.
-    let after = |count: usize| {
-        Samples::together(4, |_| {
-            let mut connection = target.connect()?;
-            Samples::take(count / 4, |_| time(|| connection.run(&session, "true")))
-        })?;
+    let mut connection = target.connect()?;
+    let session = connection.create(&bench.directory("workspace")?, json!({}))?;
+    let mut after = |count| {
+        (0..count).try_for_each(|_| connection.run(&session, "true"))?;
+        std::thread::sleep(SETTLE);
         let processes = target
             .own()?
             .supervisors()
