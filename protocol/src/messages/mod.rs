@@ -36,7 +36,7 @@ pub enum Role {
 }
 
 /// What a spare is to expect. It serves any request, but this one soonest.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Guess {
     /// With this it can start a shell.
     pub shape: Option<Shape>,

@@ -27,7 +27,7 @@ pub fn mount(root: &OwnedFd) -> io::Result<OwnedFd> {
     let container = tree::open_dir(root, "dev")?;
     mounts::mount("tmpfs", "/dev", MountFlags::empty(), "mode=0755")?;
     let dev = tree::open_dir(root, "dev")?;
-    // New nodes cost a tenth of what mounts do, but a container may forbid making them, or using them.
+    // New nodes are cheaper than mounts, but a container may forbid making them, or using them.
     if make_nodes(&dev).is_err() {
         bind_nodes(&container, &dev)?;
     }

@@ -228,8 +228,7 @@ impl Session {
             if is_same && !volume.is_written(&fixtures)? && volume.has_intact_fixtures(live.shown_at.get())? {
                 return Ok(volume.clone());
             }
-            let restarted = volume.restarted(&self.stage, chain.clone())?;
-            live.furniture.put_in(&restarted).map(|()| restarted)
+            live.furniture.restarted(volume, &self.stage, chain.clone())
         };
         let mut volumes: Vec<_> =
             self.volumes.borrow().iter().zip(&snapshot.chains).map(at).collect::<io::Result<_>>()?;

@@ -26,7 +26,7 @@ impl Spare {
         let Fitted { volumes: private, mut windows, furniture, mut runner, .. } =
             self.fit(&create.spec.shape).await?;
         let Self { id, host, sandbox, stage, table, blanks, view, .. } = self;
-        let (spec, parent) = (create.spec.clone(), create.parent);
+        let (spec, parent) = (&create.spec, create.parent);
         let mut inheritance = match parent {
             Some((parent, checkpoint)) => Inheritance::borrow(&host, &stage, parent, checkpoint).await?,
             None => Inheritance::default(),
@@ -82,7 +82,7 @@ impl Spare {
             });
         }
 
-        let created_at = Time::now();
+        let (spec, created_at) = (create.spec, Time::now());
         let recorder = Recorder::open_new(&host, id, &spec, created_at)?;
         let live = Some(Live { runner, layout, view: RefCell::new(view), shown_at, furniture, served });
         let session =

@@ -140,9 +140,8 @@ impl Spare {
             self.view.withdraw(dest, mount, &self.sandbox).await?;
             // The private directory that it lay in has its mount point, or has looked it up.
             for volume in fitted.volumes.iter_mut().filter(|volume| dest.starts_with(&volume.dest)) {
-                let renewed = volume.restarted(&self.stage, Vec::new());
-                let furnished = renewed.and_then(|new| fitted.furniture.put_in(&new).map(|()| new));
-                *volume = furnished.cannot(format_args!("make {:?}", volume.dest))?;
+                let renewed = fitted.furniture.restarted(volume, &self.stage, Vec::new());
+                *volume = renewed.cannot(format_args!("make {:?}", volume.dest))?;
             }
         }
         Ok(is_right.then_some(foreseen))

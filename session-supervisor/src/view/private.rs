@@ -10,7 +10,7 @@ use rustix::fs::{FileType, OFlags};
 use super::account::{Account, SPARE_HOME};
 use super::sources::open_link_free;
 use super::{Access, Window};
-use crate::layers::{Base, Pool, Stage, Volume};
+use crate::layers::{Base, Layer, Pool, Stage, Volume};
 use crate::tree::{self, Attributes};
 
 const RUN: &str = "/run";
@@ -48,8 +48,14 @@ impl Furniture {
         volume.dest == Path::new(RUN) && volume.sealed.is_empty() && volume.base.is_none()
     }
 
+    /// [`Volume::restarted`], and furnished.
+    pub fn restarted(&self, volume: &Volume, stage: &Stage, sealed: Vec<Arc<Layer>>) -> io::Result<Volume> {
+        let restarted = volume.restarted(stage, sealed)?;
+        self.put_in(&restarted).map(|()| restarted)
+    }
+
     /// Furnishes a new volume, if it belongs there.
-    pub fn put_in(&self, volume: &Volume) -> io::Result<()> {
+    fn put_in(&self, volume: &Volume) -> io::Result<()> {
         let Some(run) = volume.root().filter(|_| self.belongs_in(volume)) else { return Ok(()) };
         let inside = |path: &'_ Path| path.strip_prefix(RUN).unwrap_or(path).to_owned();
         tree::ensure_dir(run, inside(Path::new(LOCKS)), 0o1777)?;

@@ -6,6 +6,10 @@ use super::{PROJECT, assert_marked, mark};
 use crate::fixtures::{persisted, without_spares};
 use crate::trees::{Calls, Place, layer, layer_files_named, on_disk, workspace_with};
 
+fn limited_to_2_mib(gateway: &Gateway) -> Session {
+    gateway.session_with(json!({"workspace": {"persist": {"enabled": true, "max_size_bytes": 2 << 20}}}))
+}
+
 fn await_removal(gateway: &Gateway, name: &str) {
     eventually(&format!("the layer with {name} is removed"), || layer_files_named(gateway, name) == 0);
 }
@@ -50,8 +54,7 @@ fn layers_that_nothing_can_reach_are_removed() {
 #[test]
 fn shared_layers_count_once_toward_the_limit() {
     let gateway = Gateway::start();
-    let persist = json!({"enabled": true, "max_size_bytes": 2 << 20});
-    let parent = gateway.session_with(json!({"workspace": {"persist": persist}}));
+    let parent = limited_to_2_mib(&gateway);
     parent.sh("head -c 1200K /dev/zero > payload");
     for n in 0..4 {
         parent.sh(&format!("touch {n}"));
@@ -80,8 +83,7 @@ fn a_checkpoint_straight_after_a_run_copies_nothing() {
 #[test]
 fn a_copy_that_would_exceed_the_limit_is_refused() {
     let gateway = Gateway::start();
-    let persist = json!({"enabled": true, "max_size_bytes": 2 << 20});
-    let session = gateway.session_with(json!({"workspace": {"persist": persist}}));
+    let session = limited_to_2_mib(&gateway);
     session.sh("exec 5>payload; head -c 1200K /dev/zero >&5");
     session.post("/checkpoints", json!({})).expect_error(413, "TOO_LARGE");
     session.sh("exec 5>&-");
