@@ -1,13 +1,8 @@
 # How a session's bash saves its state. Reading this takes a quarter as long as starting bash, so a shell gets it
 # only before the first run that can change its state, or before it is given functions or aliases.
 
-# Ends a run that can have changed only variables, the directory and the umask.
-__isoexec_end_variables() {
-    __isoexec_end "$1"
-    __isoexec_dump
-}
-
-# Comes straight after any other run, with its own output discarded, so that `set -x` shows nothing of ours.
+# Comes straight after a run that can have changed anything, with its own output discarded, so that `set -x` shows
+# nothing of ours.
 __isoexec_ran() {
     if [[ $SHELLOPTS != braceexpand:hashall:interactive-comments ]]; then
         builtin set +abefkmuvxCEHPT +o history +o pipefail +o posix -Bh
@@ -18,11 +13,12 @@ __isoexec_ran() {
     __isoexec_status=$1
 }
 
-# Locals here have our prefix, since a dump would save them in the place of a run's variables of the same name.
+# Locals here have our prefix, since the run's EXIT trap would see them in the place of its own variables.
 __isoexec_end_anything() {
     # bash dropped the rest of the run's line, and with it the reset of its traps. A new shell has none.
     [[ ${__isoexec_status-} ]] || exit 1
-    builtin local __isoexec_code=$__isoexec_status __isoexec_trap
+    # The run's limit on nested calls must not stop ours.
+    builtin local __isoexec_code=$__isoexec_status __isoexec_trap FUNCNEST
     # A FIFO of its own carries the text back into this shell without a fork.
     { builtin trap -p EXIT && builtin printf '\0' && IFS= builtin read -rd '' __isoexec_trap; } <>/dev/shell/loop >&0
     if [[ $__isoexec_trap != "trap -- '$__isoexec_on_exit' EXIT"$'\n' ]]; then
@@ -34,13 +30,13 @@ __isoexec_end_anything() {
     fi
     builtin trap - {1..64} 2>/dev/null
     __isoexec_end "$__isoexec_code"
-    __isoexec_dump all
 }
 
 __isoexec_return() {
     builtin return "$1"
 }
 
+# Reports variables, the directory and the umask; with an argument, functions and aliases too.
 __isoexec_dump() {
     builtin eval -- "${__isoexec_undo-}" >/dev/null
     builtin unset __isoexec_undo __isoexec_status
@@ -91,6 +87,6 @@ __isoexec_guard_errexit() {
     builtin trap '{ [[ $- != *e* || $BASHPID != "$$" ]] || (__isoexec_leave); } &>/dev/null' ERR
 }
 
-readonly -f __isoexec_{end_variables,ran,end_anything,return,dump,leave,drop_locals,guard_exit,guard_errexit}
+readonly -f __isoexec_{ran,end_anything,return,dump,leave,drop_locals,guard_exit,guard_errexit}
 readonly __isoexec_on_exit='{ __isoexec_leave; } &>/dev/null'
 trap -- "$__isoexec_on_exit" EXIT

@@ -1,10 +1,5 @@
 # The same as saving.bash, for an image that has only a POSIX shell.
 
-__isoexec_end_variables() {
-    __isoexec_end "$1"
-    __isoexec_dump
-}
-
 __isoexec_ran() {
     set +aefuvxC
     __isoexec_status=$1
@@ -15,7 +10,6 @@ __isoexec_end_anything() {
     __isoexec_end "${__isoexec_status-1}"
     command set +o pipefail
     trap '{ __isoexec_ran 0; __isoexec_dump; } >/dev/null 2>&1' EXIT
-    __isoexec_dump
 }
 
 __isoexec_dump() {

@@ -60,14 +60,14 @@ impl Script {
         // Some errors make bash drop the rest of a line, so the end of a run has a line of its own.
         match effect {
             Effect::Nothing => self.raw("\n__isoexec_end $?\n"),
-            Effect::Variables => self.raw("\n__isoexec_end_variables $?\n"),
+            Effect::Variables => self.raw("\n__isoexec_end $?;__isoexec_dump\n"),
             Effect::Anything => {
                 self.raw(";{ __isoexec_ran $?;").builtin("set --;");
                 if self.dialect == Dialect::Bash {
                     // Inside a function, these three would come back when it returns.
                     self.builtin("trap - ERR DEBUG RETURN;");
                 }
-                self.raw("} >/dev/null 2>&1\n__isoexec_end_anything\n")
+                self.raw("} >/dev/null 2>&1\n__isoexec_end_anything;__isoexec_dump all\n")
             }
         }
     }
