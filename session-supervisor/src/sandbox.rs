@@ -9,7 +9,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use isoexec_bwrap::Plan;
-use isoexec_protocol::{AsyncChannel, Channel, Context, Kind, Result, watch};
+use isoexec_protocol::{AsyncChannel, Channel, Context, Kind, Result, is_pending, watch};
+use rustix::event::PollFlags;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, pidfd_send_signal, waitpid};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -102,6 +103,10 @@ impl Sandbox {
     /// Resolves when `init` has gone, and every process with it.
     pub async fn lost(&self) {
         let _ = self.init.readable().await;
+    }
+
+    pub fn is_lost(&self) -> bool {
+        is_pending(self.init.get_ref(), PollFlags::IN)
     }
 
     /// Ends `init` without asking it.

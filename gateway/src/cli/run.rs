@@ -83,7 +83,7 @@ pub async fn run(isolation: Isolation, options: Options) -> Result<ExitCode> {
     let mut session = findings.launcher().launch(new_id(), Role::Spare(spec.shape.clone().into()))?;
     let work = async {
         session.booted().await?;
-        let (_, warnings, _) = session.create(Create { spec, parent: None, tethered: true }).await?;
+        let warnings = session.create(Create { spec, parent: None, tethered: true }).await?.warnings;
         warnings.iter().for_each(|warning| eprintln!("isoexec: {warning}"));
         let code = stream(&mut session.link, run).await?;
         let about = |request| Request::Artifact { workspace: None, request };

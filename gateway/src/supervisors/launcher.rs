@@ -56,6 +56,13 @@ pub struct Launched {
     pub supervisor: Arc<Supervisor>,
 }
 
+/// What a supervisor says of its new session.
+pub struct Begun {
+    pub status: Status,
+    pub warnings: Vec<String>,
+    pub namespace_time: Duration,
+}
+
 impl Launcher {
     pub fn new(host: Host, bwrap: Option<Arc<OwnedFd>>) -> Arc<Self> {
         let runtime_dir = Arc::new(host.runtime_dir.clone());
@@ -137,12 +144,14 @@ impl Launched {
         }
     }
 
-    /// Gives a spare that is ready its session. Returns the status, the warnings, and the time its namespaces took.
-    pub async fn create(&mut self, create: Create) -> Result<(Status, Vec<String>, Duration)> {
+    /// Gives a spare that is ready its session.
+    pub async fn create(&mut self, create: Create) -> Result<Begun> {
         match self.link.call(&Request::Create(create.into())).await {
-            Ok(Reply::Created { status, warnings, namespace_micros }) => {
-                Ok((*status, warnings, Duration::from_micros(namespace_micros)))
-            }
+            Ok(Reply::Created { status, warnings, namespace_micros }) => Ok(Begun {
+                status: *status,
+                warnings,
+                namespace_time: Duration::from_micros(namespace_micros),
+            }),
             Ok(other) => Err(unexpected(&other)),
             Err(failure) if failure.kind == Kind::NoSession => {
                 Err(Kind::Unavailable.because(failure.message))

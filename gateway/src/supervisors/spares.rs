@@ -8,11 +8,12 @@ use std::fs::File;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use isoexec_protocol::{Context, Create, Guess, Result, Role, Shape, Workspace, is_pending, new_id};
+use isoexec_protocol::{Context, Create, Guess, Kind, Result, Role, Shape, Workspace, is_pending, new_id};
 use rustix::event::PollFlags;
 use tokio::sync::{Notify, RwLock};
 use tokio::time::{sleep, timeout};
 
+use super::launcher::Begun;
 use super::{Launched, Launcher, lock};
 use crate::metrics::Metrics;
 
@@ -82,23 +83,41 @@ impl Spares {
         }))
     }
 
-    /// A supervisor that is ready for `create`: the best spare, or else a new one. [`Spares::replace`] must follow.
-    pub async fn take(&self, create: &Create) -> Result<Launched> {
-        let shape = &create.spec.shape;
-        if let Some(mut spare) = self.best(shape, create.foreseeable())
-            // One that failed, or was killed while it waited, must not fail the request.
-            && spare.booted().await.is_ok()
-            && !has_spoken(&spare)
-        {
-            return Ok(spare);
-        }
-        let mut fresh = self.launcher.launch(new_id(), Role::Spare(shape.clone().into()))?;
-        fresh.booted().await.map(|()| fresh)
+    /// Makes a session in the best spare, or else in a new supervisor.
+    pub async fn create(&self, create: &Create) -> Result<(Launched, Begun)> {
+        let created = self.create_in_any(create).await;
+        // Only now, so that making another spare does not compete with it.
+        self.taken.notify_one();
+        created
     }
 
-    /// A create is over, so making another spare no longer competes with it.
-    pub fn replace(&self) {
-        self.taken.notify_one();
+    async fn create_in_any(&self, create: &Create) -> Result<(Launched, Begun)> {
+        let shape = &create.spec.shape;
+        // A spare that failed, or was killed while it waited, must not fail the request.
+        if let Some(mut spare) = self.best(shape, create.foreseeable())
+            && spare.booted().await.is_ok()
+        {
+            match self.create_in(spare, create).await {
+                Err(failure) if failure.kind == Kind::Unavailable => {}
+                created => return created,
+            }
+        }
+        let mut fresh = self.launcher.launch(new_id(), Role::Spare(shape.clone().into()))?;
+        fresh.booted().await?;
+        self.create_in(fresh, create).await
+    }
+
+    async fn create_in(&self, mut spare: Launched, create: &Create) -> Result<(Launched, Begun)> {
+        let begun = spare.create(create.clone()).await;
+        if begun.as_ref().is_err_and(|failure| failure.kind == Kind::Unavailable) {
+            // What it lacked for the session, it may also lack for clearing up.
+            let (supervisor, launcher) = (spare.supervisor.clone(), self.launcher.clone());
+            tokio::spawn(async move {
+                supervisor.ended().await;
+                launcher.litter.notify_one();
+            });
+        }
+        Ok((spare, begun?))
     }
 
     fn best(&self, shape: &Shape, workspace: Option<&Workspace>) -> Option<Launched> {
@@ -131,7 +150,7 @@ impl Spares {
         let spare = ready.or(ranked.first()).and_then(|&(.., index)| pool.spares.remove(index));
         self.metrics.spares.set(pool.spares.len().try_into().unwrap_or(0));
         if self.is_low(&pool) {
-            self.replace();
+            self.taken.notify_one();
         }
         spare.map(|(_, spare)| spare)
     }

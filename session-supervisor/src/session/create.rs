@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use isoexec_protocol::{Context, Create, Profile, Result, Time};
+use isoexec_protocol::{Context, Create, Kind, Profile, Result, Time};
 
 use super::foreseen::Foreseen;
 use super::fork::Inheritance;
@@ -21,6 +21,10 @@ use crate::view::Layout;
 impl Spare {
     /// Returns the session, ready for use, and what its creator should be warned of.
     pub async fn create(mut self, create: Create) -> Result<(Rc<Session>, Vec<String>)> {
+        // If all was foreseen, nothing below would notice.
+        if self.sandbox.is_lost() {
+            return Err(Kind::Unavailable.because("the spare's init was killed"));
+        }
         let mut sources = Sources::open(&self.host, &create.spec, Rights::of(&create.spec.shape).real_ids())?;
         let foreseen = self.confirm(&create, &sources).await?;
         let Fitted { volumes: private, mut windows, furniture, mut runner, .. } =

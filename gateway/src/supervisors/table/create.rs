@@ -8,6 +8,7 @@ use isoexec_protocol::{Create, Kind, Result, Spec, Uuid};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::{Created, Sessions, to_the_end};
+use crate::supervisors::launcher::Begun;
 
 impl Sessions {
     pub async fn create(self: &Arc<Self>, spec: Spec) -> Result<Created> {
@@ -32,18 +33,7 @@ impl Sessions {
     ) -> Result<Created> {
         let started = Instant::now();
         let create = Create { spec, parent, tethered: false };
-        let mut spare = self.spares.take(&create).await.inspect_err(|_| self.spares.replace())?;
-        let created = spare.create(create).await;
-        self.spares.replace();
-        if created.as_ref().is_err_and(|failure| failure.kind == Kind::Unavailable) {
-            // What it lacked for the session, it may also lack for clearing up.
-            let (supervisor, launcher) = (spare.supervisor.clone(), self.launcher.clone());
-            tokio::spawn(async move {
-                supervisor.ended().await;
-                launcher.litter.notify_one();
-            });
-        }
-        let (status, warnings, namespace_time) = created?;
+        let (spare, Begun { status, warnings, namespace_time }) = self.spares.create(&create).await?;
         self.enter(spare.id, Some(status.clone()), Some(spare.supervisor), Some(place))
             .keep_idle(spare.link.into_channel());
         self.metrics.created.inc();

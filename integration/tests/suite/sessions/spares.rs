@@ -5,18 +5,25 @@ use isoexec_integration::{Gateway, eventually, eventually_some, json, merged};
 
 use crate::fixtures::{STRANGER, await_exit, await_nothing_left, owned_by, without_spares};
 
+fn named(supervisor: u32, name: &str) -> Option<u32> {
+    let has_name = |pid: &u32| process::status_field(*pid, "Name").is_some_and(|found| found == name);
+    process::descendants(supervisor).into_iter().find(has_name)
+}
+
 /// Waits for `count` supervisors whose namespace is up, other than `taken`.
 fn await_spares(gateway: &Gateway, count: usize, taken: &[u32]) -> Vec<u32> {
     eventually_some("the spares are ready", || {
-        let has_shell = |pid: &u32| {
-            process::descendants(*pid)
-                .into_iter()
-                .any(|child| process::status_field(child, "Name").is_some_and(|name| name == "bash"))
-        };
-        let spares: Vec<_> =
-            gateway.supervisors().into_iter().filter(|pid| !taken.contains(pid)).filter(has_shell).collect();
+        let is_up = |pid: &u32| !taken.contains(pid) && named(*pid, "bash").is_some();
+        let spares: Vec<_> = gateway.supervisors().into_iter().filter(is_up).collect();
         (spares.len() >= count).then_some(spares)
     })
+}
+
+/// Waits for a spare that listens, and so is ready, in a gateway without sessions.
+fn await_ready_spare(gateway: &Gateway) -> u32 {
+    let listens = |id| gateway.runtime_dir().join(format!("sessions/{id}.sock")).exists();
+    let is_ready = |pid: &u32| process::supervised_session(*pid).is_some_and(listens);
+    eventually_some("a spare is ready", || gateway.supervisors().into_iter().find(is_ready))
 }
 
 #[test]
@@ -74,6 +81,40 @@ fn dead_spares_do_not_fail_a_create() {
         process::signal(spare, Signal::KILL);
     }
     assert_eq!(gateway.session().sh("echo served"), "served\n");
+}
+
+#[test]
+fn a_spare_that_dies_as_it_is_taken_does_not_fail_the_create() {
+    let gateway = Gateway::builder().args(["--spares", "1"]).start();
+    let spare = await_ready_spare(&gateway);
+    process::signal(spare, Signal::STOP);
+    std::thread::scope(|scope| {
+        let create = scope.spawn(|| gateway.session());
+        await_spares(&gateway, 1, &[spare]);
+        process::signal(spare, Signal::KILL);
+        assert_eq!(create.join().unwrap().sh("echo served"), "served\n");
+    });
+}
+
+#[test]
+fn a_spare_that_lost_its_init_or_its_shell_does_not_fail_a_create() {
+    for name in ["isoexec-init", "bash"] {
+        let gateway = Gateway::builder().args(["--spares", "1"]).start();
+        let workspace = gateway.workspace();
+        // The last spares have the workspace ready, so that a create has nothing to ask of either.
+        for _ in 0..5 {
+            await_ready_spare(&gateway);
+            let victims: Vec<_> =
+                gateway.supervisors().into_iter().filter_map(|spare| named(spare, name)).collect();
+            for &victim in &victims {
+                process::signal(victim, Signal::KILL);
+            }
+            await_exit(&victims);
+            let session = gateway.session_over(&workspace, json!({}));
+            assert_eq!(session.sh("pwd"), format!("{}\n", workspace.display()));
+            session.end();
+        }
+    }
 }
 
 #[test]
