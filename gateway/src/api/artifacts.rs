@@ -89,7 +89,7 @@ pub async fn diff(State(api): Shared, Ids([session]): Ids<1>, query: Query) -> R
     request_body(content = Binary, content_type = "application/gzip"), responses((status = 200)),
 )]
 pub async fn apply(State(api): Shared, Ids([session]): Ids<1>, query: Query, body: Body) -> Result<()> {
-    relay_in(api.sessions.link(session).await, Which::request(&query, ArtifactRequest::Apply), body)
+    relay_in(api.sessions.link(session).await?, Which::request(&query, ArtifactRequest::Apply), body)
         .await
         .map(drop)
 }

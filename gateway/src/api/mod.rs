@@ -12,6 +12,7 @@ pub mod openapi;
 mod runs;
 mod sessions;
 mod spec;
+mod unread;
 mod upload;
 mod wire;
 
@@ -33,6 +34,7 @@ pub use self::checkpoints::MAX_FORKS;
 use self::error::ApiError;
 pub use self::runs::{MAX_TEXT_BYTES, RunStatus};
 pub use self::spec::{Defaults, SessionSettings, plain_shape, plain_spec};
+use self::unread::Unread;
 pub use self::wire::Timestamp;
 use crate::metrics::Metrics;
 use crate::probe::{Feature, Findings};
@@ -117,11 +119,19 @@ impl Handler {
         Self { router: router.with_state(api.clone()), api }
     }
 
-    pub async fn handle(mut self, request: Request) -> Response {
+    pub async fn handle(mut self, mut request: Request) -> Response {
+        let unread = Unread::of(&mut request);
+        let mut response = self.route(request).await;
+        unread.settle(&mut response).await;
+        self.api.metrics.responses.get_or_create(&[("status", response.status().as_u16())]).inc();
+        response
+    }
+
+    async fn route(&mut self, request: Request) -> Response {
         let (api, path) = (&self.api, request.uri().path());
         let in_prefix = path.strip_prefix(PREFIX).filter(|rest| rest.is_empty() || rest.starts_with('/'));
         let given = request.headers().get(TOKEN_HEADER).map_or(&[][..], |value| value.as_bytes());
-        let response = if api.token.as_ref().is_some_and(|token| !bool::from(token.as_bytes().ct_eq(given))) {
+        if api.token.as_ref().is_some_and(|token| !bool::from(token.as_bytes().ct_eq(given))) {
             let error = format!("the header {TOKEN_HEADER} is missing or wrong");
             (StatusCode::UNAUTHORIZED, wire::Json(openapi::Unauthorized { error })).into_response()
         } else if let Some(execd) = api.execd_url.as_ref().filter(|_| in_prefix.is_none() && path != "/ping")
@@ -137,9 +147,7 @@ impl Handler {
         } else {
             let Ok(response) = self.router.call(request).await;
             response
-        };
-        self.api.metrics.responses.get_or_create(&[("status", response.status().as_u16())]).inc();
-        response
+        }
     }
 }
 

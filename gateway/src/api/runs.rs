@@ -326,5 +326,5 @@ pub async fn logs(State(api): Shared, Ids([session, id]): Ids<2>, query: Query) 
 )]
 pub async fn stdin(State(api): Shared, Ids([session, id]): Ids<2>, query: Query, body: Body) -> Result<()> {
     let request = Request::Run(RunRequest::Input { id, close: query.flag("close")? });
-    relay_in(api.sessions.link(session).await, request, body).await.map(drop)
+    relay_in(api.sessions.link(session).await?, request, body).await.map(drop)
 }

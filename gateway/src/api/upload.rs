@@ -13,7 +13,7 @@ use utoipa::ToSchema;
 
 use super::error::{ApiError, Result};
 use super::files::{MAX_PATHS, Permissions, checked_path};
-use super::wire::{Ids, drain, next_chunk, parse_json};
+use super::wire::{Ids, next_chunk, parse_json};
 use super::{Binary, Shared};
 use crate::supervisors::Link;
 
@@ -68,28 +68,19 @@ pub async fn upload(
     mut body: Body,
 ) -> Result<()> {
     let unparsed = AtomicUsize::new(0);
-    let receive = async {
-        let link = api.sessions.link(session).await?;
-        let content_type = headers.get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok());
-        let boundary = multer::parse_boundary(content_type.unwrap_or_default()).map_err(malformed)?;
-        let chunks = futures_util::stream::try_unfold((&mut body, &unparsed), async |(body, unparsed)| {
-            let Some(chunk) = next_chunk(body).await.map_err(Interrupted)? else { return Ok(None) };
-            match unparsed.fetch_add(chunk.len(), Ordering::Relaxed) > MAX_UNPARSED_BYTES {
-                true => {
-                    Err(Interrupted(ApiError::bad("INVALID_FILE", "the upload's boundary was not found")))
-                }
-                false => Ok(Some((chunk, (body, unparsed)))),
-            }
-        });
-        Upload { link, waiting: VecDeque::new(), written: 0, unparsed: &unparsed }
-            .receive(Multipart::new(chunks, boundary))
-            .await
-    };
-    let received = receive.await;
-    if received.is_err() {
-        drain(body).await;
-    }
-    received
+    let link = api.sessions.link(session).await?;
+    let content_type = headers.get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok());
+    let boundary = multer::parse_boundary(content_type.unwrap_or_default()).map_err(malformed)?;
+    let chunks = futures_util::stream::try_unfold((&mut body, &unparsed), async |(body, unparsed)| {
+        let Some(chunk) = next_chunk(body).await.map_err(Interrupted)? else { return Ok(None) };
+        match unparsed.fetch_add(chunk.len(), Ordering::Relaxed) > MAX_UNPARSED_BYTES {
+            true => Err(Interrupted(ApiError::bad("INVALID_FILE", "the upload's boundary was not found"))),
+            false => Ok(Some((chunk, (body, unparsed)))),
+        }
+    });
+    Upload { link, waiting: VecDeque::new(), written: 0, unparsed: &unparsed }
+        .receive(Multipart::new(chunks, boundary))
+        .await
 }
 
 struct Upload<'a> {

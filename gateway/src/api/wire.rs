@@ -26,8 +26,6 @@ use crate::supervisors::Link;
 
 const MAX_JSON_BYTES: usize = 16 << 20;
 const BODY_PATIENCE: Duration = Duration::from_secs(60);
-/// A refused body is read and dropped for this long, since many clients hear no reply until they have sent it all.
-const DRAIN_PATIENCE: Duration = Duration::from_secs(2);
 
 /// A JSON body, in either direction. An empty request body counts as `{}`.
 pub struct Json<T>(pub T);
@@ -53,7 +51,6 @@ impl<S: Sync, T: DeserializeOwned> FromRequest<S> for Json<T> {
                 None => return parse_json(&bytes).map(Self),
             }
         }
-        drain(body).await;
         Err(Kind::TooLarge.because("the body is over the limit of 16 MiB").into())
     }
 }
@@ -108,31 +105,15 @@ pub async fn next_chunk(body: &mut Body) -> Result<Option<Bytes>> {
     Ok(None)
 }
 
-pub async fn drain(mut body: Body) {
-    let _ = timeout(DRAIN_PATIENCE, async { while let Some(Ok(_)) = body.frame().await {} }).await;
-}
-
 /// Makes `request` with the HTTP body as its own.
-pub async fn relay_in(
-    link: isoexec_protocol::Result<Link>,
-    request: isoexec_protocol::Request,
-    mut body: Body,
-) -> Result<Reply> {
-    let relay = async {
-        let mut link = link?;
-        link.send(&request).await?;
-        while let Some(chunk) = next_chunk(&mut body).await? {
-            link.send_data(&chunk).await?;
-        }
-        let reply = link.end_data().await?;
-        link.finish();
-        Ok(reply)
-    };
-    let relayed = relay.await;
-    if relayed.is_err() {
-        drain(body).await;
+pub async fn relay_in(mut link: Link, request: isoexec_protocol::Request, mut body: Body) -> Result<Reply> {
+    link.send(&request).await?;
+    while let Some(chunk) = next_chunk(&mut body).await? {
+        link.send_data(&chunk).await?;
     }
-    relayed
+    let reply = link.end_data().await?;
+    link.finish();
+    Ok(reply)
 }
 
 /// The body of the supervisor's reply as an HTTP body. If it fails half-way, the connection is cut.
