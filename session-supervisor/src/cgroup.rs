@@ -4,8 +4,13 @@
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
+use std::thread::sleep;
+use std::time::Duration;
 
 use isoexec_protocol::{Context, Kind, Limits, Result, Uuid};
+use rustix::io::Errno;
+
+use crate::tree::{has_errno, if_present};
 
 const PREFIX: &str = "isoexec-session-";
 const CPU_PERIOD_MICROS: u64 = 100_000;
@@ -24,8 +29,7 @@ impl Cgroup {
         let parent =
             parent.ok_or_else(|| Kind::Unsupported.because("limits: cgroup v2 is not writable here"))?;
         let path = parent.join(format!("{PREFIX}{id}"));
-        fs::create_dir_all(&path).cannot(format_args!("make the cgroup {path:?}"))?;
-        let entrance = open_entrance(&path).cannot("open cgroup.procs")?;
+        let entrance = make(&path).cannot(format_args!("make the cgroup {path:?}"))?;
         let cgroup = Self { path, entrance };
         let quota = |millicpus: u64| format!("{} {CPU_PERIOD_MICROS}", millicpus * CPU_PERIOD_MICROS / 1000);
         let settings = [
@@ -51,6 +55,24 @@ impl Cgroup {
     }
 }
 
+/// Makes the cgroup, and returns its entrance.
+fn make(path: &Path) -> io::Result<File> {
+    /// Each try can lose only to a collector that came between `mkdir` and `flock`.
+    const TRIES: usize = 8;
+    const PAUSE: Duration = Duration::from_millis(10);
+    let attempt = || {
+        let entrance = fs::create_dir_all(path).and_then(|()| open_entrance(path))?;
+        fs::metadata(path).map(|_| entrance)
+    };
+    for _ in 1..TRIES {
+        match attempt() {
+            Err(error) if has_errno(&error, &[Errno::NOENT, Errno::NODEV, Errno::AGAIN]) => sleep(PAUSE),
+            made => return made,
+        }
+    }
+    attempt()
+}
+
 fn open_entrance(cgroup: &Path) -> io::Result<File> {
     let entrance = File::options().write(true).open(cgroup.join("cgroup.procs"))?;
     rustix::fs::flock(&entrance, rustix::fs::FlockOperation::NonBlockingLockExclusive)?;
@@ -63,15 +85,18 @@ impl Drop for Cgroup {
     }
 }
 
-/// Removes the cgroups that no supervisor has locked.
+/// Removes the cgroups that no supervisor has locked. Fails if one's processes are still on their way out.
 pub fn collect(parent: &Path) -> io::Result<()> {
+    let mut result = Ok(());
     for entry in fs::read_dir(parent)? {
         let entry = entry?;
-        if entry.file_name().to_string_lossy().starts_with(PREFIX) && open_entrance(&entry.path()).is_ok() {
-            let _ = fs::remove_dir(entry.path());
+        if entry.file_name().to_string_lossy().starts_with(PREFIX)
+            && let Ok(_lock) = open_entrance(&entry.path())
+        {
+            result = result.and(if_present(fs::remove_dir(entry.path())).map(drop));
         }
     }
-    Ok(())
+    result
 }
 
 /// Makes room for sessions' cgroups beneath this process's own, and returns where. Changes nothing unless all

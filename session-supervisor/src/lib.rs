@@ -35,8 +35,6 @@ fn collect(host: &Host) -> Result<()> {
     if let Some(upper_root) = &host.upper_root {
         layers::collect(upper_root).cannot("collect unused layers")?;
     }
-    if let Some(parent) = &host.cgroup {
-        cgroup::collect(parent).cannot("collect unused cgroups")?;
-    }
-    artifacts::stamps::collect(&host.commits_dir()).cannot("collect commit stamps")
+    artifacts::stamps::collect(&host.commits_dir()).cannot("collect commit stamps")?;
+    host.cgroup.as_deref().map_or(Ok(()), cgroup::collect).cannot("collect unused cgroups")
 }
