@@ -70,7 +70,13 @@ impl Sessions {
         let ask = async { Link::connect(runtime_dir, id).await?.ask(&Request::Status).await };
         let status = match timeout(PATIENCE, ask).await {
             Ok(Ok(Reply::Status(status))) => Some(*status),
-            Ok(Err(failure)) if failure.kind == Kind::NoSession => return Err(unknown(id)),
+            Ok(Err(failure)) if failure.kind == Kind::NoSession => {
+                // A spare, or one that is ending. That holds its record's lock for longer than its socket.
+                if runtime_dir.connect(id).is_err() {
+                    let _ = timeout(PATIENCE, process.ended()).await;
+                }
+                return Err(unknown(id));
+            }
             // It hangs, or speaks a later version. It can still be listed and deleted.
             _ => None,
         };
