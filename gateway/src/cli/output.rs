@@ -52,6 +52,7 @@ pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> Str
 pub fn progress(template: &str) -> ProgressBar {
     let style = ProgressStyle::with_template(template).expect("our templates are valid");
     let bar = ProgressBar::no_length().with_style(style).with_finish(indicatif::ProgressFinish::AndClear);
+    bar.tick();
     bar.enable_steady_tick(Duration::from_millis(100));
     bar
 }
