@@ -58,6 +58,13 @@ def processes(*words):
     return found
 
 
+def gateway(worker):
+    """The id and the parent's id of a worker's gateway. Until `exec`, its new child looks the same."""
+    found = dict(processes(b"\0serve\0", b"-%d/run\0" % worker))
+    (ids,) = ((pid, parent) for pid, parent in found.items() if parent not in found)
+    return ids
+
+
 def main(directory):
     assert os.getppid() == 1, "not in a PID namespace of its own"
     gate, task = Gate(), tomllib.loads((EXAMPLE / "example/task.toml").read_text())
@@ -69,8 +76,7 @@ def main(directory):
     driver = subprocess.Popen([sys.executable, *command], cwd=directory)
 
     wait_until(lambda: len(gate.started) == 6 or driver.poll() is not None, 300)
-    ((first_gateway, _),) = processes(b"\0serve\0", b"-0/run\0")
-    ((_, second_actor),) = processes(b"\0serve\0", b"-1/run\0")
+    (first_gateway, _), (_, second_actor) = gateway(0), gateway(1)
     os.kill(first_gateway, signal.SIGKILL)
     os.kill(second_actor, signal.SIGKILL)
     # The restarted actor has prepared again and forked its two rollouts.

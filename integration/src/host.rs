@@ -19,11 +19,6 @@ pub fn isolator() -> String {
     env::var("ISOEXEC_TEST_ISOLATOR").unwrap_or_else(|_| "bwrap".into())
 }
 
-/// Whether the tests run in the Pod stand-in.
-pub fn is_pod() -> bool {
-    env::var("ISOEXEC_TEST_HOST").is_ok_and(|host| host == "pod")
-}
-
 /// Whether the tests run in the emulated machine.
 pub fn is_vm() -> bool {
     env::var("ISOEXEC_TEST_HOST").is_ok_and(|host| host == "vm")

@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 use std::net::TcpStream;
 
-use crate::{Client, TOKEN_HEADER, patience};
+use crate::{Client, Multipart, TOKEN_HEADER, json, patience};
 
 /// One connection, closed when dropped.
 pub struct RawConnection {
@@ -30,6 +30,17 @@ impl Client {
         let mut connection = self.connect();
         connection.send(format!("{head}Content-Length: {length}\r\n\r\n"));
         connection
+    }
+
+    /// Sends all but the end of an upload of `size` bytes to `path`, and returns that end.
+    pub fn begin_upload(&self, path: &str, size: usize) -> (RawConnection, Vec<u8>) {
+        let form = Multipart::default().file(json!({"path": path}), vec![b'x'; size]);
+        let mut body = form.bytes();
+        let mut connection =
+            self.raw("POST", "/files/upload", &[("Content-Type", &form.content_type())], body.len());
+        let rest = body.split_off(body.len() - 1000);
+        connection.send(body);
+        (connection, rest)
     }
 }
 

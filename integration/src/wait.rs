@@ -8,6 +8,12 @@ pub fn patience() -> Duration {
     Duration::from_secs(if crate::host::is_vm() { 600 } else { 30 })
 }
 
+/// Seconds for a timer that a test waits out, but that must not run out before even a busy machine has taken a few
+/// more steps.
+pub fn short_timeout() -> u64 {
+    if crate::host::is_vm() { 30 } else { 5 }
+}
+
 /// Polls until `condition` holds; panics with `what` if it never does.
 #[track_caller]
 pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {

@@ -44,7 +44,7 @@ impl Gateway {
 
     fn launch(settings: GatewayBuilder) -> Result<Self, (Option<i32>, String)> {
         let client = Client::new((Ipv4Addr::LOCALHOST, 0).into(), Some(TOKEN));
-        let child = spawn(&settings, &[]);
+        let child = spawn(&settings);
         let mut gateway = Self { child, client, workspaces_made: AtomicU32::new(0), settings };
         match gateway.await_address() {
             Ok(()) => Ok(gateway),
@@ -85,14 +85,8 @@ impl Gateway {
     /// The port changes: get new handles with [`Client::attach`].
     #[track_caller]
     pub fn restart(&mut self) {
-        self.restart_with(&[]);
-    }
-
-    /// As [`restart`](Self::restart), with more arguments for this start.
-    #[track_caller]
-    pub fn restart_with(&mut self, args: &[&str]) {
         self.kill();
-        self.child = spawn(&self.settings, args);
+        self.child = spawn(&self.settings);
         self.await_address().expect("the gateway starts again");
     }
 
@@ -201,11 +195,11 @@ fn log_path(settings: &GatewayBuilder) -> PathBuf {
     settings.root().join("gateway.log")
 }
 
-fn spawn(settings: &GatewayBuilder, args: &[&str]) -> Child {
+fn spawn(settings: &GatewayBuilder) -> Child {
     let _ = fs::remove_file(settings.reach(&settings.runtime_dir().join("address")));
     let log = File::options().create(true).append(true).open(log_path(settings)).unwrap();
     let mut command = settings.serve_command();
-    command.args(args).stdout(log.try_clone().unwrap()).stderr(log);
+    command.stdout(log.try_clone().unwrap()).stderr(log);
     command.spawn().unwrap_or_else(|error| panic!("cannot start {command:?} (run `make build`): {error}"))
 }
 

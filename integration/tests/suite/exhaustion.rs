@@ -4,29 +4,13 @@
 use std::fs;
 use std::io::Read;
 
-use isoexec_integration::{
-    Client, Gateway, Multipart, RawConnection, Reply, TOKEN, eventually, eventually_some, host, json, merged,
-    patience, text,
-};
+use isoexec_integration::{Client, Gateway, TOKEN, eventually, eventually_some, host, json, patience};
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 
-use crate::crashes::{listed, processes_of};
-use crate::fixtures::{await_no_state, persisted, without_spares};
-
-/// Asserts a 429 or 503 whose message names one of `causes`.
-#[track_caller]
-pub fn assert_shortage(reply: &Reply, causes: &[&str]) {
-    let body = reply.json();
-    let refusal = (reply.status, text(&body["code"]));
-    assert!(matches!(refusal, (429, "TOO_MANY") | (503, "SERVICE_UNAVAILABLE")), "{reply:?}");
-    let message = text(&body["message"]).to_lowercase();
-    assert!(causes.iter().any(|cause| message.contains(cause)), "the cause is not named: {reply:?}");
-}
-
-/// Asks for a persisted session over a new workspace.
-pub fn try_create(gateway: &Gateway) -> Reply {
-    gateway.post("/session", merged(persisted(), json!({"workspace": {"path": gateway.workspace()}})))
-}
+use crate::fixtures::{
+    AWAIT_GATE, assert_shortage, await_no_state, listed, open_gate, persisted, processes_of, try_create,
+    without_spares,
+};
 
 fn open_descriptors(pid: u32) -> u64 {
     host::entries(format!("/proc/{pid}/fd")).len() as u64
@@ -130,7 +114,7 @@ fn a_full_runtime_directory_refuses_and_recovers() {
 fn idle_and_slow_connections_do_not_starve_the_gateway() {
     let gateway = without_spares().prefix(["prlimit", "--nofile=256"]).start();
     let session = gateway.session();
-    let mut running = session.stream(json!({"code": "echo up; until [ -e go ]; do sleep 0.02; done"}));
+    let mut running = session.stream(json!({"code": format!("echo up; {AWAIT_GATE}")}));
     running.until_output("up");
 
     // More than the gateway has descriptors for, and none of them shows a token.
@@ -143,17 +127,8 @@ fn idle_and_slow_connections_do_not_starve_the_gateway() {
     let newcomer = Client::new(gateway.address(), Some(TOKEN));
     assert_eq!(newcomer.raw("GET", "/capabilities", &[], 0).status(), 200);
     assert_eq!(newcomer.create(json!({"workspace": {"path": gateway.workspace()}})).sh("echo new"), "new\n");
-    newcomer.attach(&session.id).upload("go", "").expect(200);
+    open_gate(&newcomer.attach(&session.id));
     running.finish().success();
-}
-
-fn stalled_upload(session: &Client) -> RawConnection {
-    let form = Multipart::default().file(json!({"path": "stalled"}), vec![b'x'; 4096]);
-    let body = form.bytes();
-    let mut connection =
-        session.raw("POST", "/files/upload", &[("Content-Type", &form.content_type())], body.len());
-    connection.send(&body[..body.len() / 2]);
-    connection
 }
 
 #[test]
@@ -161,7 +136,7 @@ fn stalled_requests_hold_up_neither_their_session_nor_its_delete() {
     let gateway = without_spares().start();
     let session = gateway.session();
     session.sh("head -c 32M /dev/zero > large");
-    let _upload = stalled_upload(&session);
+    let _upload = session.begin_upload("stalled", 4096);
     let _run = session.raw("POST", "/run", &[], 100);
     let mut download = session.raw("GET", "/files/download?path=large", &[], 0);
     assert_eq!(download.status(), 200);
@@ -172,13 +147,35 @@ fn stalled_requests_hold_up_neither_their_session_nor_its_delete() {
 }
 
 #[test]
+fn a_refusal_leaves_the_connection_usable_or_says_that_it_does_not() {
+    let gateway = without_spares().start();
+    // More than the sockets hold, so the gateway has refused it before the last of it is sent.
+    let body = vec![b' '; 16 << 20];
+    let refusals = [
+        (gateway.with_token(None), 401),
+        (gateway.at("/nothing"), 404),
+        (gateway.at("/v1/isolated/session/no-id"), 404),
+    ];
+    for (client, status) in &refusals {
+        let mut connection = client.raw("POST", "/run", &[], body.len());
+        connection.send(&body);
+        assert_eq!(connection.status(), *status);
+        connection.read_until("}");
+        connection.send("GET /ping HTTP/1.1\r\nHost: gateway\r\n\r\n");
+        assert_eq!(connection.status(), 401);
+    }
+    let head = refusals[0].0.raw("POST", "/run", &[], 1).read_until("\r\n\r\n");
+    assert!(head.contains("connection: close"), "{head}");
+}
+
+#[test]
 #[ignore = "waits for a minute, so only `make test-vm` runs it"]
 fn a_minute_of_silence_ends_a_request() {
     let gateway = Gateway::start();
     let session = gateway.session();
     let mut half_a_head = gateway.connect();
     half_a_head.send("GET /ping HTTP/1.1\r\n");
-    let bodies = [gateway.raw("POST", "/session", &[], 100), stalled_upload(&session)];
+    let bodies = [gateway.raw("POST", "/session", &[], 100), session.begin_upload("stalled", 4096).0];
 
     for mut connection in bodies {
         connection.socket.set_read_timeout(Some(patience() * 4)).unwrap();

@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use isoexec_integration::{
-    Gateway, GatewayBuilder, Reply, Session, Value, eventually, eventually_some, host, json, process,
+    Gateway, GatewayBuilder, Reply, Session, Value, eventually, eventually_some, host, json, merged, process,
+    text,
 };
 
 /// A uid and gid with no entry in `/etc/passwd` or `/etc/group`.
@@ -19,6 +20,11 @@ pub fn open_gate(session: &Session) {
 /// The fields of a session whose upper outlives it.
 pub fn persisted() -> Value {
     json!({"workspace": {"persist": {"enabled": true}}})
+}
+
+/// The same with room for 2 MiB.
+pub fn limited_to_2_mib() -> Value {
+    merged(persisted(), json!({"workspace": {"persist": {"max_size_bytes": 2 << 20}}}))
 }
 
 /// A gateway whose only supervisors are those of the test's sessions.
@@ -87,6 +93,37 @@ pub fn await_nothing_left(gateway: &Gateway) {
         gateway.supervisors().is_empty() && process::descendants(gateway.pid()).is_empty()
     });
     await_no_state(gateway);
+}
+
+/// Asserts a 429 or 503 whose message names one of `causes`.
+#[track_caller]
+pub fn assert_shortage(reply: &Reply, causes: &[&str]) {
+    let body = reply.json();
+    let refusal = (reply.status, text(&body["code"]));
+    assert!(matches!(refusal, (429, "TOO_MANY") | (503, "SERVICE_UNAVAILABLE")), "{reply:?}");
+    let message = text(&body["message"]).to_lowercase();
+    assert!(causes.iter().any(|cause| message.contains(cause)), "the cause is not named: {reply:?}");
+}
+
+/// Asks for a persisted session over a new workspace.
+pub fn try_create(gateway: &Gateway) -> Reply {
+    gateway.post("/session", merged(persisted(), json!({"workspace": {"path": gateway.workspace()}})))
+}
+
+/// A supervisor and all that runs beneath it.
+pub fn processes_of(session: &Session) -> Vec<u32> {
+    let supervisor = session.supervisor_pid();
+    [vec![supervisor], process::descendants(supervisor)].concat()
+}
+
+/// The sorted ids that `GET /sessions` gives.
+#[track_caller]
+pub fn listed(gateway: &Gateway) -> Vec<String> {
+    let reply = gateway.get("/sessions").expect(200).json();
+    let id = |entry: &Value| entry["session_id"].as_str().unwrap().to_owned();
+    let mut ids: Vec<_> = reply["sessions"].as_array().unwrap().iter().map(id).collect();
+    ids.sort();
+    ids
 }
 
 pub fn interrupt(session: &Session, run_id: &str, body: Value) -> Reply {

@@ -9,9 +9,8 @@ use isoexec_integration::{
     Gateway, GatewayBuilder, Session, Value, eventually, eventually_some, host, json, new_id, process, text,
 };
 
-use crate::crashes::{crash_inner_gateway, in_container, processes_of};
-use crate::exhaustion::{assert_shortage, try_create};
-use crate::fixtures::without_spares;
+use crate::crashes::{crash_inner_gateway, in_container};
+use crate::fixtures::{assert_shortage, processes_of, try_create, without_spares};
 
 const MIB: u64 = 1 << 20;
 /// Holds 256 MiB in one process.

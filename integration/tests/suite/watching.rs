@@ -30,7 +30,7 @@ fn log_of_awkward_requests(format: &str) -> String {
     let logged =
         |words: [&str; 2]| gateway.log().lines().any(|line| words.iter().all(|word| line.contains(word)));
     eventually("the run is logged with both ids", || logged([&session.id, &run.id]));
-    eventually("the crash is logged", || logged([&session.id, "supervisor"]));
+    eventually("the crash is logged", || logged([&session.id, "session died"]));
     let log = gateway.log();
     for line in log.lines().chain(events.lines()) {
         assert!(!line.contains(char::is_control) && !line.starts_with("FORGED"), "{line:?}");

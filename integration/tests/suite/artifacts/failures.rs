@@ -8,7 +8,7 @@ use isoexec_integration::{Gateway, eventually, json};
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 
 use super::{EDITS, PROJECT, edited_session};
-use crate::fixtures::persisted;
+use crate::fixtures::{await_exit, persisted};
 use crate::trees::{Calls, Place, copy_of, layer, on_disk, workspace_with};
 
 const MANY_FILES: &str = "mkdir a b gone; for n in {1..60}; do echo old | tee f$n d$n gone/$n >/dev/null
@@ -38,7 +38,7 @@ fn kill_and_complete(gateway: &Gateway, kind: WatchFlags, count: usize) -> bool 
         process::signal(supervisor, Signal::KILL);
         commit.join().unwrap()
     });
-    eventually("the supervisor is gone", || !process::is_alive(supervisor));
+    await_exit(&[supervisor]);
 
     let cut_short = workspace.tree();
     for path in old.0.keys().chain(new.0.keys()).filter(|path| !path.ends_with("turns")) {

@@ -2,17 +2,10 @@
 
 use isoexec_integration::{Gateway, Session, json};
 
-use crate::fixtures::await_death;
+use crate::fixtures::{await_death, limited_to_2_mib};
 use crate::trees::{Calls, Place, workspace_with};
 
 const OUTGROW: &str = "head -c 6M /dev/zero > large";
-
-fn limited(gateway: &Gateway, workspace: &std::path::Path) -> Session {
-    gateway.session_over(
-        workspace,
-        json!({"workspace": {"persist": {"enabled": true, "max_size_bytes": 2 << 20}}}),
-    )
-}
 
 fn await_limit(session: &Session) {
     assert_eq!(await_death(session)["reason"], "upper_limit");
@@ -22,7 +15,7 @@ fn await_limit(session: &Session) {
 fn a_session_over_its_limit_is_killed_and_its_upper_retained() {
     let gateway = Gateway::start();
     let workspace = gateway.workspace();
-    let (session, neighbour) = (limited(&gateway, &workspace), limited(&gateway, &workspace));
+    let [session, neighbour] = [(); 2].map(|()| gateway.session_over(&workspace, limited_to_2_mib()));
     let run = session.run(&format!("echo evidence > log; {OUTGROW}; sleep 1000"));
     assert_eq!(run.ending(), (137, "upper_limit"));
     await_limit(&session);
@@ -49,10 +42,11 @@ fn the_operator_s_limit_holds_on_disk_and_in_memory() {
 #[test]
 fn the_limit_catches_a_short_run_and_a_process_left_behind() {
     let gateway = Gateway::start();
-    let short = limited(&gateway, &gateway.workspace());
+    let short = gateway.session_with(limited_to_2_mib());
     short.run(OUTGROW);
-    let left_behind = limited(&gateway, &gateway.workspace());
-    left_behind.sh(&format!("(sleep 1; {OUTGROW}) &"));
+    let left_behind = gateway.session_with(limited_to_2_mib());
+    // On a slow machine the job is caught before its run has ended, so the run may fail.
+    left_behind.run(&format!("(sleep 1; {OUTGROW}) &"));
     await_limit(&short);
     await_limit(&left_behind);
 }
@@ -60,7 +54,7 @@ fn the_limit_catches_a_short_run_and_a_process_left_behind() {
 #[test]
 fn the_workspace_holes_and_second_names_do_not_count() {
     let gateway = Gateway::start();
-    let session = limited(&gateway, &workspace_with(&gateway, OUTGROW));
+    let session = gateway.session_over(&workspace_with(&gateway, OUTGROW), limited_to_2_mib());
     session.edit("truncate -s 1G holes; head -c 1M /dev/zero > one; ln one two; ln one three; cksum large");
     // An upload is checked against what the upper holds.
     session.upload("fits", vec![0; 600_000]).expect(200);

@@ -3,10 +3,12 @@
 use std::fs;
 
 use isoexec_integration::process::{self, Signal};
-use isoexec_integration::{Gateway, Session, Value, eventually, json, merged, new_id, write_file};
+use isoexec_integration::{
+    Gateway, Session, Value, eventually, json, merged, new_id, short_timeout, write_file,
+};
 
 use super::edited_session;
-use crate::fixtures::{persisted, without_spares};
+use crate::fixtures::{await_exit, persisted, without_spares};
 use crate::trees::{Calls, Place, layer, layer_files_named, on_disk};
 
 fn retained_for(seconds: u32) -> Value {
@@ -25,7 +27,7 @@ fn assert_collected(gateway: &Gateway, session: &Session) {
 
 fn kill_supervisor(pid: u32) {
     process::signal(pid, Signal::KILL);
-    eventually("the supervisor is gone", || !process::is_alive(pid));
+    await_exit(&[pid]);
 }
 
 /// Ends the gateway and every supervisor and empties the runtime directory, as a reboot would.
@@ -76,7 +78,7 @@ fn a_persisted_upper_outlives_its_session_however_that_ended() {
 #[test]
 fn an_idle_session_leaves_its_persisted_upper() {
     let gateway = Gateway::start();
-    let fields = merged(persisted(), json!({"idle_timeout_seconds": 2}));
+    let fields = merged(persisted(), json!({"idle_timeout_seconds": short_timeout()}));
     let session = gateway.session_with(fields);
     session.sh("touch file");
     eventually("the session expires", || session.get("").status == 404);

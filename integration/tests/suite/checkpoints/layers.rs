@@ -3,12 +3,8 @@
 use isoexec_integration::{Gateway, Session, eventually, host, json};
 
 use super::{PROJECT, assert_marked, mark};
-use crate::fixtures::{persisted, without_spares};
+use crate::fixtures::{limited_to_2_mib, persisted, without_spares};
 use crate::trees::{Calls, Place, layer, layer_files_named, on_disk, workspace_with};
-
-fn limited_to_2_mib(gateway: &Gateway) -> Session {
-    gateway.session_with(json!({"workspace": {"persist": {"enabled": true, "max_size_bytes": 2 << 20}}}))
-}
 
 fn await_removal(gateway: &Gateway, name: &str) {
     eventually(&format!("the layer with {name} is removed"), || layer_files_named(gateway, name) == 0);
@@ -54,7 +50,7 @@ fn layers_that_nothing_can_reach_are_removed() {
 #[test]
 fn shared_layers_count_once_toward_the_limit() {
     let gateway = Gateway::start();
-    let parent = limited_to_2_mib(&gateway);
+    let parent = gateway.session_with(limited_to_2_mib());
     parent.sh("head -c 1200K /dev/zero > payload");
     for n in 0..4 {
         parent.sh(&format!("touch {n}"));
@@ -83,7 +79,7 @@ fn a_checkpoint_straight_after_a_run_copies_nothing() {
 #[test]
 fn a_copy_that_would_exceed_the_limit_is_refused() {
     let gateway = Gateway::start();
-    let session = limited_to_2_mib(&gateway);
+    let session = gateway.session_with(limited_to_2_mib());
     session.sh("exec 5>payload; head -c 1200K /dev/zero >&5");
     session.post("/checkpoints", json!({})).expect_error(413, "TOO_LARGE");
     session.sh("exec 5>&-");

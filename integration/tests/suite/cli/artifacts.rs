@@ -5,7 +5,7 @@ use std::fs;
 use isoexec_integration::{Gateway, host, json, new_id, write_file};
 
 use super::{Orphan, assert_fails, json_of, outcome};
-use crate::crashes::listed;
+use crate::fixtures::listed;
 
 #[test]
 fn changes_diff_and_commit_serve_live_and_retained_sessions() {

@@ -5,8 +5,7 @@ use std::collections::HashSet;
 use isoexec_integration::{Gateway, eventually, host, json, process, text};
 
 use super::{Orphan, assert_fails, json_of, ls, outcome};
-use crate::crashes::{listed, processes_of};
-use crate::fixtures::{await_exit, await_no_state, without_spares};
+use crate::fixtures::{await_exit, await_no_state, await_process, listed, processes_of, without_spares};
 
 #[test]
 fn ls_and_ps_show_a_session_and_its_supervisor() {
@@ -36,9 +35,12 @@ fn ls_shows_neither_spares_nor_control_characters() {
 
     let session = gateway.session_over(&gateway.directory("red\x1b[31m"), json!({}));
     session.sh("touch $'file\\e[31m'; (exec -a $'job\\e[31m' sleep 1000) &");
-    for args in [&["ls"][..], &["inspect", &session.id], &["changes", &session.id]] {
+    await_process(&session, "job\x1b[31m 1000");
+    for (args, name) in
+        [(&["ls"][..], "red"), (&["inspect", &session.id], "job"), (&["changes", &session.id], "file")]
+    {
         let table = host::output(gateway.command().args(args));
-        assert!(table.contains("[31m") && !table.contains('\x1b'), "{table:?}");
+        assert!(table.contains(&format!(r"{name}\u{{1b}}[31m")) && !table.contains('\x1b'), "{table:?}");
     }
 }
 

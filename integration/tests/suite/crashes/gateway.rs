@@ -4,12 +4,12 @@ use std::fs;
 use std::process::{Command, Stdio};
 
 use isoexec_integration::process::{self, Signal};
-use isoexec_integration::{Gateway, eventually, eventually_some, host, json, new_id};
+use isoexec_integration::{Gateway, eventually, eventually_some, host, json, new_id, short_timeout};
 
-use super::{listed, processes_of};
-use crate::fixtures::{await_death, await_exit, await_no_state, persisted, without_spares};
-
-const AWAIT_GO: &str = "until [ -e go ]; do sleep 0.02; done";
+use crate::fixtures::{
+    AWAIT_GATE, await_death, await_exit, await_no_state, listed, open_gate, persisted, processes_of,
+    without_spares,
+};
 
 #[test]
 fn sessions_and_their_state_outlive_the_gateway() {
@@ -55,8 +55,8 @@ fn background_and_durable_runs_go_on() {
     let mut gateway = Gateway::start();
     let session = gateway.session();
     let background =
-        session.background(json!({"code": format!("echo before; {AWAIT_GO}; echo after; exit 4")}));
-    let code = format!("echo once >> count; echo before; {AWAIT_GO}; echo after");
+        session.background(json!({"code": format!("echo before; {AWAIT_GATE}; echo after; exit 4")}));
+    let code = format!("echo once >> count; echo before; {AWAIT_GATE}; echo after");
     let durable = json!({"run_id": new_id(), "code": code});
     let mut stream = session.stream(durable.clone());
     let last_seen = stream.until_output("before").id.unwrap();
@@ -67,7 +67,7 @@ fn background_and_durable_runs_go_on() {
     let session = gateway.attach(&session.id);
     let resumed = session.request("POST", "/run").header("Last-Event-ID", &last_seen.to_string());
     let resumed = resumed.json(&durable).events();
-    session.upload("go", "").expect(200);
+    open_gate(&session);
     assert_eq!(resumed.finish().success(), "after\n");
     assert_eq!(session.wait_for(&background)["exit_code"], 4);
     assert_eq!(session.logs(&background), "before\nafter\n");
@@ -94,7 +94,7 @@ fn a_run_that_is_not_durable_ends_with_the_gateway() {
 #[test]
 fn the_idle_timer_runs_without_a_gateway() {
     let mut gateway = without_spares().start();
-    let session = gateway.session_with(json!({"idle_timeout_seconds": 2}));
+    let session = gateway.session_with(json!({"idle_timeout_seconds": short_timeout()}));
     // A run holds the timer back until the gateway has gone.
     let mut stream = session.stream(json!({"code": "echo up; sleep 1000"}));
     stream.until_output("up");

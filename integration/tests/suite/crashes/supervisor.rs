@@ -5,8 +5,10 @@ use std::fs;
 use isoexec_integration::process::{self, Signal};
 use isoexec_integration::{Gateway, Session, eventually, host, json, text};
 
-use super::{listed, processes_of};
-use crate::fixtures::{await_death, await_exit, await_no_state, persisted, without_spares};
+use crate::fixtures::{
+    AWAIT_GATE, await_death, await_exit, await_no_state, listed, open_gate, persisted, processes_of,
+    without_spares,
+};
 
 fn freeze(session: &Session) -> Vec<u32> {
     let processes = processes_of(session);
@@ -24,8 +26,7 @@ fn a_crash_ends_its_own_session_only() {
     // A panic aborts.
     for signal in [Signal::KILL, Signal::ABORT] {
         let victim = gateway.session();
-        let mut watched =
-            bystander.stream(json!({"code": "echo up; until [ -e go ]; do sleep 0.02; done; rm go"}));
+        let mut watched = bystander.stream(json!({"code": format!("echo up; {AWAIT_GATE}; rm /tmp/gate")}));
         watched.until_output("up");
         let mut stream = victim.stream(json!({"code": "setsid sleep 1000 & echo up; sleep 1000"}));
         stream.until_output("up");
@@ -38,7 +39,7 @@ fn a_crash_ends_its_own_session_only() {
         let state = await_death(&victim);
         assert_eq!(state["reason"], "supervisor_lost");
         assert!(!text(&state["detail"]).is_empty());
-        bystander.upload("go", "").expect(200);
+        open_gate(&bystander);
         watched.finish().success();
     }
     assert_eq!(bystander.sh("echo $KEPT"), "yes\n");

@@ -3,23 +3,12 @@
 use std::io::Read;
 use std::net::Shutdown;
 
-use isoexec_integration::{Gateway, Multipart, RawConnection, Session, eventually, json};
+use isoexec_integration::{Gateway, Multipart, eventually, json};
 
 use super::{FileCalls, PROJECT, assert_invalid, in_writable_modes};
 use crate::trees::{Place, workspace_with};
 
 const MIB: usize = 1 << 20;
-
-/// Sends all but the end of an upload over `notes.txt`, and returns that end.
-fn begin_upload(session: &Session, size: usize) -> (RawConnection, Vec<u8>) {
-    let form = Multipart::default().file(json!({"path": "notes.txt"}), vec![b'x'; size]);
-    let mut body = form.bytes();
-    let mut connection =
-        session.raw("POST", "/files/upload", &[("Content-Type", &form.content_type())], body.len());
-    let rest = body.split_off(body.len() - 1000);
-    connection.send(body);
-    (connection, rest)
-}
 
 #[test]
 fn one_request_carries_many_files_with_their_metadata() {
@@ -58,7 +47,7 @@ fn a_malformed_upload_says_which_part_is_wrong() {
 #[test]
 fn the_old_file_stays_until_the_upload_is_whole() {
     in_writable_modes(|session, _| {
-        let (mut connection, rest) = begin_upload(session, 16 * MIB);
+        let (mut connection, rest) = session.begin_upload("notes.txt", 16 * MIB);
         assert_eq!(session.sh("cat notes.txt"), "0123456789");
         connection.send(rest);
         assert_eq!(connection.status(), 200);
@@ -70,7 +59,7 @@ fn the_old_file_stays_until_the_upload_is_whole() {
 fn an_upload_that_is_cut_off_leaves_no_trace() {
     in_writable_modes(|session, _| {
         let before = session.tree();
-        let (mut connection, _) = begin_upload(session, 4 * MIB);
+        let (mut connection, _) = session.begin_upload("notes.txt", 4 * MIB);
         connection.socket.shutdown(Shutdown::Write).unwrap();
         // The connection closes, or is reset, once the gateway has given the upload up.
         let _ = connection.socket.read_to_end(&mut Vec::new());

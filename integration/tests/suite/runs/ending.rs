@@ -1,6 +1,8 @@
 //! Timeouts, interrupts and dropped connections, and what a run leaves behind.
 
-use isoexec_integration::{EventStream, Session, Value, eventually, host, json, merged, process};
+use isoexec_integration::{
+    EventStream, Session, Value, eventually, host, json, merged, process, short_timeout,
+};
 
 use crate::fixtures::{AWAIT_GATE, assert_has, await_exit, await_process, interrupt, one_session, open_gate};
 
@@ -28,15 +30,11 @@ fn assert_ends_only_its_own(last: &str, fields: Value, end: impl FnOnce(&Session
 }
 
 fn assert_times_out(last: &str) {
-    assert_ends_only_its_own(
-        last,
-        json!({"timeout_seconds": if host::is_vm() { 30 } else { 3 }}),
-        |_, stream| {
-            let run = stream.finish();
-            assert_eq!((run.ending(), &*run.stdout), ((137, "timeout"), "started\n"));
-            assert!(run.events.iter().any(|event| event.data["error"]["evalue"] == "137"));
-        },
-    );
+    assert_ends_only_its_own(last, json!({"timeout_seconds": short_timeout()}), |_, stream| {
+        let run = stream.finish();
+        assert_eq!((run.ending(), &*run.stdout), ((137, "timeout"), "started\n"));
+        assert!(run.events.iter().any(|event| event.data["error"]["evalue"] == "137"));
+    });
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Foreground runs take turns, and their records are listed.
 
-use isoexec_integration::{EventStream, Session, Value, eventually, json, new_id, text};
+use isoexec_integration::{EventStream, Session, Value, eventually, json, new_id, short_timeout, text};
 
 use crate::fixtures::{AWAIT_GATE, assert_has, interrupt, one_session, open_gate};
 
@@ -37,9 +37,11 @@ fn runs_queue_in_order_and_are_listed_oldest_first() {
 #[test]
 fn a_timeout_starts_with_its_run() {
     let (_gateway, session) = one_session();
-    let _slow = enqueue(&session, json!({"code": "sleep 1000", "timeout_seconds": 3}));
+    let _slow = enqueue(&session, json!({"code": "sleep 1000", "timeout_seconds": short_timeout() + 1}));
     assert_eq!(
-        session.run_with(json!({"code": "sleep 0.1; echo ran", "timeout_seconds": 2})).success(),
+        session
+            .run_with(json!({"code": "sleep 0.1; echo ran", "timeout_seconds": short_timeout()}))
+            .success(),
         "ran\n"
     );
 }

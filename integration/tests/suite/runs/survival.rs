@@ -1,6 +1,6 @@
 //! The session outlives whatever a run does, and keeps its state.
 
-use isoexec_integration::{Gateway, Run, json, patience};
+use isoexec_integration::{Gateway, Run, json, patience, short_timeout};
 
 use crate::fixtures::{assert_fails, one_session};
 
@@ -76,6 +76,7 @@ survives! {
         "printf() { :; }; read() { :; }; source() { :; }; declare() { :; }; set() { :; }; exit 3" => 3, "", "unset";
     a_function_named_command: "command() { builtin command \"$@\"; }; later=set" => 0, "", "set";
     a_dropped_line_with_a_debug_trap: "later=set; trap 'echo x >&2' DEBUG; shift 1 2" => 1, "", "set";
+    forbidding_nested_calls: "FUNCNEST=1; later=set" => 0, "", "set";
     waiting_for_nothing: "wait; jobs; echo waited" => 0, "waited\n", "unset";
     break_outside_a_loop: "break; continue; echo after" => 0, "after\n", "unset";
 }
@@ -84,7 +85,8 @@ survives! {
 fn a_stopped_shell_ends_at_the_timeout() {
     let (_gateway, session) = one_session();
     session.sh("kept=yes");
-    let run = session.run_with(json!({"code": "echo before; kill -STOP $$", "timeout_seconds": 1}));
+    let run =
+        session.run_with(json!({"code": "echo before; kill -STOP $$", "timeout_seconds": short_timeout()}));
     assert_eq!((run.ending(), &*run.stdout), ((137, "timeout"), "before\n"));
     assert_eq!(session.sh("echo $kept"), "yes\n");
 }

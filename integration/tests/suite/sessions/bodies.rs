@@ -3,6 +3,7 @@
 use isoexec_integration::{Gateway, Session, Value, json, merged};
 
 use crate::fixtures::{assert_has, assert_read_only, read};
+use crate::trees::layer_files_named;
 
 fn wrapped(gateway: &Gateway, fields: Value) -> Session {
     gateway.create(json!({"isolation": merged(json!({"workspace": {"path": gateway.workspace()}}), fields)}))
@@ -43,8 +44,7 @@ fn the_upper_is_on_disk_for_the_flat_body_and_in_memory_for_the_wrapped() {
     for (session, on_disk) in cases {
         let name = format!("written-by-{}", session.id);
         session.sh(&format!("touch {name}"));
-        let found = isoexec_integration::host::sh(gateway.upper_root(), &format!("find . -name {name}"));
-        assert_eq!(!found.is_empty(), on_disk, "{}", session.created);
+        assert_eq!(layer_files_named(&gateway, &name), usize::from(on_disk), "{}", session.created);
     }
 }
 

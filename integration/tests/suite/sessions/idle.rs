@@ -1,16 +1,13 @@
 //! The idle timer. A neighbour that expires is the clock: it shows that the timeout has gone by.
 
-use isoexec_integration::{Gateway, Session, eventually, host, json};
+use std::time::Instant;
+
+use isoexec_integration::{Gateway, Session, eventually, json, short_timeout};
 
 use crate::fixtures::{AWAIT_GATE, await_nothing_left, open_gate, without_spares};
 
-/// Long enough for a busy machine to start a run in a new session.
-fn timeout_seconds() -> u64 {
-    if host::is_vm() { 20 } else { 2 }
-}
-
 fn expiring(gateway: &Gateway) -> Session {
-    gateway.session_with(json!({"idle_timeout_seconds": timeout_seconds()}))
+    gateway.session_with(json!({"idle_timeout_seconds": short_timeout()}))
 }
 
 fn await_expiry(session: &Session) {
@@ -53,7 +50,8 @@ fn a_run_resets_the_timer() {
     let session = gateway.session_with(json!({"idle_timeout_seconds": 1000}));
     let remaining = || session.state()["idle_remaining_seconds"].as_u64().unwrap();
     eventually("the timer counts down", || remaining() <= 997);
-    let before = remaining();
+    let ran = Instant::now();
     session.sh("true");
-    assert!((before + 1..=1000).contains(&remaining()));
+    let left = remaining();
+    assert!((999 - ran.elapsed().as_secs()..=1000).contains(&left), "{left}");
 }

@@ -1,6 +1,6 @@
 //! What the start-up probes report, and hosts where they fail.
 
-use isoexec_integration::{Gateway, host, json, text, write_file};
+use isoexec_integration::{Gateway, eventually, host, json, text, write_file};
 
 use crate::fixtures::{assert_has, await_nothing_left, without_spares};
 
@@ -39,13 +39,13 @@ fn assert_unavailable(gateway: &Gateway, cause: &str) {
     let capabilities = gateway.capabilities();
     assert_has(&capabilities, json!({"available": false, "setpriv_available": false}));
     assert!(text(&capabilities["message"]).contains(cause), "{capabilities}");
-    assert!(gateway.log().contains(cause));
+    eventually("the cause is logged", || gateway.log().contains(cause));
     gateway.at("").get("/ping").expect(200);
     for mode in ["overlay", "rw", "ro"] {
         let body = json!({"workspace": {"path": gateway.workspace(), "mode": mode}});
         gateway.post("/session", body).expect_error_naming(503, "SERVICE_UNAVAILABLE", cause);
     }
-    isoexec_integration::eventually("no supervisor is left", || gateway.supervisors().is_empty());
+    eventually("no supervisor is left", || gateway.supervisors().is_empty());
 }
 
 #[test]

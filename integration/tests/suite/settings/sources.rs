@@ -1,6 +1,6 @@
 //! Flags, the environment and the TOML file.
 
-use isoexec_integration::{Gateway, GatewayBuilder, json, write_file};
+use isoexec_integration::{Gateway, GatewayBuilder, eventually, json, write_file};
 
 use crate::fixtures::{assert_fails, assert_has, read};
 
@@ -48,7 +48,8 @@ fn upstreams_file_and_one_dash_flags_work() {
     assert!(data.join("made").exists() && uppers.join("layers").exists());
     let address = read(gateway.runtime_dir().join("address"));
     assert!(address.starts_with("0.0.0.0:"), "{address}");
-    assert!(read(log).lines().any(|line| line.contains("listening") && line.contains(address.trim())));
+    let announces = |line: &str| line.contains("listening") && line.contains(address.trim());
+    eventually("the address is logged", || read(&log).lines().any(announces));
 }
 
 #[test]

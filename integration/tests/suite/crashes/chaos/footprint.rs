@@ -57,7 +57,10 @@ impl Footprint {
         isoexec_integration::eventually_some("the gateway is at rest", || {
             sleep(patience() / 150);
             let now = Self::of(gateway);
-            (last.replace(now) == Some(now) && gateway.supervisors().len() == spares).then_some(now)
+            // A spare listens once it is ready.
+            let ready = host::entries(gateway.runtime_dir().join("sessions")).len();
+            let counts = [ready, gateway.supervisors().len()];
+            (last.replace(now) == Some(now) && counts == [spares; 2]).then_some(now)
         })
     }
 
