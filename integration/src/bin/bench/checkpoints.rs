@@ -12,13 +12,15 @@ use crate::sessions::REST;
 
 /// Until the gateway has only its usual few spares again.
 const POOL_SHRINKS: Duration = Duration::from_millis(5500);
+/// Sessions are deleted this many at a time. Removing a large upper takes seconds, and would slow the next sample.
+const DELETED_TOGETHER: usize = 10;
 
 pub fn small(bench: &mut Bench) -> Result<()> {
     after(bench, "1 KB", "head -c 1000 /dev/zero >data", 50)
 }
 
 pub fn large(bench: &mut Bench) -> Result<()> {
-    after(bench, "200 MB", MAKE_VENV, 5)
+    after(bench, "200 MB", MAKE_VENV, 7)
 }
 
 /// Each of `count` new sessions runs `write`, and then takes its first checkpoint.
@@ -29,7 +31,7 @@ fn after(bench: &mut Bench, size: &str, write: &str, count: usize) -> Result<()>
     let copy = baselines::piped(&plain, "cp -a from to$$", 3)?;
     // Or the kernel would write those copies back during the baseline.
     baselines::shell(&plain, "rm -r ./*")?;
-    let (mut connection, mut rollbacks) = (target.connect()?, Vec::new());
+    let (mut connection, mut rollbacks, mut used) = (target.connect()?, Vec::new(), Vec::new());
     let sample = |_| {
         let (session, mut taken) = (connection.create(&workspace, json!({}))?, json!(null));
         connection.run(&session, write)?;
@@ -46,7 +48,11 @@ fn after(bench: &mut Bench, size: &str, write: &str, count: usize) -> Result<()>
                 connection.run(&session, "test ! -e step")
             })?);
         }
-        connection.delete(&session).map(|()| checkpoint)
+        used.push(session);
+        if used.len() == DELETED_TOGETHER {
+            used.drain(..).try_for_each(|session| connection.delete(&session))?;
+        }
+        Ok(checkpoint)
     };
     let (bwrap, checkpoints) = baselines::bwrap_around(&workspace, || Samples::take(count, sample))?;
     bench
@@ -60,7 +66,7 @@ fn after(bench: &mut Bench, size: &str, write: &str, count: usize) -> Result<()>
         .timed(format!("Rollback plus first run, {size}"), &Samples::new(rollbacks))
         .against("B", bwrap)
         .at_most(1.0);
-    Ok(())
+    used.iter().try_for_each(|session| connection.delete(session))
 }
 
 pub fn fork(bench: &mut Bench) -> Result<()> {
