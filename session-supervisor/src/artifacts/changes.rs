@@ -7,11 +7,11 @@ use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use isoexec_protocol::{self as protocol, BytePath, ChangeKind, FileKind, Kind, Result};
+use isoexec_protocol::{self as protocol, BytePath, ChangeKind, FileKind, Kind, Ledger, Result};
 use rustix::fs::FileType;
 use rustix::io::Errno;
 
-use super::{Overlay, is_foreign};
+use super::{Overlay, is_foreign, is_ours};
 use crate::layers::stack::{Dir, Part, Stack};
 use crate::tree::{self, Attributes, Meta};
 use crate::view::owners::Exchange;
@@ -133,6 +133,14 @@ impl Changes {
     }
 }
 
+/// Whether someone else put an entry there after a commit of ours. In a directory that is the session's own it
+/// is not shown, and yet it was never deleted.
+fn is_newcomer(ledger: &Ledger, meta: &Meta) -> bool {
+    ledger.commits.first().is_some_and(|&(start, _)| meta.changed >= start)
+        && is_foreign(ledger, meta.changed)
+        && !meta.born.is_some_and(|born| is_ours(ledger, born))
+}
+
 /// Takes out the mount points that we made, and the parents that hold nothing else.
 fn drop_mount_points(list: &mut Vec<Change>, mount_points: &[PathBuf]) {
     for path in mount_points.iter().flat_map(|point| point.ancestors()) {
@@ -231,7 +239,8 @@ impl Walk<'_> {
                 // We removed it, someone has put it back, and the session sees that.
                 None if level.is_merged && present.is_some() => {}
                 _ => {
-                    let present = present.filter(|_| level.is_merged || level.replaces);
+                    let is_replaced = |meta: &Meta| level.replaces && !is_newcomer(ledger, meta);
+                    let present = present.filter(|meta| level.is_merged || is_replaced(meta));
                     let kind = removed.get(&name).copied().or(present.map(|meta| meta.file_kind()));
                     self.list.extend(
                         kind.map(|kind| change(Action::Delete { kind, is_implied: !level.is_merged })),

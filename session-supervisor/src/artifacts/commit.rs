@@ -9,6 +9,7 @@ use std::time::Duration;
 use isoexec_protocol::{
     BytePath, Channel, Commit, Committed, Context, Failure, Kind, Ledger, Reply, Result, Strategy,
 };
+use rustix::fs::OFlags;
 
 use super::Overlay;
 use super::changes::{Action, Change, Changes};
@@ -18,6 +19,7 @@ use super::plain::make_plain;
 use super::stamps::Turn;
 use crate::layers::{Stage, Volume};
 use crate::tree::{self, Meta};
+use crate::view::sources::open_link_free;
 
 /// The oldest of more commits than this count as someone else's, which errs toward reporting a conflict.
 const MAX_COMMITS_KEPT: usize = 1024;
@@ -63,9 +65,12 @@ impl Committing<'_> {
     pub fn run(&mut self, patience: Duration) -> Result<Committed> {
         let base = self.overlay.cannot("open", self.overlay.base())?;
         let workspace = self.overlay.volume.dest.clone();
-        if Meta::of(&base).is_ok_and(|meta| meta.links == 0) {
+        let at_its_path = tree::if_present(open_link_free(&workspace, OFlags::PATH).and_then(Meta::of));
+        let is_there =
+            at_its_path.and_then(|found| Ok(found.map(|meta| meta.inode) == Some(Meta::of(&base)?.inode)));
+        if !self.overlay.cannot("find", is_there)? {
             return Err(Kind::Stale.because(format!(
-                "the workspace {workspace:?} was removed; the diff still has the changes"
+                "the workspace {workspace:?} was removed or moved; the diff still has the changes"
             )));
         }
         let turn = Turn::take(&self.overlay.stamps, &workspace, patience)?;
@@ -186,7 +191,8 @@ impl Committing<'_> {
                 && !in_place
                 && is_conflict(changes, base, &self.overlay.ledger, change)?
             {
-                choice.conflicts.push((&change.path).into());
+                let is_root = change.path.as_os_str().is_empty();
+                choice.conflicts.push(if is_root { ".".into() } else { (&change.path).into() });
             } else {
                 choice.steps.push(change);
                 choice.count += u64::from(!in_place);

@@ -37,12 +37,13 @@ pub fn is_in_place(changes: &Changes, base: &OwnedFd, change: &Change) -> io::Re
         })
 }
 
-/// Whether carrying out `change` would undo something that was done to the workspace after the session began.
+/// Whether carrying out `change`, which is not in place, would undo something that was done to the workspace after
+/// the session began.
 pub fn is_conflict(changes: &Changes, base: &OwnedFd, ledger: &Ledger, change: &Change) -> io::Result<bool> {
     let is_theirs = |meta: &Meta| is_foreign(ledger, meta.changed);
     match (&change.action, &change.present) {
-        // Its stamp moves with every entry that comes or goes, which is no conflict with ours.
-        (Action::Directory { .. }, Some(present)) if present.is_dir() => Ok(false),
+        // Only its attributes are at stake, and they differ.
+        (Action::Directory { .. }, Some(present)) if present.is_dir() => Ok(is_theirs(present)),
         (_, Some(present)) if present.is_dir() => {
             let mut found = is_theirs(present);
             tree::walk(&tree::open_dir(base, &change.path)?, &mut |meta| found |= is_theirs(meta))?;

@@ -65,5 +65,10 @@ impl Overlay {
 
 /// Whether something stamped `time` was done to the workspace by someone else, after the session began.
 fn is_foreign(ledger: &Ledger, time: Time) -> bool {
-    time >= ledger.began && !ledger.commits.iter().any(|&(start, end)| (start..=end).contains(&time))
+    time >= ledger.began && !is_ours(ledger, time)
+}
+
+/// Whether one of the session's commits did it.
+fn is_ours(ledger: &Ledger, time: Time) -> bool {
+    ledger.commits.iter().any(|&(start, end)| (start..=end).contains(&time))
 }

@@ -65,6 +65,8 @@ fn fail_on_conflict_names_the_paths_and_writes_nothing() {
         ("put edited theirs; put dir/added theirs; put kept theirs", vec!["dir/added", "edited"]),
         ("cp -p edited t; put edited EDITED; touch -r t edited; rm t", vec!["edited"]),
         ("put removed theirs", vec!["removed"]),
+        ("chmod 700 dir", vec!["dir"]),
+        ("chmod 700 .", vec!["."]),
         ("rm edited", vec!["edited"]),
         ("put old/three theirs", vec!["old"]),
     ] {
@@ -97,6 +99,38 @@ fn neither_other_paths_nor_a_session_s_own_commits_are_conflicts() {
     assert_eq!(workspace.edit("cat edited kept; ls new"), "lasttheirs");
     workspace.edit("put edited theirs");
     session.post("/commit", careful).expect_error(409, "CONFLICT");
+}
+
+#[test]
+fn a_second_commit_spares_what_others_put_in_a_directory_of_the_first() {
+    let gateway = Gateway::start();
+    for (ours, directory) in
+        [("mkdir new", "new"), ("mv old moved", "moved"), ("rm -r old; mkdir old", "old")]
+    {
+        println!("-- {ours}");
+        let workspace = workspace_with(&gateway, PROJECT);
+        let session = gateway.session_over(&workspace, json!({}));
+        session.edit(&format!("{ours}; cd {directory}; rm -f three; put first; put sub/stays"));
+        session.commit(json!({}));
+        workspace.edit(&format!("mv kept {directory}; cd {directory}; put theirs; put sub/theirs"));
+        session.edit(&format!("cd {directory}; mv first second"));
+        session.commit(json!({}));
+        let left = workspace.edit(&format!("cd {directory}; echo * sub/*"));
+        assert_eq!(left, "kept second sub theirs sub/stays sub/theirs\n");
+    }
+}
+
+#[test]
+fn a_workspace_that_was_moved_away_is_not_written_to() {
+    let gateway = Gateway::start();
+    let (session, workspace) = edited_session(&gateway, json!({}));
+    let backup = workspace.with_extension("backup");
+    std::fs::rename(&workspace, &backup).unwrap();
+    std::fs::create_dir(&workspace).unwrap();
+    let before = snapshot(&backup);
+    session.post("/commit", json!({})).expect_error_naming(409, "STALE", "moved");
+    assert_eq!(snapshot(&backup), before);
+    assert!(layer::file_names(&session.diff()).contains(&"new/file".into()));
 }
 
 #[test]
