@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::{self, BufWriter, Read, Seek, Write};
 use std::os::fd::OwnedFd;
 use std::path::Path;
+use std::sync::Mutex;
 
 use isoexec_protocol::{Channel, Permissions, Replacement, Result};
 use memchr::memmem::Finder;
@@ -15,6 +16,7 @@ use xattr::FileExt;
 use super::read::open_regular;
 use super::resolve::Place;
 use super::{About, Files, Last};
+use crate::threads::locked;
 use crate::transfer::{CHUNK_BYTES, Inflow};
 use crate::tree::{self, Attributes, Meta};
 
@@ -96,6 +98,9 @@ impl Files {
     }
 
     pub(super) fn replace(&self, path: &Path, text: &Replacement) -> Result<u64> {
+        // Of two that read one file at once, only the later one's edit would be left.
+        static TURN: Mutex<()> = Mutex::new(());
+        let _turn = locked(&TURN);
         let place = self.resolve_writable(path, Last::Follow)?;
         let (mut file, _) = open_regular(&place, path)?;
         // A file with no match is left alone: in an overlay it would become a change.

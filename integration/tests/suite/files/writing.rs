@@ -97,6 +97,20 @@ fn replace_finds_matches_all_through_a_large_file() {
 }
 
 #[test]
+fn replaces_in_one_file_at_once_all_take_effect() {
+    in_writable_modes(|session, _| {
+        let filler = ".".repeat(4 << 20);
+        session.upload("shared", format!("abcdefgh{filler}")).expect(200);
+        std::thread::scope(|scope| {
+            for letter in ('a'..='h').map(String::from) {
+                scope.spawn(move || session.replace("shared", &letter, &letter.to_uppercase()).expect(200));
+            }
+        });
+        assert_eq!(session.sh("head -c 9 shared"), "ABCDEFGH.");
+    });
+}
+
+#[test]
 fn making_directories_leaves_existing_ones_as_they_are() {
     in_writable_modes(|session, _| {
         let wanted =
