@@ -232,7 +232,12 @@ impl Server {
             let reply = self.serve(request, client).await;
             // The rest of a refused body is not worth reading.
             let is_over = has_body && reply.is_err();
+            let is_new = matches!(reply, Ok(Reply::Created { .. }));
             let answered = answer(client, reply).await;
+            // Nobody knows of this session, and so nobody would delete it.
+            if is_new && answered.is_err() {
+                self.dismissed.cancel();
+            }
             self.in_flight.set(self.in_flight.get() - 1);
             self.changed.notify_waiters();
             if is_over || answered.is_err() {

@@ -3,7 +3,7 @@
 use isoexec_integration::process::{self, Signal};
 use isoexec_integration::{Gateway, eventually, eventually_some, json, merged};
 
-use crate::fixtures::{STRANGER, await_exit, await_nothing_left, owned_by, without_spares};
+use crate::fixtures::{STRANGER, await_exit, await_nothing_left, listed, owned_by, without_spares};
 
 fn named(supervisor: u32, name: &str) -> Option<u32> {
     let has_name = |pid: &u32| process::status_field(*pid, "Name").is_some_and(|found| found == name);
@@ -94,6 +94,17 @@ fn a_spare_that_dies_as_it_is_taken_does_not_fail_the_create() {
         process::signal(spare, Signal::KILL);
         assert_eq!(create.join().unwrap().sh("echo served"), "served\n");
     });
+}
+
+#[test]
+fn a_spare_that_was_given_up_on_leaves_no_session() {
+    let gateway = Gateway::builder().args(["--spares", "1"]).start();
+    let spare = await_ready_spare(&gateway);
+    process::signal(spare, Signal::STOP);
+    let session = gateway.session();
+    process::signal(spare, Signal::CONT);
+    await_exit(&[spare]);
+    assert_eq!(listed(&gateway), [session.id]);
 }
 
 #[test]
