@@ -21,20 +21,28 @@ use crate::supervisors::lock;
 const PATIENCE: Duration = Duration::from_secs(2);
 
 /// A second handle on a request's body.
-pub struct Unread(Arc<Mutex<Body>>);
+pub struct Unread(Arc<Mutex<Shared>>);
+
+struct Shared {
+    body: Body,
+    /// Whether the client sends nothing until the first read asks for it.
+    is_withheld: bool,
+}
 
 impl Unread {
     pub fn of(request: &mut Request) -> Self {
-        let body = Arc::new(Mutex::new(std::mem::take(request.body_mut())));
-        *request.body_mut() = Body::new(Self(body.clone()));
-        Self(body)
+        let is_withheld = request.headers().contains_key(header::EXPECT);
+        let shared = Arc::new(Mutex::new(Shared { body: std::mem::take(request.body_mut()), is_withheld }));
+        *request.body_mut() = Body::new(Self(shared.clone()));
+        Self(shared)
     }
 
     /// Leaves alone a body that is still in use, as one being forwarded is.
     pub async fn settle(self, response: &mut Response) {
-        let Some(mut body) = Arc::into_inner(self.0).and_then(|body| body.into_inner().ok()) else { return };
+        let returned = Arc::into_inner(self.0).and_then(|shared| shared.into_inner().ok());
+        let Some(Shared { mut body, is_withheld }) = returned else { return };
         let drain = async { while let Some(Ok(_)) = body.frame().await {} };
-        if tokio::time::timeout(PATIENCE, drain).await.is_err() {
+        if is_withheld || tokio::time::timeout(PATIENCE, drain).await.is_err() {
             response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
         }
     }
@@ -48,14 +56,16 @@ impl http_body::Body for Unread {
         self: Pin<&mut Self>,
         context: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
-        Pin::new(&mut *lock(&self.0)).poll_frame(context)
+        let mut shared = lock(&self.0);
+        shared.is_withheld = false;
+        Pin::new(&mut shared.body).poll_frame(context)
     }
 
     fn is_end_stream(&self) -> bool {
-        lock(&self.0).is_end_stream()
+        lock(&self.0).body.is_end_stream()
     }
 
     fn size_hint(&self) -> SizeHint {
-        lock(&self.0).size_hint()
+        lock(&self.0).body.size_hint()
     }
 }

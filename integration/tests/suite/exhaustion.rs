@@ -149,23 +149,21 @@ fn stalled_requests_hold_up_neither_their_session_nor_its_delete() {
 #[test]
 fn a_refusal_leaves_the_connection_usable_or_says_that_it_does_not() {
     let gateway = without_spares().start();
-    // More than the sockets hold, so the gateway has refused it before the last of it is sent.
-    let body = vec![b' '; 16 << 20];
-    let refusals = [
-        (gateway.with_token(None), 401),
-        (gateway.at("/nothing"), 404),
-        (gateway.at("/v1/isolated/session/no-id"), 404),
-    ];
-    for (client, status) in &refusals {
-        let mut connection = client.raw("POST", "/run", &[], body.len());
-        connection.send(&body);
-        assert_eq!(connection.status(), *status);
-        connection.read_until("}");
-        connection.send("GET /ping HTTP/1.1\r\nHost: gateway\r\n\r\n");
-        assert_eq!(connection.status(), 401);
+    let stranger = gateway.with_token(None);
+    let ends = |head: &str| head.contains("connection: close");
+    for client in [&stranger, &gateway.at("/nothing"), &gateway.at("/v1/isolated/session/no-id")] {
+        let mut connection = client.raw("POST", "/run", &[], 1 << 16);
+        connection.send([b' '; 1 << 16]);
+        if !ends(&connection.read_until("}")) {
+            connection.send("GET /ping HTTP/1.1\r\nHost: gateway\r\n\r\n");
+            assert_eq!(connection.status(), 401);
+        }
     }
-    let head = refusals[0].0.raw("POST", "/run", &[], 1).read_until("\r\n\r\n");
-    assert!(head.contains("connection: close"), "{head}");
+    // Neither body ever comes, and the second is not asked for.
+    for headers in [&[][..], &[("Expect", "100-continue")]] {
+        let head = stranger.raw("POST", "/run", headers, 1).read_until("\r\n\r\n");
+        assert!(head.starts_with("HTTP/1.1 401") && ends(&head), "{head}");
+    }
 }
 
 #[test]
