@@ -4,6 +4,7 @@ mod artifacts;
 mod checkpoints;
 mod doctor;
 mod finder;
+mod keeping;
 mod output;
 mod run;
 mod sessions;

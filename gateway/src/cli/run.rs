@@ -8,14 +8,13 @@ use std::sync::Arc;
 
 use clap::{Args, ValueEnum};
 use isoexec_protocol::{
-    self as protocol, ArtifactRequest, Commit, Context, Create, Kind, Reason, Request, Result, Role, RunSpec,
-    Stream, new_id, push_quoted,
+    self as protocol, Context, Create, Kind, Reason, Result, Role, RunSpec, Stream, new_id, push_quoted,
 };
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag::register_conditional_shutdown;
 
-use super::artifacts::{commit_with_progress, save_diff};
 use super::finder::Finder;
+use super::keeping::{Changes, check_writable};
 use crate::api::{MAX_TEXT_BYTES, plain_spec};
 use crate::probe::{Feature, Findings};
 use crate::settings::{Isolation, IsolationFlags};
@@ -63,11 +62,7 @@ pub async fn run(isolation: Isolation, options: Options) -> Result<ExitCode> {
     }
     // Better refused now than after the work has been done.
     if let Some(path) = &diff {
-        std::fs::File::options()
-            .append(true)
-            .create(true)
-            .open(path)
-            .cannot(format_args!("write {path:?}"))?;
+        check_writable(path).cannot(format_args!("write {path:?}"))?;
     }
     let (mode, needs) = match mode {
         Mode::Overlay => (protocol::Mode::Overlay, Feature::Overlay),
@@ -86,15 +81,8 @@ pub async fn run(isolation: Isolation, options: Options) -> Result<ExitCode> {
         let warnings = session.create(Create { spec, parent: None, tethered: true }).await?.warnings;
         warnings.iter().for_each(|warning| eprintln!("isoexec: {warning}"));
         let code = stream(&mut session.link, run).await?;
-        let about = |request| Request::Artifact { workspace: None, request };
-        if diff.is_some() {
-            save_diff(&mut session.link, &about(ArtifactRequest::Diff), diff.as_deref()).await?;
-        }
-        if commit && code == 0 {
-            commit_with_progress(&mut session.link, &about(ArtifactRequest::Commit(Commit::default())))
-                .await?;
-        }
-        Ok(code)
+        let changes = Changes { runtime_dir: &findings.host.runtime_dir, session: session.id };
+        changes.keep(diff.as_deref(), commit && code == 0).await.map(|()| code)
     };
     let code = work.await.map(ExitCode::from);
     drop(session.link);

@@ -111,6 +111,36 @@ fn the_diff_is_always_written_and_the_commit_only_on_success() {
 }
 
 #[test]
+fn the_file_for_the_diff_is_not_there_while_the_command_runs() {
+    let project = Project::new();
+    let (code, listing, _) = outcome(&mut project.run(&["--diff", "diff.tgz", "--commit", "--", "ls; rm *"]));
+    assert_eq!((code, &*listing), (Some(0), "old\n"));
+    assert_eq!(host::entries(&project.workspace), ["diff.tgz"]);
+}
+
+#[test]
+fn changes_are_kept_another_way_when_one_fails() {
+    let project = Project::new();
+    let temporary = project.gateway.directory("temporary");
+    let run = |args: &[&str], fate: &str| assert_fails(project.run(args).env("TMPDIR", &temporary), fate);
+
+    run(&["--diff", "/dev/full", "--commit", "--", "echo first > new"], "were committed");
+    assert_eq!(host::sh(&project.workspace, "cat new"), "first\n");
+
+    run(&["--diff", "/dev/full", "--", "echo second > new"], temporary.to_str().unwrap());
+    assert_eq!(host::sh(&temporary, "tar -xOzf isoexec-*.tar.gz new; rm isoexec-*"), "second\n");
+
+    // It has too little room for a commit.
+    let script = r#"mount -t tmpfs -o size=4k tmpfs "$0"; cd "$0"; exec "$@""#;
+    let inner = project.run(&["--commit", "--", "seq 10000 > new"]);
+    let mut cramped = Command::new("unshare");
+    cramped.args(["--mount", "sh", "-ec", script]).arg(&project.workspace).arg(inner.get_program());
+    cramped.args(inner.get_args()).envs(inner.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    assert_fails(cramped.env("TMPDIR", &temporary).stdin(Stdio::null()), temporary.to_str().unwrap());
+    assert_eq!(host::sh(&temporary, "tar -xOzf isoexec-*.tar.gz new | tail -n 1"), "10000\n");
+}
+
+#[test]
 fn ctrl_c_ends_it_with_130() {
     let project = Project::new();
     let mut child = project.start("touch new; trap '' INT; echo up; sleep 1000");
