@@ -26,7 +26,7 @@ done; if (($${#missing[@]})); then \
 fi
 endef
 
-.PHONY: build run test test-unit test-suite test-pod test-sdks test-clients test-vm test-dist lint bench soak dist openapi tools
+.PHONY: build run test test-unit test-suite test-pod test-sdks test-clients test-vm test-dist test-kuberay lint bench soak dist openapi tools
 
 build:
 	$(call install,gcc libc6-dev musl-tools)
@@ -55,7 +55,7 @@ test: test-unit test-suite test-pod test-sdks test-clients
 
 test-unit:
 	$(call install,gcc libc6-dev musl-tools)
-	cargo test --locked --workspace --exclude isoexec-integration
+	cargo test --locked --workspace --exclude isoexec-integration --exclude isoexec-kuberay
 
 test-suite: build tools
 	suite=$(SUITE); for isolator in bwrap native; do $(AS_ROOT) env ISOEXEC_TEST_ISOLATOR=$$isolator $$suite --quiet; done
@@ -76,6 +76,10 @@ test-vm: build tools
 
 test-dist: dist tools
 	$(AS_ROOT) $(VENV)/bin/python -m pytest --quiet integration/install
+
+# It compiles for minutes, and only a change to raycluster.yaml can alter its result.
+test-kuberay:
+	cargo test --locked -p isoexec-kuberay
 
 lint: tools
 	$(call install,gcc libc6-dev musl-tools)
