@@ -26,7 +26,7 @@ use isoexec_protocol::{
     ChannelError, Context, Death, DeathReason, FileRequest, Host, Inspection, Kind, Reason, Reply, Result,
     Spec, Status, Time, Uuid,
 };
-use tokio::sync::{Mutex, MutexGuard, RwLock, RwLockWriteGuard, Semaphore};
+use tokio::sync::{Mutex, RwLock, Semaphore};
 use tokio_util::sync::CancellationToken;
 
 use self::activity::Activity;
@@ -61,6 +61,9 @@ pub struct Session {
     live: Option<Live>,
     recorder: Option<Recorder>,
 
+    /// Foreground runs queue here with those who need the session alone, so that these do not wait at `access`,
+    /// where they would hold up every file call until the run ends.
+    turn: Mutex<()>,
     access: RwLock<()>,
     /// Held by whoever has the session alone, so that a delete can let them finish.
     exclusive_work: Mutex<()>,
@@ -137,6 +140,7 @@ impl Session {
             workspaces,
             live,
             recorder,
+            turn: Mutex::new(()),
             access: RwLock::new(()),
             exclusive_work: Mutex::new(()),
             file_calls: Semaphore::new(MAX_FILE_CALLS),
@@ -158,12 +162,12 @@ impl Session {
         }
     }
 
-    /// Waits to have the session alone.
-    async fn alone(&self, client: &Client) -> Result<(RwLockWriteGuard<'_, ()>, MutexGuard<'_, ()>)> {
+    /// Waits to have the session alone, until the result is dropped.
+    async fn alone(&self, client: &Client) -> Result<impl Sized + use<'_>> {
         crate::threads::keep_pace().await;
         let access = tokio::select! {
             biased;
-            access = self.access.write() => access,
+            access = async { (self.turn.lock().await, self.access.write().await) } => access,
             () = client.closed() => return Err(ChannelError::Closed.into()),
             () = tokio::time::sleep(PATIENCE) => return Err(Kind::Conflict.because("the session is busy; interrupt its run first")),
         };

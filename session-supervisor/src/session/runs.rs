@@ -88,10 +88,10 @@ impl Session {
         let dropped =
             || self.finish(&run, Outcome::killed(run.stopped_for.get().unwrap_or(Reason::SessionEnded)));
         let Some(Live { runner, .. }) = &self.live else { return dropped() };
-        let (_access, mut main) = tokio::select! {
+        let (_turn, mut main) = tokio::select! {
             biased;
             _ = run.next_signal() => return dropped(),
-            turn = async { (self.access.read().await, runner.main.lock().await) } => turn,
+            turn = async { (self.turn.lock().await, runner.main.lock().await) } => turn,
         };
         if self.ending.get().is_some() {
             return dropped();

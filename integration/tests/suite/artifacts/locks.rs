@@ -59,6 +59,19 @@ fn commit_checkpoint_and_rollback_wait_for_a_run() {
 }
 
 #[test]
+fn what_waits_for_a_run_holds_up_no_file_call_diff_or_background_run() {
+    let gateway = Gateway::start();
+    let session = gateway.session();
+    let (gate, _run) = Gate::busy_run(&session, "");
+    let mut checkpoint = waiting_call(&session, "/checkpoints");
+    session.upload("file", "").expect(200);
+    assert_eq!(session.changes(), ["added file"]);
+    session.wait_for(&session.background(json!({"code": "true"})));
+    drop(gate);
+    assert_eq!(checkpoint.status(), 201);
+}
+
+#[test]
 fn a_waiting_commit_holds_up_neither_interrupt_nor_delete() {
     let gateway = Gateway::start();
     let (session, _) = edited_session(&gateway, json!({}));
