@@ -8,7 +8,7 @@ use rustix::fs::{self, AtFlags, Gid, Mode, OFlags, Uid};
 use rustix::io::Errno;
 
 use super::resolve::Place;
-use super::{About, Files, Last};
+use super::{About, Files, Last, names_a_directory};
 use crate::tree::{self, Meta};
 use crate::view::account::Database;
 
@@ -34,7 +34,9 @@ impl Files {
         let (source, dest) =
             (self.resolve_writable(from, Last::Keep)?, self.resolve_writable(to, Last::Keep)?);
         let (parent, name) = source.parent().about("move", from)?;
-        Meta::at(&parent, name).about("move", from)?;
+        if !Meta::at(&parent, name).about("move", from)?.is_dir() && names_a_directory(to) {
+            return Err(Errno::ISDIR).about("move a file to", to);
+        }
         let (new_parent, new_name) = dest.made_parent().about("move to", to)?;
         fs::renameat(parent, name, new_parent, new_name).about(&format!("move {from:?} to"), to)
     }

@@ -12,7 +12,7 @@ use std::cell::OnceCell;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use isoexec_protocol::{Channel, Context, Failure, FileRequest, Kind, Reply, Result};
 use rustix::io::Errno;
@@ -67,7 +67,14 @@ impl Files {
 
     pub fn serve(&self, request: FileRequest, client: &mut Channel) -> Result<Reply> {
         self.assume_rights()?;
-        let done = |()| Reply::Done;
+        let alters_a_file = matches!(
+            request,
+            FileRequest::Replace(_)
+                | FileRequest::Remove(_)
+                | FileRequest::Move(_)
+                | FileRequest::SetPermissions(_)
+        );
+        let (_turn, done) = (alters_a_file.then(take_turn), |()| Reply::Done);
         match request {
             FileRequest::Info(paths) => self.info(&paths, client),
             FileRequest::Search { path, pattern } => self.search(&path, &pattern, client),
@@ -100,6 +107,17 @@ impl Files {
         self.databases
             .get_or_init(|| (Database::read(&self.root, "passwd"), Database::read(&self.root, "group")))
     }
+}
+
+/// A replace reads a file and then renames its copy over it, which would undo what another call did in between.
+fn take_turn() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    crate::threads::locked(&TURN)
+}
+
+/// Resolving a path drops its last slash, and two files sent to `out/` would become one called `out`.
+fn names_a_directory(asked: &Path) -> bool {
+    asked.as_os_str().as_encoded_bytes().ends_with(b"/")
 }
 
 /// Turns an error about a path that the caller named into a [`Failure`].

@@ -5,7 +5,6 @@ use std::fs::File;
 use std::io::{self, BufWriter, Read, Seek, Write};
 use std::os::fd::OwnedFd;
 use std::path::Path;
-use std::sync::Mutex;
 
 use isoexec_protocol::{Channel, Permissions, Replacement, Result};
 use memchr::memmem::Finder;
@@ -15,8 +14,7 @@ use xattr::FileExt;
 
 use super::read::open_regular;
 use super::resolve::Place;
-use super::{About, Files, Last};
-use crate::threads::locked;
+use super::{About, Files, Last, names_a_directory, take_turn};
 use crate::transfer::{CHUNK_BYTES, Inflow};
 use crate::tree::{self, Attributes, Meta};
 
@@ -87,20 +85,21 @@ impl Write for Metered<'_> {
 impl Files {
     pub(super) fn upload(&self, path: &Path, permissions: &Permissions, client: &mut Channel) -> Result<()> {
         let (place, owner) = (self.resolve_writable(path, Last::Follow)?, self.owner(permissions)?);
-        let mut inflow = Inflow::new(client);
+        if names_a_directory(path) {
+            return Err(Errno::ISDIR).about("write", path);
+        }
+        let (mut inflow, mut turn) = (Inflow::new(client), None);
         let fill = |to: &mut dyn Write| {
             while let Some(chunk) = inflow.next_chunk()? {
                 to.write_all(&chunk)?;
             }
+            turn = Some(take_turn());
             Ok(())
         };
         rewrite(&place, permissions.mode, owner, fill).about("write", path)
     }
 
     pub(super) fn replace(&self, path: &Path, text: &Replacement) -> Result<u64> {
-        // Of two that read one file at once, only the later one's edit would be left.
-        static TURN: Mutex<()> = Mutex::new(());
-        let _turn = locked(&TURN);
         let place = self.resolve_writable(path, Last::Follow)?;
         let (mut file, _) = open_regular(&place, path)?;
         // A file with no match is left alone: in an overlay it would become a change.

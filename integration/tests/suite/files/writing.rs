@@ -111,6 +111,30 @@ fn replaces_in_one_file_at_once_all_take_effect() {
 }
 
 #[test]
+fn a_replace_does_not_undo_an_upload_beside_it() {
+    in_writable_modes(|session, _| {
+        session.upload("shared", "old".repeat(1 << 20)).expect(200);
+        std::thread::scope(|scope| {
+            scope.spawn(|| session.replace("shared", "old", "edited").expect(200));
+            session.info("shared");
+            session.upload("shared", "new").expect(200);
+        });
+        assert_eq!(session.sh("head -c 9 shared"), "new");
+    });
+}
+
+#[test]
+fn a_file_cannot_go_to_a_path_that_ends_in_a_slash() {
+    in_writable_modes(|session, _| {
+        for dest in ["absent/", "lines.txt/"] {
+            assert_invalid([session.rename("notes.txt", dest), session.upload(dest, "text")]);
+        }
+        session.rename("src/", "moved/").expect(200);
+        assert_eq!(session.sh("test ! -e absent; head -qc 3 notes.txt lines.txt moved/main.py"), "012onesrc");
+    });
+}
+
+#[test]
 fn making_directories_leaves_existing_ones_as_they_are() {
     in_writable_modes(|session, _| {
         let wanted =
