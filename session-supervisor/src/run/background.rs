@@ -8,6 +8,7 @@ use rustix::fs::Mode;
 use rustix::pipe::{PipeFlags, pipe_with};
 use tokio::net::unix::pipe::Sender;
 
+use super::effect::Forecast;
 use super::launcher::CONTROL;
 use super::script::Script;
 use super::tap::Tap;
@@ -21,6 +22,7 @@ pub struct Job {
     tap: Tap,
     tag: u64,
     oom_kills: u64,
+    may_leave_output: bool,
 }
 
 /// Its files in the control directory: the script that the shell starts with, the state, and the code.
@@ -81,11 +83,13 @@ impl Runner {
         let oom_kills = launcher.oom_kills();
         let process = launcher.spawn(&start_name, tag, &[input.as_fd(), output.as_fd()]).await?;
         *run.input.lock().await = feed;
-        Ok(Job { process, tap, tag, oom_kills })
+        let may_leave_output = Forecast::of(&spec.code, &state.commands).may_leave_output;
+        Ok(Job { process, tap, tag, oom_kills, may_leave_output })
     }
 
     /// Logs the job's output until its shell ends.
-    pub async fn watch_job(&self, run: &Run, Job { mut process, mut tap, tag, oom_kills }: Job) -> Outcome {
+    pub async fn watch_job(&self, run: &Run, job: Job) -> Outcome {
+        let Job { mut process, mut tap, tag, oom_kills, may_leave_output } = job;
         let pump = |tap: &mut Tap| {
             let mut bytes = Vec::new();
             tap.take(&mut bytes);
@@ -106,7 +110,13 @@ impl Runner {
             }
         };
         pump(&mut tap);
-        tap.release();
+        if may_leave_output {
+            let mut late = Vec::new();
+            tap.linger(&mut late).await;
+            run.push(Stream::Stdout, late);
+        } else {
+            tap.release();
+        }
         self.remove_files(tag);
         let usage = Usage {
             cpu_ms: exit.cpu_ms + killed_cpu_ms,

@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::io;
+use std::rc::Rc;
 
 use bytes::{Buf, Bytes};
 use isoexec_protocol::{
@@ -33,13 +34,14 @@ pub enum Output {
 
 pub struct Run {
     status: Cell<RunStatus>,
+    pub admitted_at: Time,
     /// A digest of the request, for a run whose id the caller chose.
     pub fingerprint: Option<[u8; 32]>,
     pub output: RefCell<Output>,
     next_id: Cell<u64>,
-    /// The number of the latest reader and its offset. Only that one holds the run back, since an earlier one
-    /// may be a connection that died unnoticed.
-    reader: Cell<(u64, Option<u64>)>,
+    /// The readers' offsets. Only the latest holds the run back, since an earlier one may be a connection that died
+    /// unnoticed.
+    readers: RefCell<Vec<Rc<Cell<u64>>>>,
     /// A signal that is yet to be sent, and why the run was first told to stop.
     signal: Cell<Option<i32>>,
     pub stopped_for: Cell<Option<Reason>>,
@@ -60,10 +62,11 @@ impl Run {
         };
         Self {
             status: Cell::new(status),
+            admitted_at: status.started_at,
             fingerprint,
             output: RefCell::new(output),
             next_id: Cell::new(FIRST_EVENT_ID + 1),
-            reader: Cell::default(),
+            readers: RefCell::default(),
             signal: Cell::new(None),
             stopped_for: Cell::new(None),
             input: Mutex::new(None),
@@ -132,7 +135,7 @@ impl Run {
         match &*self.output.borrow() {
             Output::Passing(queue) => queue.is_empty(),
             Output::Events(spool) => {
-                self.reader.get().1.is_none_or(|offset| spool.end <= offset + MAX_LEAD_BYTES)
+                self.readers.borrow().last().is_none_or(|offset| spool.end <= offset.get() + MAX_LEAD_BYTES)
             }
             Output::Nowhere | Output::Log(_) => true,
         }
@@ -187,17 +190,16 @@ impl Run {
 /// One connection's place in a run's output.
 struct Reader<'a> {
     run: &'a Run,
-    number: u64,
     /// The spool's offset of `buffer`.
-    offset: u64,
+    offset: Rc<Cell<u64>>,
     buffer: Bytes,
 }
 
 impl<'a> Reader<'a> {
     fn new(run: &'a Run) -> Self {
-        let number = run.reader.get().0 + 1;
-        run.reader.set((number, Some(0)));
-        Self { run, number, offset: 0, buffer: Bytes::new() }
+        let offset = Rc::<Cell<u64>>::default();
+        run.readers.borrow_mut().push(offset.clone());
+        Self { run, offset, buffer: Bytes::new() }
     }
 
     fn next_event(&mut self) -> io::Result<Option<(u64, Stream, Bytes)>> {
@@ -207,7 +209,7 @@ impl<'a> Reader<'a> {
             Output::Events(spool) => self.next_in(spool)?,
             Output::Nowhere | Output::Log(_) => None,
         };
-        self.tell_run(Some(self.offset));
+        run.changed.notify_waiters();
         Ok(event)
     }
 
@@ -218,22 +220,16 @@ impl<'a> Reader<'a> {
                 (header.get_u64_le(), header.get_u8() != 0, header.get_u32_le() as usize);
             let size = EVENT_HEADER_BYTES + length;
             if self.buffer.len() >= size {
-                self.offset += size as u64;
+                self.offset.update(|offset| offset + size as u64);
                 let stream = if is_stderr { Stream::Stderr } else { Stream::Stdout };
                 return Ok(Some((id, stream, self.buffer.split_to(size).slice(EVENT_HEADER_BYTES..))));
             }
-            let (offset, bytes) = spool.read(self.offset, size.max(256 << 10) as u64)?;
-            (self.offset, self.buffer) = (offset, bytes.into());
+            let (offset, bytes) = spool.read(self.offset.get(), size.max(256 << 10) as u64)?;
+            self.offset.set(offset);
+            self.buffer = bytes.into();
             if self.buffer.is_empty() {
                 return Ok(None);
             }
-        }
-    }
-
-    fn tell_run(&self, offset: Option<u64>) {
-        if self.run.reader.get().0 == self.number {
-            self.run.reader.set((self.number, offset));
-            self.run.changed.notify_waiters();
         }
     }
 }
@@ -241,7 +237,8 @@ impl<'a> Reader<'a> {
 impl Drop for Reader<'_> {
     /// A run that is not durable ends with its connection.
     fn drop(&mut self) {
-        self.tell_run(None);
+        self.run.readers.borrow_mut().retain(|offset| !Rc::ptr_eq(offset, &self.offset));
+        self.run.changed.notify_waiters();
         let mut output = self.run.output.borrow_mut();
         if matches!(*output, Output::Passing(_)) {
             *output = Output::Nowhere;

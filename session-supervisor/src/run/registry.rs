@@ -53,9 +53,9 @@ impl Registry {
     }
 
     pub fn list(&self) -> Vec<RunStatus> {
-        let mut all: Vec<_> = self.by_id.values().map(|run| run.status()).collect();
-        all.sort_by_key(|status| status.started_at);
-        all
+        let mut all: Vec<_> = self.by_id.values().collect();
+        all.sort_by_key(|run| run.admitted_at);
+        all.into_iter().map(|run| run.status()).collect()
     }
 
     pub fn admit(&mut self, spec: &RunSpec, stage: &Stage) -> Result<Admission> {

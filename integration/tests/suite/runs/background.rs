@@ -142,3 +142,14 @@ fn live_background_runs_have_a_limit() {
     session.wait_for(&runs[0]);
     assert_eq!(session.wait_for(&session.background(json!({"code": "true"})))["exit_code"], 0);
 }
+
+#[test]
+fn the_log_waits_for_output_that_goes_through_a_process() {
+    let (_gateway, session) = one_session();
+    // That wait is short, so on a busy machine a try may miss it.
+    eventually("the end of the output is logged", || {
+        let run = session.background(json!({"code": "exec > >(sleep 0.05; cat); echo last"}));
+        session.wait_for(&run);
+        session.logs(&run) == "last\n"
+    });
+}

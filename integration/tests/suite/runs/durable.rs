@@ -124,3 +124,14 @@ fn evicted_output_is_replayed_as_a_gap() {
     assert!(bound("from") <= bound("to"));
     assert_eq!(run.events[gap + 1].id, Some(bound("to") + 1));
 }
+
+#[test]
+fn a_second_reader_that_has_left_costs_the_first_no_output() {
+    let (_gateway, session) = one_session();
+    let code = format!("{AWAIT_GATE}; yes $(printf %0999d 0) | head -n 60000");
+    let mut first = session.stream(json!({"code": code, "run_id": new_id()}));
+    let route = format!("/runs/{}/events", first.run_id());
+    assert_eq!(session.raw("GET", &route, &[], 0).status(), 200);
+    open_gate(&session);
+    assert_eq!(first.finish().success().len(), 60_000_000);
+}

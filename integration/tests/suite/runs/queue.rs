@@ -35,6 +35,15 @@ fn runs_queue_in_order_and_are_listed_oldest_first() {
 }
 
 #[test]
+fn a_run_keeps_its_place_in_the_list_when_it_starts() {
+    let (_gateway, session) = one_session();
+    let runs = [AWAIT_GATE, "sleep 1000", "true"].map(|code| enqueue(&session, json!({"code": code})));
+    open_gate(&session);
+    eventually("the second starts", || session.run_status(&runs[1].0)["state"] == "running");
+    assert_eq!(listed(&session, "state"), ["finished", "running", "queued"]);
+}
+
+#[test]
 fn a_timeout_starts_with_its_run() {
     let (_gateway, session) = one_session();
     let _slow = enqueue(&session, json!({"code": "sleep 1000", "timeout_seconds": short_timeout() + 1}));
