@@ -1,5 +1,6 @@
 """Files, artifacts and checkpoints."""
 
+import gzip
 import io
 import os
 import random
@@ -19,6 +20,28 @@ def test_files_round_trip(session, workspace):
     assert (info.type, info.size, info.mode) == ("file", len(data), 0o600)
     assert info.modified_at.tzinfo
     assert not (workspace / "deep").exists()
+
+
+def test_any_file_object_is_written(session, tmp_path):
+    content = b"content" * 100
+    (tmp_path / "packed").write_bytes(gzip.compress(content))
+    reader, writer = os.pipe()
+    os.write(writer, content)
+    os.close(writer)
+    with (
+        (tmp_path / "unflushed").open("w+b") as unflushed,
+        gzip.open(tmp_path / "packed") as packed,
+        open(reader, "rb", buffering=0) as pipe,
+    ):
+        unflushed.write(content)
+        for name, file in {"unflushed": unflushed, "packed": packed, "pipe": pipe}.items():
+            session.write(name, file)
+            assert session.read(name) == content
+
+
+def test_mode_0_is_refused_and_not_ignored(session):
+    with pytest.raises(ValueError, match="mode 0"):
+        session.chmod("kept", 0)
 
 
 @pytest.mark.parametrize("name", ["a b+c&d=%41?#", "naïve", os.fsdecode(b"caf\xe9")], ids=ascii)

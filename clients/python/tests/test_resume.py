@@ -27,7 +27,14 @@ class CuttingProxy(socketserver.ThreadingTCPServer):
 
     def finish_request(self, client, _):
         allowance = self.cuts.pop(0) if self.cuts else 1 << 40
-        with socket.create_connection(self.gateway_address) as server, suppress(OSError):
+        try:
+            server = socket.create_connection(self.gateway_address)
+        except ConnectionRefusedError:
+            client.recv(65536)
+            return client.sendall(
+                b"HTTP/1.1 502 Bad Gateway\r\nconnection: close\r\ncontent-length: 0\r\n\r\n"
+            )
+        with server, suppress(OSError):
             threading.Thread(target=self.relay, args=(client, server, 1 << 40), daemon=True).start()
             self.relay(server, client, allowance)
 
@@ -86,8 +93,9 @@ def test_a_run_resumes_after_the_gateway_restarts(gateway, session, workspace, h
     assert (workspace / "count").read_text() == "ran\n"
 
 
-def test_after_giving_up_the_run_can_be_attached_to(connect, gateway, session, workspace):
-    impatient = connect(resume_seconds=0.1).attach(session.id)
+@pytest.mark.parametrize("way", ["gateway", "proxy"])
+def test_after_giving_up_the_run_can_be_attached_to(request, connect, gateway, session, workspace, way):
+    impatient = connect(request.getfixturevalue(way).url, resume_seconds=0.1).attach(session.id)
     with pytest.raises(isoexec.ConnectionLost) as lost:
         impatient.run(GATED, on_output=lambda _: gateway.kill())
     gateway.start()
@@ -96,6 +104,20 @@ def test_after_giving_up_the_run_can_be_attached_to(connect, gateway, session, w
     assert (workspace / "count").read_text() == "ran\n"
     with pytest.raises(isoexec.Conflict):
         session.run("other code", run_id=lost.value.run_id)
+
+
+def test_a_run_whose_callback_fails_during_a_restart_is_still_killed(gateway, session):
+    restart, run_id = threading.Timer(0.2, gateway.start), str(uuid.uuid4())
+
+    def fail(_):
+        gateway.kill()
+        restart.start()
+        raise LookupError
+
+    with pytest.raises(LookupError):
+        session.run("echo up; sleep 60", on_output=fail, run_id=run_id)
+    restart.join()
+    assert session.status(run_id).reason == "interrupted"
 
 
 def test_output_lost_while_away_is_flagged(gateway, session, workspace):

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
+from types import SimpleNamespace
 from typing import IO, Any
 from urllib.parse import urlencode
 
@@ -99,3 +100,10 @@ class Http:
 
 def to_json(value: object) -> bytes:
     return json.dumps(value, default=lambda v: dict(v) if isinstance(v, Mapping) else os.fspath(v)).encode()
+
+
+def of_unknown_length(content: bytes | IO[bytes]) -> object:
+    """httpx would ask the descriptor for the length, which is wrong for a buffered or compressed file."""
+    if isinstance(content, bytes):
+        return content
+    return SimpleNamespace(read=content.read, seek=lambda offset: content.seekable() and content.seek(offset))

@@ -8,7 +8,7 @@ from typing import Any
 
 import httpx
 
-from ._http import Http
+from ._http import Backoff, Http
 from .errors import ApiError, ConnectionLost, IsoexecError, Unavailable
 from .models import Output, RunResult
 
@@ -71,7 +71,7 @@ class Run:
         except (ApiError, GeneratorExit):
             raise
         except BaseException:  # Ctrl-C or a cancelled task.
-            await self._interrupt()
+            await self._interrupt(_INTERRUPT_TIMEOUT if self._accepted else 0)
             raise
         if self._callback_error:
             raise self._callback_error
@@ -81,8 +81,12 @@ class Run:
         while True:
             try:
                 return await self._follow()
-            except (ConnectionLost, Unavailable) as error:
+            except ConnectionLost as error:
                 await self._backoff.pause_or_raise(error)
+            except Unavailable as error:
+                # A proxy's 502 or 504 does not say whether the run exists.
+                may_exist = self._accepted or error.status != 503
+                await self._backoff.pause_or_raise(ConnectionLost(str(error)) if may_exist else error)
 
     async def _follow(self) -> RunResult:
         # Once the run is known to exist, ask only for its events: if the session has forgotten the id by now,
@@ -93,6 +97,8 @@ class Run:
         parser, result = EventParser(), None
         async with self._http.open(method, route, body, headers=headers, timeout=_STREAM_TIMEOUT) as response:
             self._accepted = True
+            if self._callback_error:  # The gateway may have been away when it was first told.
+                await self._interrupt()
             # Reading to the end of the body lets the connection be used again.
             with suppress(httpx.TransportError):
                 async for chunk in self._http.io.chunks(response):
@@ -126,8 +132,15 @@ class Run:
             self._on_output, self._callback_error = None, error
             await self._interrupt()
 
-    async def _interrupt(self) -> None:
+    async def _interrupt(self, retry_seconds: float = 0) -> None:
         """A durable run outlives its connection, so one that nobody waits for has to be told to stop."""
+        backoff = Backoff(self._http.io, retry_seconds)
         with suppress(IsoexecError):
-            async with self._http.open("POST", f"{self._route}/interrupt", timeout=_INTERRUPT_TIMEOUT):
-                pass
+            while True:
+                try:
+                    async with self._http.open(
+                        "POST", f"{self._route}/interrupt", timeout=_INTERRUPT_TIMEOUT
+                    ):
+                        return
+                except (ConnectionLost, Unavailable) as error:
+                    await backoff.pause_or_raise(error)

@@ -10,7 +10,7 @@ from urllib.parse import quote
 import httpx
 
 from ._flavours import Awaited, Blocking, operation
-from ._http import Http, to_json
+from ._http import Http, of_unknown_length, to_json
 from ._run import Run
 from .errors import SessionNotFound
 from .models import (
@@ -125,7 +125,7 @@ class _Session(Generic[S]):
         """Replaces a file atomically and makes its parents. A file object is streamed from its start."""
         metadata = to_json({"path": path, "mode": _wire_mode(mode)})
         content = data.encode() if isinstance(data, str) else data
-        parts = [("metadata", ("metadata", metadata)), ("file", ("file", content))]
+        parts = [("metadata", ("metadata", metadata)), ("file", ("file", of_unknown_length(content)))]
         await self._call("POST", "files/upload", files=parts)
 
     @operation
@@ -248,4 +248,6 @@ class AsyncSession(_Session["AsyncSession"], Awaited):
 
 def _wire_mode(mode: int | None) -> int | None:
     """The API writes `0o644` as the decimal number 644."""
+    if mode == 0:
+        raise ValueError("the API takes mode 0 for no mode; run chmod in the session instead")
     return None if mode is None else int(f"{mode:o}")
