@@ -70,7 +70,7 @@ enter() {
     pivot_root . .
     umount --lazy --no-canonicalize .
     cd "$directory"
-    export TMPDIR=$EMPTY_DIR
+    export TMPDIR=$EMPTY_DIR ISOEXEC_TEST_HOST=pod
     # The shell stays as PID 1 to reap orphans, as a Pod's pause container does.
     exec setpriv --bounding-set "$CAPABILITIES" --inh-caps -all bash -c '"$@"; exit' pause "$@"
 }
