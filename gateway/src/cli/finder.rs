@@ -47,13 +47,16 @@ impl Finder {
         self.host().map_or(Ok(None), |host| load_record(&host, id))
     }
 
-    /// The ids of all sockets, spares' too, and all records.
+    /// The ids of all sockets, spares' too, and of the records that are not another gateway's to serve.
     pub fn ids(&self) -> Result<BTreeSet<Uuid>> {
         let directory = &self.runtime_dir.0;
         let mut ids =
             self.runtime_dir.ids().cannot(format_args!("read {directory:?}, which only root may"))?;
-        if let Some(upper_root) = self.host().and_then(|host| host.upper_root) {
-            ids.extend(Records::under(&upper_root).ids().cannot("list the records")?);
+        if let Some(host) = self.host()
+            && let Some(upper_root) = &host.upper_root
+        {
+            let recorded = Records::under(upper_root).ids().cannot("list the records")?;
+            ids.extend(recorded.into_iter().filter(|&id| !matches!(load_record(&host, id), Ok(None))));
         }
         Ok(ids.into_iter().collect())
     }

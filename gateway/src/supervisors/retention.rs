@@ -18,15 +18,20 @@ const RETRY_AFTER: Duration = Duration::from_secs(5);
 /// For a crashed supervisor's processes to go, and for more crashes to be cleared up in one pass.
 const LITTER_DELAY: Duration = Duration::from_millis(100);
 
-/// The record of a session of this runtime directory.
+/// The record of a session that is closed, or of this runtime directory. Gateways may share an upper root.
 pub fn load_record(host: &Host, id: Uuid) -> Result<Option<Record>> {
+    let is_ours = |record: &Record| record.closed_at.is_some() || record.runtime_dir == host.runtime_dir.0;
+    Ok(load_any(host, id)?.filter(is_ours))
+}
+
+fn load_any(host: &Host, id: Uuid) -> Result<Option<Record>> {
     let Some(upper_root) = &host.upper_root else { return Ok(None) };
     Records::under(upper_root).load(id).cannot(format_args!("read the record of session {id}"))
 }
 
 /// Starts the retention of a session whose supervisor went without doing so. Leaves one that still lives.
 pub fn mark_lost(host: &Host, id: Uuid, detail: &str) -> Result<Option<Record>> {
-    let Some((upper_root, record)) = host.upper_root.as_ref().zip(load_record(host, id)?) else {
+    let Some((upper_root, record)) = host.upper_root.as_ref().zip(load_any(host, id)?) else {
         return Ok(None);
     };
     if record.closed_at.is_some() {

@@ -1,29 +1,54 @@
 //! Rebuilding the table from sockets and records.
 
+use std::collections::HashSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use isoexec_protocol::{Context, Kind, Record, Records, Reply, Request, Result, Status, Uuid};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::{Entry, PATIENCE, Sessions, unknown};
 use crate::supervisors::{Link, Process, mark_lost};
+
+const SWEEP_PAUSE: Duration = Duration::from_secs(10);
 
 impl Sessions {
     /// Adopts the supervisors that are running, and takes stock of the records of those that are not.
     pub async fn recover(self: &Arc<Self>) -> Result<()> {
         self.adopt_strangers().await?;
+        self.take_stock(&mut HashSet::new())
+    }
+
+    /// Finds the records of sessions that ended unwatched, such as the command line's forks. Never returns.
+    pub(super) async fn sweep(self: &Arc<Self>) {
+        let mut settled = HashSet::new();
+        loop {
+            sleep(SWEEP_PAUSE).await;
+            // A shortage that fails this sweep may spare the next.
+            let _ = self.take_stock(&mut settled);
+        }
+    }
+
+    /// Starts or resumes the retention of each record that is not watched or `settled` already.
+    fn take_stock(self: &Arc<Self>, settled: &mut HashSet<Uuid>) -> Result<()> {
         let Some(upper_root) = &self.host().upper_root else { return Ok(()) };
-        for id in Records::under(upper_root).ids().cannot("list the records")? {
+        let ids = HashSet::from_iter(Records::under(upper_root).ids().cannot("list the records")?);
+        settled.retain(|id| ids.contains(id));
+        for id in &ids - settled {
+            if self.known(id).is_some() || self.launcher.is_watching(id) {
+                continue;
+            }
             let detail =
-                self.launcher.take_last_words(id).unwrap_or("ended while no gateway was running".into());
+                self.launcher.take_last_words(id).unwrap_or("ended while no gateway was watching".into());
             match mark_lost(self.host(), id, &format!("its supervisor {detail}")) {
-                Ok(Some(record)) if self.known(id).is_none() => self.retain(record),
-                Ok(_) => {}
+                Ok(None) => continue,
+                Ok(Some(record)) => self.retain(record),
                 Err(failure) => {
                     tracing::warn!(session_id = %id, error = failure.message, "leaving a record alone")
                 }
             }
+            settled.insert(id);
         }
         Ok(())
     }

@@ -118,11 +118,12 @@ impl Sessions {
     }
 
     /// Keeps spares, retention and collection going. Never returns.
-    pub async fn maintain(&self) {
+    pub async fn maintain(self: &Arc<Self>) {
         tokio::join!(
             self.spares.refill(),
             self.retention.expire(|id| self.forget(id)),
-            self.retention.collect()
+            self.retention.collect(),
+            self.sweep()
         );
     }
 
