@@ -20,6 +20,8 @@ use crate::tree::{self, Attributes, Meta};
 
 /// Tar's headers and padding take some room beyond the files.
 const SLACK_BYTES: u64 = 64 << 10;
+/// The size limit counts whole blocks of the file system, which are nearly always this large.
+const DISK_BLOCK_BYTES: u64 = 4096;
 
 /// Receives an archive into `spool`, checks all of it, and only then unpacks it. `room` is what may still be written.
 pub fn receive(
@@ -40,7 +42,7 @@ pub fn receive(
     files.assume_rights()?;
     let mut unpacker = Unpacker { overlay, files, directories: Vec::new() };
     // Wherever they stand in the archive, deletions are of what was there before it.
-    for (path, what) in unpacker.check(&archive, limit)? {
+    for (path, what) in unpacker.check(&archive, room, limit)? {
         unpacker.delete(&path, &what)?;
     }
     members::for_each(&archive, limit, |member| unpacker.unpack(member))?;
@@ -59,10 +61,18 @@ impl Unpacker<'_> {
         tree::join(&self.overlay.volume.dest, path)
     }
 
-    /// Refuses members that would go through a link out of the workspace, and returns the deletions.
-    fn check(&self, archive: &File, limit: u64) -> Result<Vec<(PathBuf, What)>> {
+    /// Refuses members that would leave the workspace through a link, meet a read-only mount or outgrow `room`.
+    /// Returns the deletions.
+    fn check(&self, archive: &File, mut room: u64, limit: u64) -> Result<Vec<(PathBuf, What)>> {
         let (mut deletions, mut is_link) = (Vec::new(), HashMap::new());
         members::for_each(archive, limit, |member| {
+            let bytes = if member.what == What::Directory { 1 } else { member.stored };
+            room = room
+                .checked_sub(bytes.div_ceil(DISK_BLOCK_BYTES).saturating_mul(DISK_BLOCK_BYTES))
+                .ok_or_else(|| {
+                    Kind::TooLarge.because("the archive unpacks past the room that the size limit leaves")
+                })?;
+            self.files.check_writable(&self.absolute(&member.path))?;
             let target = if let What::HardLink(target) = &member.what { target.parent() } else { None };
             let holder = if member.what == What::Opaque { &member.path } else { member.parent() };
             for directory in [Some(holder), target].into_iter().flatten() {
@@ -74,7 +84,7 @@ impl Unpacker<'_> {
                 }
                 // A directory of the archive's own replaces whatever link has its name now.
                 if !is_link.contains_key(directory) {
-                    self.files.resolve(&self.absolute(directory), Last::Follow)?;
+                    self.files.resolve_writable(&self.absolute(directory), Last::Follow)?;
                 }
             }
             match member.what {

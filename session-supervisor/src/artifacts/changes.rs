@@ -127,6 +127,18 @@ impl Changes {
         Ok(attributes)
     }
 
+    /// The room that `among` would take in the top layer, counting only what renamed directories keep beneath it.
+    pub fn renamed_bytes<'a>(&self, among: impl IntoIterator<Item = &'a Change>) -> u64 {
+        let bytes = |change: &Change| {
+            let is_inside = self.renamed.iter().any(|renamed| change.path.starts_with(renamed));
+            change
+                .source()
+                .filter(|source| is_inside && source.root > 0)
+                .map_or(0, |source| source.meta.allocated)
+        };
+        among.into_iter().map(bytes).sum()
+    }
+
     /// From here on, owners stay as the session sees them.
     pub fn keep_owners(&mut self) {
         self.owners = Exchange::default();
@@ -175,6 +187,8 @@ struct Level {
     replaces: bool,
     /// Whether our own commit added this directory or a parent.
     is_added: bool,
+    /// Whether the workspace may no longer have all that the session found in it.
+    is_outdated: bool,
 }
 
 impl Walk<'_> {
@@ -190,7 +204,16 @@ impl Walk<'_> {
             is_in_merged: true,
         });
         let present = Some(self.base.try_clone()?);
-        self.directory(&Level { path, view, present, is_merged: true, replaces: false, is_added: false })
+        let (is_merged, is_outdated) = (true, !self.is_intact(present.as_ref())?);
+        self.directory(&Level {
+            path,
+            view,
+            present,
+            is_merged,
+            replaces: false,
+            is_added: false,
+            is_outdated,
+        })
     }
 
     fn directory(&mut self, level: &Level) -> io::Result<()> {
@@ -236,6 +259,12 @@ impl Walk<'_> {
                         self.list.push(change(Action::Put(source)));
                     }
                 }
+                // The session deleted it, and so has someone else. What kind it was can no longer be told.
+                Some(&(part, _)) if level.is_outdated && present.is_none() && !was_original && !is_added => {
+                    let deletion = change(Action::Delete { kind: FileKind::File, is_implied: false });
+                    self.list
+                        .push(Change { was_original: level.view.hides_original(part, &name), ..deletion });
+                }
                 // We removed it, someone has put it back, and the session sees that.
                 None if level.is_merged && present.is_some() => {}
                 _ => {
@@ -278,10 +307,20 @@ impl Walk<'_> {
             }
             _ => true,
         };
-        let is_opaque = parent.is_merged && replaces && change.was_original;
+        // A marker on a directory that was new after all deletes nothing from the original.
+        let may_be_original = change.was_original || (parent.is_outdated && !is_added);
+        let is_opaque = parent.is_merged && replaces && may_be_original;
+        let is_outdated = is_merged && !is_added && !self.is_intact(present.as_ref())?;
         change.action = Action::Directory { source, is_changed, is_opaque };
         self.list.push(change);
-        self.directory(&Level { path, view, present, is_merged, replaces, is_added })
+        self.directory(&Level { path, view, present, is_merged, replaces, is_added, is_outdated })
+    }
+
+    /// Whether a directory of the workspace is still there, and untouched by other sessions' commits.
+    fn is_intact(&self, directory: Option<&OwnedFd>) -> io::Result<bool> {
+        let meta = directory.map(Meta::of).transpose()?.filter(|meta| meta.links > 0);
+        Ok(meta
+            .is_some_and(|meta| !is_foreign(&self.overlay.ledger, meta.changed) || !self.overlay.is_stale()))
     }
 
     /// A renamed directory is only a pointer to its old place, whose contents are now changes too.
@@ -290,13 +329,7 @@ impl Walk<'_> {
         let is_outermost = !self.renamed.last().is_some_and(|outer| path.starts_with(outer));
         self.renamed.extend(is_outermost.then(|| path.to_owned()));
         let directory = tree::if_present(tree::open_dir(self.base, &origin))?;
-        let is_intact = match &directory {
-            Some(directory) => {
-                !is_foreign(&self.overlay.ledger, Meta::of(directory)?.changed) || !self.overlay.is_stale()
-            }
-            None => false,
-        };
-        if !is_intact {
+        if !self.is_intact(directory.as_ref())? {
             self.lost.get_or_insert((path.to_owned(), origin.clone()));
         }
         view.parts.extend(directory.map(|directory| Part {

@@ -9,7 +9,6 @@ use std::time::Duration;
 use isoexec_protocol::{
     BytePath, Channel, Commit, Committed, Context, Failure, Kind, Ledger, Reply, Result, Strategy,
 };
-use rustix::fs::OFlags;
 
 use super::Overlay;
 use super::changes::{Action, Change, Changes};
@@ -19,7 +18,6 @@ use super::plain::make_plain;
 use super::stamps::Turn;
 use crate::layers::{Stage, Volume};
 use crate::tree::{self, Meta};
-use crate::view::sources::open_link_free;
 
 /// The oldest of more commits than this count as someone else's, which errs toward reporting a conflict.
 const MAX_COMMITS_KEPT: usize = 1024;
@@ -31,6 +29,8 @@ pub struct Committing<'a> {
     pub request: &'a Commit,
     pub stage: &'a Stage,
     pub client: &'a Channel,
+    /// What the size limit leaves.
+    pub room: u64,
     /// Puts the ledger on disk, if the session is persisted.
     pub save: &'a dyn Fn(&Ledger) -> Result<()>,
     pub written: Written,
@@ -65,24 +65,20 @@ impl Committing<'_> {
     pub fn run(&mut self, patience: Duration) -> Result<Committed> {
         let base = self.overlay.cannot("open", self.overlay.base())?;
         let workspace = self.overlay.volume.dest.clone();
-        let at_its_path = tree::if_present(open_link_free(&workspace, OFlags::PATH).and_then(Meta::of));
-        let is_there =
-            at_its_path.and_then(|found| Ok(found.map(|meta| meta.inode) == Some(Meta::of(&base)?.inode)));
-        if !self.overlay.cannot("find", is_there)? {
+        if !self.overlay.cannot("find", self.overlay.volume.is_in_place())? {
             return Err(Kind::Stale.because(format!(
                 "the workspace {workspace:?} was removed or moved; the diff still has the changes"
             )));
         }
         let turn = Turn::take(&self.overlay.stamps, &workspace, patience)?;
         self.overlay.ledger.stale = self.overlay.is_stale();
-        let mut changes = self.plain_changes()?;
-        let selected = self.selected(&mut changes, &base)?;
-        let choice = self
-            .overlay
-            .cannot("compare the changes with", self.choose(&changes, &base, selected.as_deref()))?;
-        if !choice.conflicts.is_empty() {
-            return Err(conflict(choice.conflicts));
+        let mut changes = Changes::of(&self.overlay)?;
+        if !changes.renamed.is_empty() {
+            self.make_renamed_plain(changes, &base)?;
+            changes = Changes::of(&self.overlay)?;
         }
+        let selected = self.selected(&mut changes, &base)?;
+        let choice = self.choice(&changes, &base, selected.as_deref())?;
         let committed = Committed {
             committed: choice.count,
             skipped: choice.skipped.iter().map(|change| (&change.path).into()).collect(),
@@ -100,10 +96,19 @@ impl Committing<'_> {
         Ok(committed)
     }
 
-    fn plain_changes(&mut self) -> Result<Changes> {
-        let changes = Changes::of(&self.overlay)?;
-        if changes.renamed.is_empty() {
-            return Ok(changes);
+    /// This copies their files into the upper, so a commit that is to be refused is refused first.
+    fn make_renamed_plain(&mut self, mut changes: Changes, base: &OwnedFd) -> Result<()> {
+        let selected = self.selected(&mut changes, base)?;
+        let left = self.choice(&changes, base, selected.as_deref())?.left;
+        let bytes = match self.request.reset {
+            true => changes.renamed_bytes(left),
+            false => changes.renamed_bytes(&changes.list),
+        };
+        if bytes > self.room {
+            return Err(Kind::TooLarge.because(format!(
+                "the session would need its own copy of the directories that it renamed, and their {bytes} bytes \
+                 would take it over its size limit; commit them with reset_upper_after"
+            )));
         }
         let mut volume = self.overlay.volume.clone();
         if volume.root().is_none() {
@@ -114,7 +119,7 @@ impl Committing<'_> {
             make_plain(root, path)
                 .cannot(format_args!("copy the renamed directory {path:?}, so nothing was changed"))?;
         }
-        Changes::of(&self.overlay)
+        Ok(())
     }
 
     /// The request's `paths`, relative to the workspace. One inside a deleted directory becomes a change of its own.
@@ -153,6 +158,17 @@ impl Committing<'_> {
             selected.push(path);
         }
         Ok(Some(selected))
+    }
+
+    /// Fails if there are conflicts.
+    fn choice<'c>(
+        &self,
+        changes: &'c Changes,
+        base: &OwnedFd,
+        selected: Option<&[PathBuf]>,
+    ) -> Result<Choice<'c>> {
+        let choice = self.overlay.cannot("compare the changes with", self.choose(changes, base, selected))?;
+        if choice.conflicts.is_empty() { Ok(choice) } else { Err(conflict(choice.conflicts)) }
     }
 
     fn choose<'c>(
@@ -240,18 +256,23 @@ impl Committing<'_> {
             turn.stamp(ended).cannot("stamp the workspace")?;
         }
         self.overlay.ledger = ledger;
-        installed.and((self.save)(&self.overlay.ledger))
+        installed.and((self.save)(&self.overlay.ledger)).and(self.reread_root())
+    }
+
+    /// An empty upper must show the workspace's own directory as it is now.
+    fn reread_root(&mut self) -> Result<()> {
+        let overlay = &mut self.overlay;
+        let attributes = overlay.base().and_then(|base| overlay.owners.attributes_of(&base));
+        overlay.volume.initial = overlay.cannot("read", attributes)?.into();
+        Ok(())
     }
 
     /// Makes an empty upper, and puts in it the changes at the paths that were `left` out of the commit.
     fn reset(&mut self, mut changes: Changes, left: &[PathBuf]) -> Result<()> {
+        self.reread_root()?;
         let overlay = &self.overlay;
-        let mut emptied = overlay.volume.clone();
-        emptied.initial = overlay
-            .cannot("read", overlay.base().and_then(|base| overlay.owners.attributes_of(&base)))?
-            .into();
         let mut successor =
-            overlay.cannot("mount a new upper on", emptied.restarted(self.stage, Vec::new()))?;
+            overlay.cannot("mount a new upper on", overlay.volume.restarted(self.stage, Vec::new()))?;
         let began = self.stage.file_time().cannot("read the clock")?;
 
         let needed: HashSet<&Path> = left.iter().flat_map(|path| path.ancestors()).collect();

@@ -43,6 +43,8 @@ pub struct Member<'a> {
     pub path: PathBuf,
     pub what: What,
     pub attributes: Attributes,
+    /// The bytes of its content, without holes.
+    pub stored: u64,
     content: &'a mut dyn Read,
     size: u64,
     holes: Holes,
@@ -93,7 +95,7 @@ pub fn for_each(
         }
         if !entry.header().entry_type().is_pax_global_extensions() {
             let extensions = extensions(&mut entry).map_err(damaged)?;
-            visit(Member::new(&mut entry, &extensions).map_err(damaged)??)?;
+            visit(Member::new(&mut entry, &extensions, stored).map_err(damaged)??)?;
         }
     }
     // A whole archive ends with a block of zeros, and gzip's checksum comes after that.
@@ -166,7 +168,11 @@ fn parse_time(text: &[u8]) -> Option<Timespec> {
 
 impl<'a> Member<'a> {
     /// The outer error is a damaged header, and the inner one a member that we refuse.
-    fn new(entry: &'a mut tar::Entry<'_, impl Read>, extensions: &Extensions) -> io::Result<Result<Self>> {
+    fn new(
+        entry: &'a mut tar::Entry<'_, impl Read>,
+        extensions: &Extensions,
+        stored: u64,
+    ) -> io::Result<Result<Self>> {
         let find = |key: &str| {
             extensions.iter().find(|(name, _)| name == key.as_bytes()).map(|(_, value)| value.as_slice())
         };
@@ -206,7 +212,7 @@ impl<'a> Member<'a> {
         let target = entry.link_name_bytes().unwrap_or_default().into_owned();
         let (kind, size) = (header.entry_type(), mapped_size.unwrap_or(entry.size()));
         let meaning = meaning(&name, kind, target);
-        Ok(meaning.map(|(path, what)| Self { path, what, attributes, content: entry, size, holes }))
+        Ok(meaning.map(|(path, what)| Self { path, what, attributes, stored, content: entry, size, holes }))
     }
 
     /// The directory that holds it.

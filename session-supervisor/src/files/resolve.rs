@@ -77,11 +77,22 @@ impl Files {
     /// Like [`Files::resolve`], for something that is about to be changed.
     pub fn resolve_writable(&self, asked: &Path, last: Last) -> Result<Place<'_>> {
         let place = self.resolve(asked, last)?;
-        match place.mount.is_writable {
-            true => Ok(place),
-            false => Err(Kind::Denied
-                .because(format!("cannot change {asked:?}: {:?} is read-only", place.mount.spelt))),
+        self.check_writable(&place.path).map(|()| place)
+    }
+
+    /// Fails if `path`, which is absolute and taken to hold no link, lies in a read-only mount.
+    pub fn check_writable(&self, path: &Path) -> Result<()> {
+        match self.holder_of(path).filter(|mount| !mount.is_writable) {
+            None => Ok(()),
+            Some(mount) => {
+                Err(Kind::Denied.because(format!("cannot change {path:?}: {:?} is read-only", mount.spelt)))
+            }
         }
+    }
+
+    fn holder_of(&self, path: &Path) -> Option<&Served> {
+        let holders = self.mounts.iter().filter(|mount| path.starts_with(&mount.dest));
+        holders.max_by_key(|mount| mount.dest.as_os_str().len())
     }
 
     pub fn resolve(&self, asked: &Path, last: Last) -> Result<Place<'_>> {
@@ -106,8 +117,7 @@ impl Files {
             true => self.expand(bound, rest, last).map_err(refuse)?,
             false => direct,
         };
-        let holders = self.mounts.iter().filter(|mount| path.starts_with(&mount.dest));
-        let mount = holders.max_by_key(|mount| mount.dest.as_os_str().len()).unwrap_or(bound);
+        let mount = self.holder_of(&path).unwrap_or(bound);
         Ok(Place { root: &self.root, path, mount })
     }
 

@@ -72,7 +72,9 @@ impl Merger<'_> {
                     Some(found) => found,
                     None => beneath.insert(self.beneath.find(origin)?),
                 };
-                if beneath.shows(&name)? {
+                // A deletion is still a change after someone else has made it too.
+                let was_beneath = !beneath.parts.is_empty() && from.hides_original(part, &name);
+                if was_beneath || beneath.shows(&name)? {
                     fs::mknodat(to, &name, FileType::CharacterDevice, Mode::empty(), 0)?;
                 }
             }

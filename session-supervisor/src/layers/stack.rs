@@ -104,6 +104,11 @@ impl Dir {
         Ok(entries)
     }
 
+    /// Whether the whiteout `name` in the part at `index` hides only what lay beneath the whole stack.
+    pub fn hides_original(&self, index: usize, name: &OsStr) -> bool {
+        self.parts[index + 1..].iter().all(|part| Meta::at(&part.directory, name).is_err())
+    }
+
     /// Whether it shows anything under `name`.
     pub fn shows(&self, name: &OsStr) -> io::Result<bool> {
         for part in &self.parts {

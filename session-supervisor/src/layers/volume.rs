@@ -14,6 +14,7 @@ use super::{Layer, Pool, Stage};
 use crate::mounts;
 use crate::threads;
 use crate::tree::{self, Attributes};
+use crate::view::sources::open_link_free;
 
 /// Every lookup that misses asks every layer, so chains are kept far shorter than the kernel's limit of 500.
 const MAX_SEALED: usize = 24;
@@ -130,9 +131,20 @@ impl Volume {
         Ok(self)
     }
 
+    pub fn with_ledger(self, ledger: Ledger) -> Self {
+        Self { ledger: ledger.into(), ..self }
+    }
+
     /// Its root on the stage, if it is mounted.
     pub fn root(&self) -> Option<&Arc<OwnedFd>> {
         self.mount.as_ref().map(|(root, _)| root)
+    }
+
+    /// Whether its base is still the directory at its place in the container.
+    pub fn is_in_place(&self) -> io::Result<bool> {
+        let Some(base) = &self.base else { return Ok(true) };
+        let found = tree::if_present(open_link_free(&self.dest, OFlags::PATH).and_then(tree::Meta::of))?;
+        Ok(found.map(|meta| meta.inode) == Some(tree::Meta::of(&base.directory)?.inode))
     }
 
     /// What the file system of its top has free.
@@ -178,7 +190,12 @@ impl Volume {
         self.shortened(stage, self.layers())
     }
 
-    /// The same for a top that stays in use. Nothing may write while it is copied.
+    /// The same without the files that later layers hide, for all but the oldest `keep` layers.
+    pub fn compacted_chain(&self, stage: &Stage, keep: usize) -> io::Result<Vec<Arc<Layer>>> {
+        self.merged_above(stage, self.layers(), keep.min(MAX_SEALED - 1))
+    }
+
+    /// The chain for a top that stays in use. Nothing may write while it is copied.
     pub fn chain_with_copy(&self, stage: &Stage) -> io::Result<Vec<Arc<Layer>>> {
         let copy = self.merged(stage, &self.layers(), self.sealed.len(), Files::Copy)?;
         self.shortened(stage, self.sealed.iter().cloned().chain([copy]).collect())
@@ -189,14 +206,22 @@ impl Volume {
         self.sealed.len() >= MAX_SEALED
     }
 
-    fn shortened(&self, stage: &Stage, mut chain: Vec<Arc<Layer>>) -> io::Result<Vec<Arc<Layer>>> {
+    fn shortened(&self, stage: &Stage, chain: Vec<Arc<Layer>>) -> io::Result<Vec<Arc<Layer>>> {
         if chain.len() <= MAX_SEALED {
             return Ok(chain);
         }
         // Merged layers gather at the bottom, one a merge, until they are merged in turn.
         let merged_before =
             chain.iter().rposition(|layer| merge::is_merged(layer)).map_or(1, |last| last + 1);
-        let keep = if merged_before < SETTLED { merged_before } else { 1 };
+        self.merged_above(stage, chain, if merged_before < SETTLED { merged_before } else { 1 })
+    }
+
+    fn merged_above(
+        &self,
+        stage: &Stage,
+        mut chain: Vec<Arc<Layer>>,
+        keep: usize,
+    ) -> io::Result<Vec<Arc<Layer>>> {
         let merged = self.merged(stage, &chain, keep, Files::Link)?;
         chain.truncate(keep);
         chain.push(merged);

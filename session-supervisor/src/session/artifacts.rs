@@ -78,10 +78,7 @@ impl Session {
 
     async fn apply(&self, index: usize, client: &mut Client) -> Result<Reply> {
         self.live()?;
-        let room = match self.workspaces[index].limit {
-            0 => u64::MAX,
-            limit => limit.saturating_sub(self.measure(index).await?),
-        };
+        let room = self.room(index).await?;
         // Its last user must be this thread, because the other will lack the rights to clear it away.
         let spool =
             self.stage.new_layer(self.stage.roomiest_pool()).cannot("make a place for the archive")?;
@@ -111,6 +108,7 @@ impl Session {
         client: &mut Client,
     ) -> Result<Reply> {
         let (overlay, stage) = (self.overlay(index), self.stage.clone());
+        let room = if live.is_some() { self.room(index).await? } else { u64::MAX };
         let writer =
             self.recorder.as_ref().map(|recorder| recorder.ledger_writer(self.workspaces[index].index));
         let work = client.on_thread(move |client| {
@@ -120,15 +118,16 @@ impl Session {
                 request: &request,
                 stage: &stage,
                 client,
+                room,
                 save: &save,
                 written: Written::default(),
             };
             let result = committing.run(PATIENCE);
-            Ok((result, committing.overlay.ledger, committing.written))
+            Ok((result, committing.overlay, committing.written))
         });
-        let (result, ledger, Written { rebuilt, touched, successor }) = work.await?;
+        let (result, Overlay { volume, ledger, .. }, Written { rebuilt, touched, successor }) = work.await?;
         // What the commit did is on record before the reset, which may yet fail.
-        self.volumes.borrow_mut()[index].ledger = ledger.into();
+        self.volumes.borrow_mut()[index] = volume.with_ledger(ledger);
         let mut volumes = self.volumes.borrow().clone();
         if touched || successor.is_some() {
             self.checkpoints

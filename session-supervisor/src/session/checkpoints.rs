@@ -59,6 +59,15 @@ impl Checkpoints {
         snapshots.filter_map(|snapshot| snapshot.chains.get(volume)).flatten().cloned().collect()
     }
 
+    /// If `chain` has a layer at which no checkpoint ends, how many of its layers the session began with.
+    fn mergeable_above(&self, volume: usize, chain: &[Arc<Layer>]) -> Option<usize> {
+        let origin = self.origin.chains.get(volume)?;
+        let inherited = chain.iter().zip(origin).take_while(|(a, b)| Arc::ptr_eq(a, b)).count();
+        let ends = self.taken.iter().filter_map(|(_, snapshot)| snapshot.chains.get(volume)?.last());
+        let is_loose = |layer| !ends.clone().any(|end| Arc::ptr_eq(end, layer));
+        chain[inherited..].iter().any(is_loose).then_some(inherited)
+    }
+
     /// A commit has changed what lies beneath `volume`, and so what every checkpoint would show. From now on "as
     /// created" is the workspace as committed, even for a fork.
     pub fn outdate(&mut self, volume: usize, ledger: &Ledger) {
@@ -173,17 +182,20 @@ impl Session {
 
     async fn seal_tops(&self, live: &Live, main: &mut Main) -> Result<Vec<Vec<Arc<Layer>>>> {
         let (mut volumes, fixtures, mut is_changed) = (self.volumes.borrow().clone(), live.fixtures(), false);
-        for volume in &mut volumes {
+        for (index, volume) in volumes.iter_mut().enumerate() {
             if !volume.is_written(&fixtures).cannot(format_args!("read {:?}", volume.dest))? {
                 continue;
             }
+            // Files that only deleted checkpoints could show must not take the session over its limit.
+            let mergeable = self.checkpoints.borrow().mergeable_above(index, &volume.sealed);
+            let keep = if mergeable.is_some() && self.is_half_full(index).await? { mergeable } else { None };
             let (old, stage) = (volume.clone(), self.stage.clone());
             let seal = move || {
-                old.chain_with_top(&stage)
+                keep.map_or_else(|| old.chain_with_top(&stage), |keep| old.compacted_chain(&stage, keep))
                     .and_then(|chain| old.restarted(&stage, chain))
                     .cannot(format_args!("seal {:?}", old.dest))
             };
-            *volume = if volume.is_long() { on_thread(seal).await? } else { seal()? };
+            *volume = if volume.is_long() || keep.is_some() { on_thread(seal).await? } else { seal()? };
             is_changed = true;
         }
         let chains = volumes.iter().map(|volume| volume.sealed.clone()).collect();

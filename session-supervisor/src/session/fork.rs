@@ -14,6 +14,7 @@ use super::Session;
 use crate::client::Client;
 use crate::layers::{Layer, Pool, Stage};
 use crate::transfer::PATIENCE;
+use crate::view::sources::Found;
 
 /// What a fork starts from. Empty for any other session.
 #[derive(Default)]
@@ -67,6 +68,7 @@ impl Session {
     /// Answers, and then keeps the offer until the connection closes.
     pub(super) async fn offer(&self, checkpoint: Option<Uuid>, client: &Client) -> Result<Reply> {
         self.check_reversible()?;
+        self.check_workspaces_in_place()?;
         let snapshot = match checkpoint {
             Some(id) => self.checkpoints.borrow().get(id)?,
             None => self.snapshot(client).await?,
@@ -78,6 +80,20 @@ impl Session {
         self.closed.run_until_cancelled(client.closed()).await;
         self.checkpoints.borrow_mut().offers.remove(&id);
         Ok(told.map(|()| Reply::Done)?)
+    }
+
+    /// A fork looks each path up anew, and must find the directory that the layers were written over.
+    fn check_workspaces_in_place(&self) -> Result<()> {
+        for (workspace, volume) in self.workspaces.iter().zip(&*self.volumes.borrow()) {
+            let path = &self.spec.workspaces[workspace.index].path;
+            let leads_there = Found::look_up("workspace", path)?.real == volume.dest;
+            if !(leads_there && volume.is_in_place().cannot(format_args!("find {path:?}"))?) {
+                return Err(
+                    Kind::Stale.because(format!("the workspace {path:?} was removed, moved or replaced"))
+                );
+            }
+        }
+        Ok(())
     }
 
     /// Answers, and then keeps the layers until the borrower has hold of them and closes the connection.

@@ -24,7 +24,7 @@ use std::time::Duration;
 
 use isoexec_protocol::{
     ChannelError, Context, Death, DeathReason, FileRequest, Host, Inspection, Kind, Reason, Reply, Result,
-    Spec, Status, Time, Uuid,
+    RunState, Spec, Status, Time, Uuid,
 };
 use tokio::sync::{Mutex, RwLock, Semaphore};
 use tokio_util::sync::CancellationToken;
@@ -38,7 +38,7 @@ use crate::client::Client;
 use crate::files::{Files, Served};
 use crate::init::messages::Call;
 use crate::layers::{Stage, Volume};
-use crate::run::{Registry, Runner};
+use crate::run::{Registry, Run, Runner};
 use crate::sandbox::Sandbox;
 use crate::view::private::Furniture;
 use crate::view::{Layout, View};
@@ -256,9 +256,16 @@ impl Session {
         })
     }
 
-    /// Ends every run with `reason` and kills every process.
+    /// Kills every process, and ends the runs with `reason`. Those that wait their turn go only if the session does.
     async fn kill_all(&self, live: &Live, reason: Reason) -> Result<()> {
-        self.runs.borrow().unfinished().iter().for_each(|run| run.stop(libc::SIGKILL, reason));
+        let is_doomed =
+            |run: &&Rc<Run>| self.ending.get().is_some() || run.status().state != RunState::Queued;
+        self.runs
+            .borrow()
+            .unfinished()
+            .iter()
+            .filter(is_doomed)
+            .for_each(|run| run.stop(libc::SIGKILL, reason));
         live.sandbox().call(Call::KillAll).await.map(drop)
     }
 

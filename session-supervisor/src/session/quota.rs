@@ -53,11 +53,29 @@ impl Session {
     /// its time only if the file system has filled by more than the workspace had left.
     pub(super) async fn enforce_after_run(&self) {
         for index in self.limited() {
-            let workspace = &self.workspaces[index];
-            let filled = workspace.free_bytes.get().saturating_sub(self.volumes.borrow()[index].free_bytes());
-            if workspace.gauge.bytes() + filled > workspace.limit {
+            if self.estimate(index) > self.workspaces[index].limit {
                 self.enforce(index).await;
             }
+        }
+    }
+
+    /// The last measurement, and all that anyone has added to the file system since.
+    fn estimate(&self, index: usize) -> u64 {
+        let Workspace { gauge, free_bytes, .. } = &self.workspaces[index];
+        gauge.bytes() + free_bytes.get().saturating_sub(self.volumes.borrow()[index].free_bytes())
+    }
+
+    /// Whether the volume at `index` is a workspace that has used over half of its limit.
+    pub(super) async fn is_half_full(&self, index: usize) -> Result<bool> {
+        let half = self.workspaces.get(index).map_or(0, |workspace| workspace.limit / 2);
+        Ok(half > 0 && self.estimate(index) > half && self.measure(index).await? > half)
+    }
+
+    /// What may still be written to a workspace.
+    pub(super) async fn room(&self, index: usize) -> Result<u64> {
+        match self.workspaces[index].limit {
+            0 => Ok(u64::MAX),
+            limit => Ok(limit.saturating_sub(self.measure(index).await?)),
         }
     }
 
@@ -88,13 +106,18 @@ impl Session {
     }
 
     async fn enforce(&self, index: usize) {
-        let limit = self.workspaces[index].limit;
+        let top = || self.volumes.borrow()[index].top.name();
+        let (limit, measured) = (self.workspaces[index].limit, top());
         let excess = match self.measure(index).await {
             Ok(bytes) if bytes > limit => format!("holds {bytes} bytes, over its limit of {limit}"),
             // What cannot be measured could hold anything.
             Err(failure) if failure.kind == Kind::TooLarge => failure.message,
             _ => return,
         };
+        // A commit may go over the limit until it resets the upper. Nothing else can write meanwhile.
+        if self.exclusive_work.try_lock().is_err() || top() != measured {
+            return;
+        }
         let path = self.volumes.borrow()[index].dest.clone();
         self.die(DeathReason::UpperLimit, format!("the upper of {path:?} {excess}")).await;
     }

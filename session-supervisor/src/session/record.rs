@@ -172,12 +172,18 @@ impl Session {
             let (top, spec) =
                 sealed.pop().zip(record.spec.workspaces.get(recorded.index)).ok_or_else(damaged)?;
             let directory =
-                open_or_stand_in(&stage, recorded).cannot(format_args!("open {:?}", recorded.path))?;
+                tree::if_present(open_link_free(&recorded.path, OFlags::RDONLY | OFlags::DIRECTORY))
+                    .cannot(format_args!("open {:?}", recorded.path))?;
+            // Only a commit mounts the overlay.
+            let may_commit = directory.is_some() && !to_read;
+            let directory =
+                directory.map_or_else(|| stand_in(&stage), Ok).cannot("stand in for the workspace")?;
             let owners = Exchange { owner: recorded.owners.0, session: recorded.owners.1 };
             let opened =
                 Opened { index: recorded.index, spec, path: recorded.path.0.clone(), directory, owners };
+            let id_mapped = if may_commit { opened.id_mapped(&stage)? } else { None };
             let (workspace, mut volume) =
-                opened.with_top(&stage, Pool::Disk, top, recorded.ledger.clone())?;
+                opened.with_top(id_mapped, Pool::Disk, top, recorded.ledger.clone())?;
             volume.sealed = sealed;
             workspaces.push(workspace);
             volumes.push(volume);
@@ -193,12 +199,7 @@ impl Session {
 }
 
 /// The changes are worth having even if their workspace is gone. A removed, empty directory stands in for it.
-fn open_or_stand_in(stage: &Stage, recorded: &RecordedWorkspace) -> io::Result<std::os::fd::OwnedFd> {
-    if let Some(directory) =
-        tree::if_present(open_link_free(&recorded.path, OFlags::RDONLY | OFlags::DIRECTORY))?
-    {
-        return Ok(directory);
-    }
+fn stand_in(stage: &Stage) -> io::Result<std::os::fd::OwnedFd> {
     let path = stage.new_mount_point()?;
     let directory = tree::open_trusted_dir(&path)?;
     Ok(fs::unlinkat(fs::CWD, path, AtFlags::REMOVEDIR).map(|()| directory)?)

@@ -51,18 +51,23 @@ pub fn pool_for(host: &Host, field: &str, path: &Path, upper: Upper) -> Result<P
 }
 
 impl Opened<'_> {
+    /// What `own` needs beneath the overlay, if anything.
+    pub fn id_mapped(&self, stage: &Stage) -> Result<Option<OwnedFd>> {
+        self.owners.mount(stage, &self.directory).map_err(|error| {
+            Kind::Unsupported
+                .because(format!("own: cannot make an id-mapped mount of {:?}: {error}", self.path))
+        })
+    }
+
     /// The workspace with `top` to take its writes. The volume is yet to be mounted.
     pub fn with_top(
         self,
-        stage: &Stage,
+        id_mapped: Option<OwnedFd>,
         pool: Pool,
         top: Arc<Layer>,
         ledger: Ledger,
     ) -> Result<(Workspace, Volume)> {
         let Self { index, spec, path, directory, owners } = self;
-        let id_mapped = owners.mount(stage, &directory).map_err(|error| {
-            Kind::Unsupported.because(format!("own: cannot make an id-mapped mount of {path:?}: {error}"))
-        })?;
         let initial = owners.attributes_of(&directory).cannot(format_args!("read {path:?}"))?;
         let mut volume = Volume::new(path, Some(Base { directory, id_mapped }), initial, pool, top);
         volume.is_durable = spec.upper.retention().is_some();
@@ -101,7 +106,8 @@ pub fn mount_overlays(
         let (sealed, ledger) =
             inheritance.take(&path).unwrap_or_else(|| (Vec::new(), Ledger { began, ..Ledger::default() }));
         let top = stage.new_layer(pool).cannot(format_args!("make an upper for {path:?}"))?;
-        let (workspace, volume) = opened.with_top(stage, pool, top, ledger)?;
+        let id_mapped = opened.id_mapped(stage)?;
+        let (workspace, volume) = opened.with_top(id_mapped, pool, top, ledger)?;
         Ok((workspace, volume.started(stage, sealed).cannot(format_args!("mount an overlay on {path:?}"))?))
     };
     overlays.into_iter().map(mount).collect()

@@ -159,8 +159,24 @@ fn an_archive_that_unpacks_past_the_limit_is_413() {
     let part = "x".repeat(400_000);
     let members = ["a", "b", "c"].map(|name| (EntryType::Regular, name, &*part));
     session.apply(&archive_of(&members)).expect_error(413, "TOO_LARGE");
+    let names: Vec<_> = (0..400).map(|number| number.to_string()).collect();
+    let tiny: Vec<_> = names.iter().map(|name| file(name)).collect();
+    session.apply(&archive_of(&tiny)).expect_error(413, "TOO_LARGE");
     assert_eq!(session.changes(), [""; 0]);
     session.apply(&archive_of(&members[..1])).expect(200);
+}
+
+#[test]
+fn a_member_in_a_read_only_mount_is_403_before_anything_is_written() {
+    let gateway = Gateway::start();
+    let workspace = workspace_with(&gateway, &format!("{PROJECT}; ln -s dir way"));
+    let session = gateway
+        .session_over(&workspace, json!({"overlays": [{"path": workspace.join("dir"), "mode": "ro"}]}));
+    for name in ["dir/new", "dir/.wh.one", "way/new"] {
+        let archive = archive_of(&[".wh.removed", "first", name].map(file));
+        session.apply(&archive).expect_error_naming(403, "PERMISSION_DENIED", "read-only");
+        assert_eq!(session.changes(), [""; 0]);
+    }
 }
 
 #[test]

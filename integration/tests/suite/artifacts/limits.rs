@@ -3,7 +3,7 @@
 use isoexec_integration::{Gateway, Session, json};
 
 use crate::fixtures::{await_death, limited_to_2_mib};
-use crate::trees::{Calls, Place, workspace_with};
+use crate::trees::{Calls, Place, layer_files_named, workspace_with};
 
 const OUTGROW: &str = "head -c 6M /dev/zero > large";
 
@@ -60,6 +60,23 @@ fn the_workspace_holes_and_second_names_do_not_count() {
     session.upload("fits", vec![0; 600_000]).expect(200);
     session.upload("too-much", vec![0; 600_000]).expect_error(413, "TOO_LARGE");
     assert_eq!(session.state()["status"], "active");
+}
+
+#[test]
+fn committing_a_renamed_directory_never_takes_a_session_over_its_limit() {
+    let gateway = Gateway::start();
+    let workspace = workspace_with(&gateway, "mkdir large; head -c 6M /dev/zero > large/payload");
+    let session = gateway.session_over(&workspace, limited_to_2_mib());
+    session.edit("mv large moved; put both ours");
+    workspace.edit("put both theirs");
+    session.post("/commit", json!({"strategy": "fail-on-conflict", "reset_upper_after": true})).expect(409);
+    for options in [json!({}), json!({"paths": ["both"], "reset_upper_after": true})] {
+        session.post("/commit", options).expect_error_naming(413, "TOO_LARGE", "reset_upper_after");
+    }
+    assert_eq!(layer_files_named(&gateway, "payload"), 0);
+    session.commit(json!({"reset_upper_after": true}));
+    let look = "cat both; echo *; wc -c < moved/payload";
+    assert_eq!([session.edit(look), workspace.edit(look)], ["oursboth moved\n6291456\n"; 2]);
 }
 
 #[test]

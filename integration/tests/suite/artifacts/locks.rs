@@ -59,6 +59,18 @@ fn commit_checkpoint_and_rollback_wait_for_a_run() {
 }
 
 #[test]
+fn a_run_queued_behind_a_rollback_runs_after_it() {
+    let gateway = Gateway::start();
+    let session = gateway.session();
+    let (gate, _run) = Gate::busy_run(&session, "touch undone");
+    let mut rollback = waiting_call(&session, "/rollback");
+    let mut queued = session.stream(json!({"code": "echo ran"}));
+    queued.run_id();
+    drop(gate);
+    assert_eq!((rollback.status(), &*queued.finish().success()), (200, "ran\n"));
+}
+
+#[test]
 fn what_waits_for_a_run_holds_up_no_file_call_diff_or_background_run() {
     let gateway = Gateway::start();
     let session = gateway.session();

@@ -4,7 +4,7 @@ use std::fs;
 
 use isoexec_integration::process::{self, Signal};
 use isoexec_integration::{
-    Gateway, Session, Value, eventually, json, merged, new_id, short_timeout, write_file,
+    Gateway, Session, Value, eventually, host, json, merged, new_id, short_timeout, write_file,
 };
 
 use super::edited_session;
@@ -118,6 +118,44 @@ fn purge_drops_the_upper_of_a_live_or_a_deleted_session() {
         assert_collected(&gateway, &session);
         session.delete("?purge=true").expect(404);
     }
+}
+
+#[test]
+fn the_upper_of_an_owned_workspace_that_is_gone_still_diffs_and_goes() {
+    let gateway = Gateway::start();
+    let workspace = gateway.workspace();
+    let fields = merged(persisted(), json!({"workspace": {"own": true}, "uid": 1234, "gid": 1234}));
+    let Some(session) = gateway.session_if("own_supported", &workspace, fields) else { return };
+    session.sh("touch added");
+    session.end();
+    fs::remove_dir(workspace).unwrap();
+    assert_eq!(layer::file_names(&session.diff()), ["added"]);
+    session.delete("?purge=true").expect(200);
+    assert_collected(&gateway, &session);
+}
+
+#[test]
+fn a_fork_that_the_gateway_never_saw_expires_too() {
+    let gateway = Gateway::start();
+    let (parent, _) = edited_session(&gateway, retained_for(1));
+    let fork = gateway.attach(host::output(gateway.command().args(["fork", &parent.id])).trim_end());
+    host::output(gateway.command().args(["kill", &fork.id]));
+    parent.end();
+    assert_collected(&gateway, &fork);
+}
+
+#[test]
+fn a_gateway_that_shares_the_upper_root_sees_a_session_only_once_it_is_retained() {
+    let owner = Gateway::start();
+    let other = Gateway::builder().arg("--isolation-upper-root").arg(owner.upper_root()).start();
+    let (session, _) = edited_session(&owner, persisted());
+    let foreign = other.attach(&session.id);
+    assert_eq!(host::output(other.command().args(["ls", "--json"])).trim_end(), "[]");
+    assert_eq!(other.cli(["rm", &session.id]).status.code(), Some(1));
+    foreign.delete("?purge=true").expect(404);
+    let changes = session.changes();
+    session.end();
+    assert_eq!(foreign.changes(), changes);
 }
 
 #[test]

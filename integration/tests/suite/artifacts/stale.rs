@@ -84,3 +84,42 @@ fn a_rename_whose_source_is_untouched_still_commits() {
     renamer.commit(json!({}));
     assert_eq!(workspace.edit("test ! -e dir; cat edited moved/sub/two"), "theirsdir/sub/two");
 }
+
+#[test]
+fn a_diff_keeps_deletions_that_the_workspace_no_longer_shows() {
+    let gateway = Gateway::start();
+    let edits = "rm removed dir/one; rm -r old; put old/anew; put own";
+    for is_removed in [false, true] {
+        let (workspace, original) = (workspace_with(&gateway, PROJECT), workspace_with(&gateway, PROJECT));
+        let [session, other] = [(); 2].map(|()| gateway.session_over(&workspace, persisted()));
+        session.edit("put passing; rm edited; put edited");
+        session.checkpoint();
+        session.edit(&format!("rm passing; {edits}"));
+        let view = session.tree().without_times();
+        session.end();
+        if is_removed {
+            std::fs::remove_dir_all(&workspace).unwrap();
+        } else {
+            other.sh("rm -r removed dir old");
+            other.commit(json!({}));
+        }
+        layer::applied(&gateway, &original, &session.diff())
+            .tree()
+            .without_times()
+            .assert_is(&view, "the diff");
+        let deletions: Vec<_> =
+            session.changes().into_iter().filter(|line| line.starts_with("deleted")).collect();
+        assert_eq!(deletions, ["deleted dir/one", "deleted removed"]);
+    }
+}
+
+#[test]
+fn a_copied_layer_keeps_a_deletion_that_another_session_committed() {
+    let gateway = Gateway::start();
+    let workspace = workspace_with(&gateway, PROJECT);
+    let [session, other] = [(); 2].map(|()| gateway.session_over(&workspace, json!({})));
+    session.sh("exec 5>/tmp/open; rm removed");
+    other.sh("rm removed");
+    other.commit(json!({}));
+    assert_eq!(session.fork().changes(), ["deleted removed"]);
+}

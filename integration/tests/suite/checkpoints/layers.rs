@@ -64,6 +64,24 @@ fn shared_layers_count_once_toward_the_limit() {
 }
 
 #[test]
+fn what_only_deleted_checkpoints_held_stops_counting() {
+    let gateway = Gateway::start();
+    let session = gateway.session_over(&workspace_with(&gateway, PROJECT), limited_to_2_mib());
+    session.edit("put payload; mv dir moved; rm doomed");
+    let mut latest = session.checkpoint();
+    for round in 0..20 {
+        session.sh(&format!("yes {round} | head -c 300K > output"));
+        let earlier = std::mem::replace(&mut latest, session.checkpoint());
+        session.delete(&format!("/checkpoints/{earlier}")).expect(200);
+    }
+    let view = session.tree();
+    session.sh("rm -r *");
+    session.rollback(Some(&latest));
+    session.tree().assert_is(&view, "the last checkpoint");
+    assert_eq!(session.sh("head -1 output; cat payload; test -d moved -a ! -e doomed"), "19\npayload");
+}
+
+#[test]
 fn a_checkpoint_straight_after_a_run_copies_nothing() {
     let gateway = Gateway::start();
     let session = gateway.session_with(on_disk());

@@ -4,7 +4,7 @@ use isoexec_integration::{Gateway, eventually, json, new_id};
 
 use super::{assert_marked, mark};
 use crate::fixtures::without_spares;
-use crate::trees::{Calls, on_disk};
+use crate::trees::{Calls, Place, on_disk};
 
 #[test]
 fn a_writable_mount_is_409_and_is_named() {
@@ -95,5 +95,18 @@ fn a_failure_half_way_leaves_the_session_as_it_was() {
             assert!(failures < 100, "{route} never succeeds");
         }
         assert!(failures > 0, "{route} needed no room, so no failure was tested");
+    }
+}
+
+#[test]
+fn a_fork_is_refused_once_the_path_leads_to_another_directory() {
+    let gateway = Gateway::start();
+    for change in ["ln -sfn second current", "mv first away", "mv first away; mkdir first"] {
+        let holder = gateway.workspace();
+        holder.edit("mkdir first second; ln -s first current");
+        let session = gateway.session_over(&holder.join("current"), json!({}));
+        let before = holder.edit(&format!("{change}; ls"));
+        session.post("/fork", json!({})).expect_error_naming(409, "STALE", "current");
+        assert_eq!(holder.edit("ls"), before);
     }
 }

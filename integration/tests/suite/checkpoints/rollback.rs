@@ -166,10 +166,11 @@ fn after_a_commit_as_created_is_the_committed_workspace() {
         let parent = gateway.session_over(&workspace, json!({}));
         parent.edit("put file early; mv dir moved");
         let session = if is_fork { parent.fork() } else { parent };
-        session.edit("put file late; put added");
+        session.edit("put file late; put added; chmod 700 .");
         session.commit(json!({}));
         session.rollback(None);
         session.tree().assert_is(&workspace.tree(), "the session's view");
+        assert_eq!(session.sh("stat -c %a ."), "700\n");
         session.sh("rm added");
         assert_eq!(session.changes(), ["deleted added"]);
     }
