@@ -53,22 +53,24 @@ impl Session {
     /// its time only if the file system has filled by more than the workspace had left.
     pub(super) async fn enforce_after_run(&self) {
         for index in self.limited() {
-            if self.estimate(index) > self.workspaces[index].limit {
+            let workspace = &self.workspaces[index];
+            let filled = workspace.free_bytes.get().saturating_sub(self.volumes.borrow()[index].free_bytes());
+            if workspace.gauge.bytes() + filled > workspace.limit {
                 self.enforce(index).await;
             }
         }
     }
 
-    /// The last measurement, and all that anyone has added to the file system since.
-    fn estimate(&self, index: usize) -> u64 {
-        let Workspace { gauge, free_bytes, .. } = &self.workspaces[index];
-        gauge.bytes() + free_bytes.get().saturating_sub(self.volumes.borrow()[index].free_bytes())
-    }
-
     /// Whether the volume at `index` is a workspace that has used over half of its limit.
     pub(super) async fn is_half_full(&self, index: usize) -> Result<bool> {
         let half = self.workspaces.get(index).map_or(0, |workspace| workspace.limit / 2);
-        Ok(half > 0 && self.estimate(index) > half && self.measure(index).await? > half)
+        Ok(half > 0 && self.is_near(index, half) && self.measure(index).await? > half)
+    }
+
+    /// Whether the last measurement is too close to `bytes` to be relied on.
+    fn is_near(&self, index: usize, bytes: u64) -> bool {
+        const NEAR_BYTES: u64 = 256 << 20;
+        self.workspaces[index].gauge.bytes() + NEAR_BYTES > bytes
     }
 
     /// What may still be written to a workspace.
@@ -81,9 +83,8 @@ impl Session {
 
     /// Before a write that is checked against the last measurement. Far from the limit, that is recent enough.
     pub(super) async fn measure_if_tight(&self) -> Result<()> {
-        const TIGHT_BYTES: u64 = 256 << 20;
         for index in self.limited() {
-            if self.workspaces[index].gauge.bytes() + TIGHT_BYTES > self.workspaces[index].limit {
+            if self.is_near(index, self.workspaces[index].limit) {
                 self.measure(index).await?;
             }
         }
