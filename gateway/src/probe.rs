@@ -231,7 +231,12 @@ impl Findings {
         for (feature, result) in
             open.iter().zip(join_all(open.iter().map(|&feature| self.attempt(feature))).await)
         {
-            result.unwrap_or_else(|failure| self.rule_out(*feature, &failure.message));
+            match result {
+                // A full disk passes, and the uppers that it holds must stay in sight meanwhile.
+                Err(failure) if *feature == Feature::Persist && failure.kind == Kind::Unavailable => {}
+                Err(failure) => self.rule_out(*feature, &failure.message),
+                Ok(()) => {}
+            }
         }
         let commits = self.host.commits_dir();
         make_private_dir(&commits).cannot(format_args!("make {commits:?}")).map(|()| self)

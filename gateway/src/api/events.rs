@@ -73,6 +73,17 @@ pub struct EventStream {
     last_id: u64,
     /// The output event whose data comes next.
     announced: Option<(u64, Stream)>,
+    is_durable: bool,
+}
+
+impl Drop for EventStream {
+    fn drop(&mut self) {
+        if !self.is_durable {
+            self.record_end(self.run.started_at, Outcome::killed(Reason::Interrupted));
+        } else if !self.has_ended() {
+            tracing::info!(session_id = %self.session, run_id = %self.run.id, "run goes on without its client");
+        }
+    }
 }
 
 /// Writes an event up to where its own fields go.
@@ -91,8 +102,9 @@ fn push_event(out: &mut Vec<u8>, id: Option<u64>, kind: &str, fields: &impl Seri
 }
 
 impl EventStream {
-    pub fn new(api: Arc<Api>, session: Uuid, run: RunStatus, after: u64) -> Self {
-        Self { api, session, run, last_id: after, announced: None }
+    /// `after` is the last event that the client has of a durable run, and `None` for any other run.
+    pub fn new(api: Arc<Api>, session: Uuid, run: RunStatus, after: Option<u64>) -> Self {
+        Self { api, session, run, last_id: after.unwrap_or(0), announced: None, is_durable: after.is_some() }
     }
 
     /// For a run that no supervisor took.
@@ -105,7 +117,7 @@ impl EventStream {
             state: RunState::Queued,
             log_truncated: false,
         };
-        Self::new(api, session, run, 0)
+        Self::new(api, session, run, None)
     }
 
     /// Dropping the response closes `link`, which ends a run that is not durable.
@@ -176,7 +188,7 @@ impl EventStream {
     }
 
     /// The supervisor has gone, and the run with it.
-    fn push_lost(&self, out: &mut Vec<u8>) {
+    fn push_lost(&mut self, out: &mut Vec<u8>) {
         self.push_end(
             out,
             self.last_id.saturating_add(1),
@@ -185,7 +197,7 @@ impl EventStream {
         );
     }
 
-    fn push_end(&self, out: &mut Vec<u8>, mut id: u64, started_at: Time, outcome: Outcome) {
+    fn push_end(&mut self, out: &mut Vec<u8>, mut id: u64, started_at: Time, outcome: Outcome) {
         let Outcome { exit_code, reason, finished_at, usage } = outcome;
         // The SDKs take the exit code from this event alone.
         if exit_code != 0 {
@@ -205,8 +217,18 @@ impl EventStream {
             usage: usage.into(),
         };
         push_event(out, Some(id), "execution_complete", &completion);
+        self.record_end(started_at, outcome);
+    }
 
-        if !matches!(self.run.state, RunState::Finished(_)) {
+    fn has_ended(&self) -> bool {
+        matches!(self.run.state, RunState::Finished(_))
+    }
+
+    /// Counts and logs the run, unless it had ended before.
+    fn record_end(&mut self, started_at: Time, outcome: Outcome) {
+        let Outcome { exit_code, reason, finished_at, usage } = outcome;
+        if !self.has_ended() {
+            self.run.state = RunState::Finished(outcome);
             self.api.metrics.runs.get_or_create(&[("reason", reason.name())]).inc();
             self.api.metrics.run_seconds.observe(finished_at.since(started_at).as_secs_f64());
             tracing::info!(session_id = %self.session, run_id = %self.run.id, exit_code, reason = reason.name(), wall_ms = usage.wall_ms, "run ended");

@@ -220,10 +220,10 @@ pub async fn start(
 ) -> Result<Response> {
     let spec = run.into_spec(api.merge_stderr)?;
     let (id, background, after) =
-        (spec.id, spec.background, if spec.durable { last_event_id(&headers)? } else { 0 });
+        (spec.id, spec.background, spec.durable.then(|| last_event_id(&headers)).transpose()?);
     let started = async {
         let mut link = api.sessions.link(session).await?;
-        link.call(&Request::Run(RunRequest::Start { run: spec.into(), after }))
+        link.call(&Request::Run(RunRequest::Start { run: spec.into(), after: after.unwrap_or(0) }))
             .await
             .map(|reply| (link, reply))
     };
@@ -289,7 +289,7 @@ pub async fn interrupt(
 pub async fn events(State(api): Shared, Ids([session, id]): Ids<2>, headers: HeaderMap) -> Result<Response> {
     let (after, mut link) = (last_event_id(&headers)?, api.sessions.link(session).await?);
     match link.call(&Request::Run(RunRequest::Follow { id, after })).await? {
-        Reply::Run(status) => Ok(EventStream::new(api, session, status, after).respond(Some(link))),
+        Reply::Run(status) => Ok(EventStream::new(api, session, status, Some(after)).respond(Some(link))),
         other => Err(unexpected(&other).into()),
     }
 }

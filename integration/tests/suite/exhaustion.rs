@@ -8,8 +8,8 @@ use isoexec_integration::{Client, Gateway, TOKEN, eventually, eventually_some, h
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 
 use crate::fixtures::{
-    AWAIT_GATE, assert_shortage, await_no_state, listed, open_gate, persisted, processes_of, try_create,
-    without_spares,
+    AWAIT_GATE, assert_shortage, await_exit, await_no_state, listed, open_gate, persisted, processes_of,
+    try_create, without_spares,
 };
 
 fn open_descriptors(pid: u32) -> u64 {
@@ -94,6 +94,24 @@ fn a_full_upper_root_refuses_and_recovers() {
     fs::remove_file(gateway.reach(gateway.upper_root().join("ballast"))).unwrap();
     session.upload("file", &large).expect(200);
     assert_eq!(listed(&gateway), [session.id]);
+    try_create(&gateway).expect(201);
+}
+
+#[test]
+fn a_gateway_that_starts_on_a_full_upper_root_keeps_its_retained_uppers() {
+    let mut gateway =
+        without_spares().mounts("mkdir upper; mount -t tmpfs -o nr_inodes=128 tmpfs upper").start();
+    let session = gateway.session_with(persisted());
+    session.sh("touch file");
+    let processes = processes_of(&session);
+    session.end();
+    await_exit(&processes);
+    gateway.kill();
+
+    gateway.namespace().sh(gateway.upper_root(), "! touch $(seq -f ballast-%g 128)");
+    gateway.restart();
+    gateway.namespace().sh(gateway.upper_root(), "rm ballast-*");
+    assert_eq!(gateway.attach(&session.id).changes(), ["added file"]);
     try_create(&gateway).expect(201);
 }
 

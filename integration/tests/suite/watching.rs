@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 
 use isoexec_integration::process::{self, Signal};
-use isoexec_integration::{Gateway, TOKEN, Value, encode, eventually, host, json};
+use isoexec_integration::{Gateway, TOKEN, Value, encode, eventually, host, json, new_id};
 
 use crate::fixtures::without_spares;
 
@@ -105,6 +105,19 @@ fn metrics_count_sessions_and_runs() {
     }
     assert!(found["create_seconds_sum"] > 0.0);
     eventually("the runs are counted", || metrics(&gateway)["runs_total"] == 4.0);
+}
+
+#[test]
+fn a_run_whose_client_leaves_is_logged() {
+    let gateway = Gateway::start();
+    let session = gateway.session();
+    for (run_id, line) in [(Value::Null, "interrupted"), (new_id().into(), "without its client")] {
+        let run_id = session.stream(json!({"code": "sleep 600", "run_id": run_id})).run_id().to_owned();
+        eventually("the run is logged", || {
+            gateway.log().lines().any(|one| one.contains(&run_id) && one.contains(line))
+        });
+    }
+    assert_eq!(metrics(&gateway)["runs_total"], 1.0);
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
 use isoexec_protocol::{Context, Kind, Result};
-use rustix::fs::{self, FileType, OFlags};
+use rustix::fs::{self, AtFlags, FileType, Gid, OFlags, Uid};
 use rustix::io::Errno;
 use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountFlags};
 
@@ -95,7 +95,7 @@ impl Root {
                     Err(error) if error.kind() == io::ErrorKind::ReadOnlyFilesystem => {
                         make_node(self.graft(parent_path)?, Path::new(name), is_dir)?;
                     }
-                    made => made?,
+                    made => made.and_then(|()| give_to_owner(&parent, Path::new(name)))?,
                 }
                 self.open(path)
             }
@@ -138,4 +138,20 @@ fn make_node(directory: impl AsFd, name: &Path, is_dir: bool) -> io::Result<()> 
         true => tree::ensure_dir(directory, name, 0o755).map(drop),
         false => tree::create_file(directory, name, 0o644).map(drop),
     }
+}
+
+/// Whoever could write in `parent` can then write beside a mount further down.
+fn give_to_owner(parent: &OwnedFd, name: &Path) -> io::Result<()> {
+    let Meta { uid, gid, .. } = Meta::of(parent)?;
+    if uid != 0 {
+        // Not every file system allows it, and the mount works all the same.
+        let _ = fs::chownat(
+            parent,
+            name,
+            Some(Uid::from_raw(uid)),
+            Some(Gid::from_raw(gid)),
+            AtFlags::SYMLINK_NOFOLLOW,
+        );
+    }
+    Ok(())
 }

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use isoexec_protocol::{Context, Create, Kind, Profile, Result, Time};
+use rustix::fs::OFlags;
 
 use super::foreseen::Foreseen;
 use super::fork::Inheritance;
@@ -16,7 +17,10 @@ use super::{Live, Parts, Session};
 use crate::files::Served;
 use crate::layers::usage::Allowance;
 use crate::rights::Rights;
-use crate::view::Layout;
+use crate::sandbox::Sandbox;
+use crate::threads::on_thread;
+use crate::tree;
+use crate::view::{Layout, Originals};
 
 impl Spare {
     /// Returns the session, ready for use, and what its creator should be warned of.
@@ -24,6 +28,9 @@ impl Spare {
         // If all was foreseen, nothing below would notice.
         if self.sandbox.is_lost() {
             return Err(Kind::Unavailable.because("the spare's init was killed"));
+        }
+        if self.originals != Originals::now(&self.host.state) {
+            return Err(Kind::Unavailable.because("a file that the spare had masked or copied was replaced"));
         }
         let mut sources = Sources::open(&self.host, &create.spec, Rights::of(&create.spec.shape).real_ids())?;
         let foreseen = self.confirm(&create, &sources).await?;
@@ -63,10 +70,24 @@ impl Spare {
             Some(can_write) => can_write,
             None => runner.begin(&start.dest, inheritance.shell.take()).await?,
         };
-        if !can_write && start.is_writable && parent.is_none() {
-            let uid = spec.shape.uid;
-            warnings
-                .push(format!("uid {uid} cannot write the workspace {:?}; see workspace.own", start.spelt));
+        if !can_write && parent.is_none() {
+            let (uid, workspace) = (spec.shape.uid, &start.spelt);
+            match barrier(&sandbox, Rights::of(&spec.shape), &start.dest).await.ok().flatten() {
+                Some(barrier) => {
+                    let remedy =
+                        if barrier == start.dest { "see workspace.own" } else { "open that up, or hide it" };
+                    let why =
+                        format!("uid {uid} cannot enter {barrier:?} to work in {workspace:?}; {remedy}");
+                    // A probe has no use for its workspace, and `isoexec run` shows the warning.
+                    if !create.tethered {
+                        return Err(Kind::Invalid.because(why));
+                    }
+                    warnings.push(why);
+                }
+                None if start.is_writable => warnings
+                    .push(format!("uid {uid} cannot write the workspace {workspace:?}; see workspace.own")),
+                None => {}
+            }
         }
         let in_workspace = |point: &&PathBuf| {
             volumes[..workspaces.len()].iter().any(|volume| point.starts_with(&volume.dest))
@@ -100,4 +121,18 @@ impl Spare {
         tokio::task::spawn_local(session.clone().watch());
         Ok((session, warnings))
     }
+}
+
+/// The outermost directory on the way to `workspace`, or that itself, which the session may not enter.
+async fn barrier(sandbox: &Sandbox, rights: Rights, workspace: &Path) -> Result<Option<PathBuf>> {
+    let (root, workspace) = (sandbox.root(), workspace.to_owned());
+    on_thread(move || {
+        rights.assume_for_files().cannot("take on the session's rights")?;
+        let is_shut = |directory: &&Path| {
+            tree::open(&root, tree::relative(directory).join("."), OFlags::PATH)
+                .is_err_and(|error| error.kind() == std::io::ErrorKind::PermissionDenied)
+        };
+        Ok(workspace.ancestors().take_while(is_shut).last().map(Path::to_owned))
+    })
+    .await
 }

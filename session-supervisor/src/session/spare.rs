@@ -18,7 +18,7 @@ use crate::run::{Launcher, Runner};
 use crate::sandbox::Sandbox;
 use crate::view::account::Account;
 use crate::view::private::{self, Furniture};
-use crate::view::{Blanks, Layout, MountTable, View, Window};
+use crate::view::{Blanks, Layout, MountTable, Originals, View, Window};
 
 pub struct Spare {
     pub(super) id: Uuid,
@@ -26,6 +26,7 @@ pub struct Spare {
     pub(super) sandbox: Rc<Sandbox>,
     pub(super) stage: Arc<Stage>,
     pub(super) table: MountTable,
+    pub(super) originals: Originals,
     pub(super) blanks: Blanks,
     pub(super) view: View,
     has_left_network: bool,
@@ -56,6 +57,7 @@ impl Spare {
         };
         Stage::leave_container_mounts()?;
         let table = MountTable::read().cannot("read the mount table")?;
+        let originals = Originals::now(&host.state);
         let started = Instant::now();
         let sandbox = Rc::new(Sandbox::start(&*isolator).await?);
         let namespace_time = started.elapsed();
@@ -69,6 +71,7 @@ impl Spare {
             sandbox,
             stage,
             table,
+            originals,
             blanks,
             view,
             has_left_network: false,

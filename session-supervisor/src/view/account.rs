@@ -23,6 +23,8 @@ const NEVER_PASSED: [&str; 10] = [
     "EXECD_ACCESS_TOKEN", "EXECD_ISOLATION_CONFIG", "EXECD_ENVS", "JUPYTER_HOST", "JUPYTER_TOKEN",
     "PWD", "OLDPWD", "SHLVL", "SHELLOPTS", "_",
 ];
+/// These name places that a session lacks or cannot write, unless its creator has seen to that.
+const ONLY_BY_NAME: [&str; 4] = ["TMPDIR", "TMP", "TEMP", "XDG_RUNTIME_DIR"];
 
 /// `/etc/passwd` or `/etc/group`, read directly: libc's lookups do not work in a static executable.
 pub struct Database(String);
@@ -136,8 +138,9 @@ fn passes(policy: &EnvPolicy, key: &OsStr) -> bool {
         || SECRET_PREFIXES.iter().any(|prefix| upper.starts_with(prefix));
     NEVER_PASSED.iter().all(|never| key != *never)
         && match policy {
+            EnvPolicy::Allow(keys) => is_listed(keys),
+            _ if ONLY_BY_NAME.iter().any(|name| key == *name) => false,
             EnvPolicy::Everything => true,
             EnvPolicy::Deny(keys) => !is_secret && !is_listed(keys),
-            EnvPolicy::Allow(keys) => is_listed(keys),
         }
 }

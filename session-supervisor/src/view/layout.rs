@@ -93,6 +93,7 @@ impl Layout {
         for path in hidden {
             layout.mask(path, table).cannot(format_args!("hide {path:?}"))?;
         }
+        layout.drop_masked_submounts();
         // The session's `/proc` is a new one, without what the container's runtime masked in its own.
         for path in table.masked_in_proc() {
             layout.add_mask(path.to_owned(), path.is_dir());
@@ -140,6 +141,20 @@ impl Layout {
             places.into_iter().for_each(|place| self.add_mask(place, is_dir));
         }
         Ok(())
+    }
+
+    /// Only what the request names shows through a mask.
+    fn drop_masked_submounts(&mut self) {
+        // Parents come first, so each is judged by what is left above it.
+        for point in std::mem::take(&mut self.submounts) {
+            if self.mounts[&point].is_mask {
+                continue;
+            }
+            match point.parent().and_then(|parent| self.cover(parent)) {
+                Some((_, above)) if above.is_mask => drop(self.mounts.remove(&point)),
+                _ => self.submounts.push(point),
+            }
+        }
     }
 
     fn add_mask(&mut self, dest: PathBuf, is_dir: bool) {

@@ -6,6 +6,7 @@
 pub mod account;
 mod layout;
 mod mount_table;
+mod originals;
 pub mod owners;
 pub mod private;
 pub mod sources;
@@ -21,6 +22,7 @@ use rustix::mount::MountAttrFlags;
 
 pub use self::layout::{Blanks, Layout, Window};
 pub use self::mount_table::MountTable;
+pub use self::originals::Originals;
 use crate::init::messages::Step;
 use crate::mounts::{self, HARMLESS, READ_ONLY, Reach};
 use crate::sandbox::Sandbox;

@@ -67,3 +67,11 @@ fn a_gateway_with_no_environment_still_gives_path_and_home() {
     let gateway = Gateway::builder().prefix(["env", "-i"]).start();
     assert_eq!(gateway.session().sh("[ -w \"$HOME\" ] && env ls -d /usr"), "/usr\n");
 }
+
+#[test]
+fn the_daemons_temporary_directory_passes_only_by_name() {
+    let gateway = Gateway::builder().env("TMPDIR", "/usr").start();
+    assert!(gateway.session().sh("mktemp").starts_with("/tmp/"));
+    let asking = gateway.session_with(json!({"env_passthrough": {"mode": "allow", "keys": ["TMPDIR"]}}));
+    assert_eq!(asking.sh("echo $TMPDIR"), "/usr\n");
+}

@@ -1,8 +1,8 @@
 //! Several workspaces, binds, writable paths and the network.
 
-use isoexec_integration::{Gateway, Session, json, write_file};
+use isoexec_integration::{Gateway, Session, json, merged, write_file};
 
-use crate::fixtures::{assert_fails, assert_read_only, read, with_media};
+use crate::fixtures::{STRANGER, assert_fails, assert_read_only, owned_by, read, with_media};
 
 /// Asserts that the shell and the file routes see each other's writes in `directory`.
 #[track_caller]
@@ -91,6 +91,19 @@ fn binds_land_anywhere_and_leave_no_mount_point_behind() {
     assert_eq!(gateway.namespace().sh("/media", "ls"), "config\nexisting\nneighbour\n");
     assert!(!in_workspace.exists() && !std::fs::exists("/brand-new").unwrap());
     assert_eq!(session.changes(), [""; 0]);
+}
+
+#[test]
+fn another_uid_can_write_beside_a_bind_in_its_home_and_workspace() {
+    let gateway = Gateway::builder().allow_writable().start();
+    let (source, workspace) = (gateway.directory("source"), gateway.workspace());
+    let binds = ["/run/home/.cache/bound".into(), workspace.join("new/bound")]
+        .map(|dest| json!({"source": source, "dest": dest}));
+    let session =
+        gateway.session_over(&workspace, merged(owned_by(STRANGER, &workspace), json!({"binds": binds})));
+    session.sh("mkdir ~/.cache/pip; touch new/file");
+    assert_eq!(session.sh("ls ~/.cache"), "bound\npip\n");
+    assert_eq!(session.changes(), ["added new", "added new/file"]);
 }
 
 #[test]

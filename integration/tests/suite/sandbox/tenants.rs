@@ -21,6 +21,20 @@ fn hidden_paths_are_empty_and_read_only() {
 }
 
 #[test]
+fn a_mount_inside_a_hidden_directory_is_hidden_with_it() {
+    let script = "for top in home work; do
+        mkdir -p $top/keys/volume; mount -t tmpfs tmpfs $top/keys/volume; echo classified > $top/keys/volume/key
+        mkdir $top/keys/volume/inner; mount -t tmpfs tmpfs $top/keys/volume/inner
+    done";
+    let gateway = with_media(script).env("HOME", "/media/home").start();
+    let session = gateway
+        .session_over("/media/work".as_ref(), json!({"hide": ["/media/home/keys", "/media/work/keys"]}));
+    assert_eq!(session.sh("find keys ~/keys -mindepth 1"), "");
+    session.download("keys/volume/key").expect(404);
+    assert_eq!(session.created["warnings"], json!([]));
+}
+
+#[test]
 fn a_tenant_sees_its_own_workspace_beneath_a_hidden_parent() {
     let gateway =
         with_media("mkdir -p tenants/a tenants/b; echo a > tenants/a/file; echo b > tenants/b/file").start();

@@ -108,12 +108,17 @@ fn it_leaves_no_trace_in_another_session() {
 #[test]
 fn the_way_to_the_workspace_counts_as_it_is_at_create() {
     let stranger = json!({"uid": STRANGER});
-    for (before, after) in [("chmod 700 .", "chmod 755 ."), (":", "chmod 700 .")] {
-        let fixture = Fixture::expecting(PLACES[0], &format!("chmod 777 task; {before}"), stranger.clone());
-        fixture.sh(after);
-        let look = |session: Session| (session.created["warnings"].clone(), session.sh("pwd"));
-        let foreseen = fixture.create("task", stranger.clone());
-        assert_eq!(look(foreseen), look(fixture.create("task", merged(persisted(), stranger.clone()))));
+    let fixture = Fixture::expecting(PLACES[0], "chmod 777 task", stranger.clone());
+    fixture.sh("chmod 700 .");
+    let body = merged(stranger.clone(), json!({"workspace": {"path": "/media/work/task"}}));
+    for body in [body.clone(), merged(persisted(), body)] {
+        let refusal = fixture.gateway.post("/session", body);
+        refusal.expect_error_naming(400, "INVALID_REQUEST_BODY", r#"cannot enter "/media/work" "#);
+    }
+    let hiding = fixture.create("task", merged(stranger.clone(), json!({"hide": ["/media/work"]})));
+    fixture.sh("chmod 755 .");
+    for session in [hiding, fixture.create("task", stranger)] {
+        assert_eq!(session.sh("pwd"), "/media/work/task\n");
     }
 }
 

@@ -3,7 +3,9 @@
 use isoexec_integration::process::{self, Signal};
 use isoexec_integration::{Gateway, eventually, eventually_some, json, merged};
 
-use crate::fixtures::{STRANGER, await_exit, await_nothing_left, listed, owned_by, without_spares};
+use crate::fixtures::{
+    STRANGER, await_exit, await_nothing_left, listed, owned_by, with_media, without_spares,
+};
 
 fn named(supervisor: u32, name: &str) -> Option<u32> {
     let has_name = |pid: &u32| process::status_field(*pid, "Name").is_some_and(|found| found == name);
@@ -38,6 +40,15 @@ fn create_takes_a_spare_which_is_replaced_and_never_reused() {
     await_spares(&gateway, 2, &[supervisor]);
     session.end();
     await_exit(&[supervisor]);
+}
+
+#[test]
+fn a_settings_file_that_was_replaced_under_a_spare_stays_masked() {
+    let builder = with_media("echo '# classified' > settings.toml");
+    let gateway = builder.args(["--spares", "1", "--isolation-config", "/media/settings.toml"]).start();
+    await_ready_spare(&gateway);
+    gateway.namespace().sh("/media", "sed -i s/c/C/ settings.toml");
+    assert_eq!(gateway.session().sh("cat /media/settings.toml"), "");
 }
 
 #[test]
