@@ -9,7 +9,7 @@ use utoipa::ToSchema;
 pub type Result<T> = std::result::Result<T, ApiError>;
 
 /// Why a request failed.
-#[derive(Debug, Serialize, ToSchema)]
+#[derive(Debug, Clone, Serialize, ToSchema)]
 #[schema(as = Error)]
 pub struct ApiError {
     #[serde(skip)]
@@ -63,9 +63,9 @@ impl From<Failure> for ApiError {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        if self.status.is_server_error() {
-            tracing::warn!(status = self.status.as_u16(), error = self.message, "request failed");
-        }
-        (self.status, super::wire::Json(&self)).into_response()
+        let mut response = (self.status, super::wire::Json(&self)).into_response();
+        // For the log, which is written where the request is known.
+        response.extensions_mut().insert(self);
+        response
     }
 }

@@ -22,7 +22,7 @@ use axum::Router;
 use axum::extract::{Request, State};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use isoexec_protocol::Kind;
+use isoexec_protocol::{Kind, Uuid};
 use subtle::ConstantTimeEq;
 use tower_service::Service;
 use utoipa::ToSchema;
@@ -102,6 +102,10 @@ fn routes() -> OpenApiRouter<Arc<Api>> {
 #[utoipa::path(get, path = "/ping", responses((status = 200)))]
 async fn ping() {}
 
+fn session_in(path: &str) -> Option<Uuid> {
+    path.strip_prefix(PREFIX)?.strip_prefix("/session/")?.split('/').next()?.parse().ok()
+}
+
 /// The API as one function from a request to its response.
 #[derive(Clone)]
 pub struct Handler {
@@ -120,8 +124,14 @@ impl Handler {
     }
 
     pub async fn handle(mut self, mut request: Request) -> Response {
-        let unread = Unread::of(&mut request);
+        let (unread, session) = (Unread::of(&mut request), session_in(request.uri().path()));
         let mut response = self.route(request).await;
+        if let Some(ApiError { status, message, .. }) = response.extensions().get()
+            && status.is_server_error()
+        {
+            let session_id = session.map(tracing::field::display);
+            tracing::warn!(session_id, status = status.as_u16(), error = message, "request failed");
+        }
         unread.settle(&mut response).await;
         self.api.metrics.responses.get_or_create(&[("status", response.status().as_u16())]).inc();
         response

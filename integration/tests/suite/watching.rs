@@ -53,6 +53,15 @@ fn json_logs_have_ids_and_no_secrets_or_control_characters() {
 }
 
 #[test]
+fn a_server_error_is_logged_with_its_session() {
+    let gateway = Gateway::builder().mounts("mkdir upper; mount -t tmpfs -o size=1m tmpfs upper").start();
+    let session = gateway.session();
+    session.upload("large", vec![b'x'; 2 << 20]).expect(503);
+    let tells = |line: &str| ["request failed", &session.id, "space"].iter().all(|word| line.contains(word));
+    eventually("the failure is logged", || gateway.log().lines().any(tells));
+}
+
+#[test]
 fn a_generated_token_is_not_logged() {
     let gateway = Gateway::builder().without("--access-token").args(["--log-level", "debug"]).start();
     let token = fs::read_to_string(gateway.runtime_dir().join("token")).unwrap();
