@@ -15,6 +15,7 @@ use isoexec_protocol::{
 };
 use isoexec_supervisor::probe::{BWRAP_VERSION, Filter, claim_cgroup, extract_bwrap, prepare_upper_root};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
 
 use crate::api::plain_spec;
 use crate::settings::{Isolation, Seccomp};
@@ -22,6 +23,19 @@ use crate::supervisors::Launcher;
 
 /// The uid of `nobody`.
 const OTHER_UID: u32 = 65534;
+/// Asked for, since a trial session would not tell: without `KILL` it hangs, and without `FSETID` it passes,
+/// though commit then drops set-group-id bits.
+const NEEDED: [CapabilitySet; 9] = [
+    CapabilitySet::CHOWN,
+    CapabilitySet::DAC_OVERRIDE,
+    CapabilitySet::FOWNER,
+    CapabilitySet::FSETID,
+    CapabilitySet::KILL,
+    CapabilitySet::SETGID,
+    CapabilitySet::SETPCAP,
+    CapabilitySet::SYS_ADMIN,
+    CapabilitySet::SYS_CHROOT,
+];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Feature {
@@ -64,12 +78,11 @@ impl Feature {
     fn remedy(self) -> &'static str {
         match self {
             Self::Isolation => {
-                "run as root with a container's default capabilities plus CAP_SYS_ADMIN, on Linux 5.15 or newer, \
-                 under seccomp and AppArmor profiles that allow mount and pivot_root"
+                "use Linux 5.15 or newer, and seccomp and AppArmor profiles that allow unshare, mount and pivot_root"
             }
             Self::Overlay => "use a kernel with overlayfs, or workspaces of mode rw or ro",
             Self::Persist => "mount an emptyDir or another real file system at --isolation-upper-root",
-            Self::Setpriv => "keep CAP_SETUID and CAP_SETGID",
+            Self::Setpriv => "keep CAP_SETUID",
             Self::Userns => {
                 "allow user namespaces (user.max_user_namespaces, the seccomp profile), or use uid_mode setpriv"
             }
@@ -137,6 +150,13 @@ pub fn raise_open_files() -> u64 {
     before.current.unwrap_or(1024)
 }
 
+/// The names of the [`NEEDED`] capabilities that this process lacks.
+fn lacking_capabilities() -> Result<Vec<String>> {
+    let held = capabilities(None).cannot("read our capabilities")?.effective;
+    let lacking = CapabilitySet::from_iter(NEEDED) - held;
+    Ok(lacking.iter_names().map(|(name, _)| format!("CAP_{name}")).collect())
+}
+
 impl Findings {
     /// Makes the directories and gathers what supervisors need, on the assumption that everything works.
     pub fn assume(isolation: &Isolation) -> Result<Self> {
@@ -168,6 +188,10 @@ impl Findings {
         };
         let mut findings =
             Self { host, bwrap: None, seccomp_digest: String::new(), missing: BTreeMap::new() };
+        if let lacking @ [_, ..] = &lacking_capabilities()?[..] {
+            let why = format!("missing {}; run as root, and grant each to the container", lacking.join(", "));
+            findings.missing.insert(Feature::Isolation, why);
+        }
         if let Err(error) = prepared {
             findings.rule_out(Feature::Persist, &format!("cannot use {:?}: {error}", isolation.upper_root));
         }

@@ -3,6 +3,7 @@
 use isoexec_integration::{Gateway, eventually, host, json, text, write_file};
 
 use crate::fixtures::{assert_has, await_nothing_left, without_spares};
+use crate::trees::Calls;
 
 #[test]
 fn capabilities_describe_the_host_and_the_settings() {
@@ -48,11 +49,28 @@ fn assert_unavailable(gateway: &Gateway, cause: &str) {
     eventually("no supervisor is left", || gateway.supervisors().is_empty());
 }
 
+fn lacking(capability: &str) -> Gateway {
+    let bounding_set = format!("--bounding-set=-{capability}");
+    Gateway::builder().prefix(["setpriv", &bounding_set, "--inh-caps=-all"]).start()
+}
+
 #[test]
-fn without_cap_sys_admin_the_gateway_starts_says_why_and_runs_nothing() {
-    let gateway =
-        Gateway::builder().prefix(["setpriv", "--bounding-set=-sys_admin", "--inh-caps=-all"]).start();
-    assert_unavailable(&gateway, "SYS_ADMIN");
+fn without_a_needed_capability_the_gateway_starts_names_it_and_runs_nothing() {
+    for name in "sys_admin chown dac_override fowner fsetid kill setgid setpcap sys_chroot".split(' ') {
+        assert_unavailable(&lacking(name), &format!("missing CAP_{};", name.to_uppercase()));
+    }
+    assert_unavailable(&lacking("kill,-chown"), "missing CAP_CHOWN, CAP_KILL;");
+}
+
+#[test]
+fn without_cap_setuid_or_cap_setfcap_root_sessions_work() {
+    let gateway = lacking("setuid,-setfcap");
+    assert_has(&gateway.capabilities(), json!({"available": true, "setpriv_available": false}));
+    let workspace = gateway.workspace();
+    let session = gateway.session_over(&workspace, json!({}));
+    session.sh("echo kept > made");
+    session.commit(json!({}));
+    assert_eq!(std::fs::read_to_string(workspace.join("made")).unwrap(), "kept\n");
 }
 
 #[test]
