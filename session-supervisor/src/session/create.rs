@@ -71,23 +71,7 @@ impl Spare {
             None => runner.begin(&start.dest, inheritance.shell.take()).await?,
         };
         if !can_write && parent.is_none() {
-            let (uid, workspace) = (spec.shape.uid, &start.spelt);
-            match barrier(&sandbox, Rights::of(&spec.shape), &start.dest).await.ok().flatten() {
-                Some(barrier) => {
-                    let remedy =
-                        if barrier == start.dest { "see workspace.own" } else { "open that up, or hide it" };
-                    let why =
-                        format!("uid {uid} cannot enter {barrier:?} to work in {workspace:?}; {remedy}");
-                    // A probe has no use for its workspace, and `isoexec run` shows the warning.
-                    if !create.tethered {
-                        return Err(Kind::Invalid.because(why));
-                    }
-                    warnings.push(why);
-                }
-                None if start.is_writable => warnings
-                    .push(format!("uid {uid} cannot write the workspace {workspace:?}; see workspace.own")),
-                None => {}
-            }
+            warnings.extend(explain_no_write(&sandbox, &create, &start).await?);
         }
         let in_workspace = |point: &&PathBuf| {
             volumes[..workspaces.len()].iter().any(|volume| point.starts_with(&volume.dest))
@@ -121,6 +105,20 @@ impl Spare {
         tokio::task::spawn_local(session.clone().watch());
         Ok((session, warnings))
     }
+}
+
+/// For a session that cannot write where it starts: a warning if one is due, a refusal if it cannot enter.
+async fn explain_no_write(sandbox: &Sandbox, create: &Create, start: &Served) -> Result<Option<String>> {
+    let (rights, workspace) = (Rights::of(&create.spec.shape), &start.spelt);
+    let uid = rights.uid;
+    let Ok(Some(barrier)) = barrier(sandbox, rights, &start.dest).await else {
+        let warning = || format!("uid {uid} cannot write the workspace {workspace:?}; see workspace.own");
+        return Ok(start.is_writable.then(warning));
+    };
+    let remedy = if barrier == start.dest { "see workspace.own" } else { "open that up, or hide it" };
+    let why = format!("uid {uid} cannot enter {barrier:?} to work in {workspace:?}; {remedy}");
+    // A probe has no use for its workspace, and `isoexec run` shows the warning.
+    if create.tethered { Ok(Some(why)) } else { Err(Kind::Invalid.because(why)) }
 }
 
 /// The outermost directory on the way to `workspace`, or that itself, which the session may not enter.
