@@ -9,7 +9,7 @@ use serde_json::Value;
 use ureq::http::{HeaderMap, Response};
 use ureq::{Agent, Body};
 
-use crate::{EventStream, new_id, patience};
+use crate::{EventStream, new_id, progress_timeout};
 
 /// What every route but `/ping` starts with.
 pub const API: &str = "/v1/isolated";
@@ -37,7 +37,7 @@ impl Client {
             .proxy(None)
             .http_status_as_error(false)
             .max_redirects(0)
-            .timeout_global(Some(patience() * 4))
+            .timeout_global(Some(progress_timeout() * 4))
             .build();
         Self { agent: agent.into(), address, prefix: API.into(), token: token.map(str::to_owned) }
     }

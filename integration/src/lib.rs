@@ -27,4 +27,4 @@ pub use raw::RawConnection;
 pub use repository::{git, git_repository, snapshot, write_file};
 pub use serde_json::{Value, json};
 pub use session::{Session, merged, new_id, text};
-pub use wait::{eventually, eventually_some, patience, short_timeout};
+pub use wait::{eventually, eventually_some, progress_timeout, short_timeout};

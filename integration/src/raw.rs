@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 use std::net::TcpStream;
 
-use crate::{Client, Multipart, TOKEN_HEADER, json, patience};
+use crate::{Client, Multipart, TOKEN_HEADER, json, progress_timeout};
 
 /// One connection, closed when dropped.
 pub struct RawConnection {
@@ -15,8 +15,8 @@ impl Client {
     /// Connects and sends nothing.
     pub fn connect(&self) -> RawConnection {
         let socket = TcpStream::connect(self.address).expect("the gateway accepts");
-        socket.set_read_timeout(Some(patience())).unwrap();
-        socket.set_write_timeout(Some(patience())).unwrap();
+        socket.set_read_timeout(Some(progress_timeout())).unwrap();
+        socket.set_write_timeout(Some(progress_timeout())).unwrap();
         RawConnection { socket }
     }
 

@@ -3,8 +3,8 @@
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-/// How long to wait for something that should happen before calling it a failure.
-pub fn patience() -> Duration {
+/// How long to wait for the executable's next step, such as a reply or an exit, before calling it a failure.
+pub fn progress_timeout() -> Duration {
     Duration::from_secs(if crate::host::is_vm() { 600 } else { 30 })
 }
 
@@ -23,7 +23,7 @@ pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
 /// Polls until `probe` gives a value; panics with `what` if it never does.
 #[track_caller]
 pub fn eventually_some<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + patience();
+    let deadline = Instant::now() + progress_timeout();
     let mut pause = Duration::from_millis(1);
     loop {
         if let Some(value) = probe() {

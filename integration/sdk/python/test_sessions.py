@@ -177,14 +177,10 @@ def test_a_session_as_a_context_over_several_overlays(isolation, workspace):
     assert isolation.list() == []
 
 
-def test_userns_works_or_is_refused(isolation, create):
+def test_userns_works(isolation, create):
     fields = {"uid_mode": "userns", "uid": 1234, "gid": 1234}
-    if isolation.capabilities().userns_available:
-        assert create(**fields).run("touch made && id -u").text == "1234"
-        return
-    with pytest.raises(SandboxApiException) as raised:
-        create(**fields)
-    assert raised.value.status_code == 503
+    assert isolation.capabilities().userns_available
+    assert create(**fields).run("touch made && id -u").text == "1234"
 
 
 def test_a_refused_create_says_why(create):

@@ -15,7 +15,7 @@ pub use builder::GatewayBuilder;
 use serde_json::{Value, json};
 
 use crate::process::{self, Signal};
-use crate::{Client, MountNamespace, Session, eventually_some, host, merged, patience};
+use crate::{Client, MountNamespace, Session, eventually_some, host, merged, progress_timeout};
 
 /// The token that a gateway has unless a test says otherwise.
 pub const TOKEN: &str = "integration-test-token";
@@ -176,19 +176,6 @@ impl Gateway {
     pub fn session_over(&self, workspace: &Path, fields: Value) -> Session {
         self.create(merged(json!({"workspace": {"path": workspace}}), fields))
     }
-
-    /// As [`session_over`](Self::session_over), for fields that need the capability `flag`. Where the flag is
-    /// false, asserts that they are refused with 503 and gives none.
-    #[track_caller]
-    pub fn session_if(&self, flag: &str, workspace: &Path, fields: Value) -> Option<Session> {
-        if self.capabilities()[flag].as_bool().expect("a capability flag") {
-            return Some(self.session_over(workspace, fields));
-        }
-        let body = merged(json!({"workspace": {"path": workspace}}), fields);
-        let cause = self.post("/session", body).expect_error(503, "NOT_SUPPORTED");
-        eprintln!("{flag} is false here, so only the refusal is tested: {cause}");
-        None
-    }
 }
 
 fn log_path(settings: &GatewayBuilder) -> PathBuf {
@@ -227,7 +214,7 @@ impl Drop for Gateway {
         let _ = self.child.kill();
         doomed.extend(self.supervisors());
         // No `eventually` here: a second panic would abort the other tests.
-        let deadline = Instant::now() + patience();
+        let deadline = Instant::now() + progress_timeout();
         while !doomed.is_empty() && Instant::now() < deadline {
             doomed.retain(|&pid| process::is_alive(pid) && process::signal(pid, Signal::KILL));
             std::thread::sleep(Duration::from_millis(2));

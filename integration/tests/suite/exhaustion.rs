@@ -4,7 +4,9 @@
 use std::fs;
 use std::io::Read;
 
-use isoexec_integration::{Client, Gateway, TOKEN, eventually, eventually_some, host, json, patience};
+use isoexec_integration::{
+    Client, Gateway, TOKEN, eventually, eventually_some, host, json, progress_timeout,
+};
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 
 use crate::fixtures::{
@@ -194,7 +196,7 @@ fn a_minute_of_silence_ends_a_request() {
     let bodies = [gateway.raw("POST", "/session", &[], 100), session.begin_upload("stalled", 4096).0];
 
     for mut connection in bodies {
-        connection.socket.set_read_timeout(Some(patience() * 4)).unwrap();
+        connection.socket.set_read_timeout(Some(progress_timeout() * 4)).unwrap();
         assert_eq!(connection.status(), 408);
     }
     half_a_head.socket.read_to_end(&mut Vec::new()).expect("the gateway closes the connection");

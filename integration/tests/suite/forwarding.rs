@@ -5,7 +5,9 @@
 use std::io::Read;
 use std::net::{Ipv4Addr, SocketAddrV4, TcpListener};
 
-use isoexec_integration::{Client, Gateway, RawConnection, TOKEN, TOKEN_HEADER, eventually_some, patience};
+use isoexec_integration::{
+    Client, Gateway, RawConnection, TOKEN, TOKEN_HEADER, eventually_some, progress_timeout,
+};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, bind, listen, socket_with};
 
 /// A gateway, and the daemon behind it.
@@ -38,7 +40,7 @@ impl Pair {
     /// The daemon's end of the next forwarded request, and that request's head.
     fn accept(&self) -> (RawConnection, String) {
         let (socket, _) = eventually_some("a request is forwarded", || self.execd.accept().ok());
-        socket.set_read_timeout(Some(patience())).unwrap();
+        socket.set_read_timeout(Some(progress_timeout())).unwrap();
         let mut connection = RawConnection { socket };
         let head = connection.read_until("\r\n\r\n");
         (connection, head)

@@ -1,6 +1,6 @@
 //! Memory, CPU and process limits.
 //!
-//! Cgroups are made only in the test VM. Elsewhere each test checks that its limits are refused.
+//! Cgroups are made only in the test VM. Elsewhere the tests that need one are ignored.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -31,24 +31,11 @@ fn without_cgroups(builder: GatewayBuilder) -> Gateway {
     builder.mounts(script).start()
 }
 
-/// Whether limits can be tested here. If not, asserts that these are refused.
-fn enforceable(limits: &Value) -> bool {
-    if !host::is_vm() {
-        let gateway = without_cgroups(without_spares());
-        assert!(
-            gateway.session_if("limits_supported", &gateway.workspace(), json!({"limits": limits})).is_none()
-        );
-    }
-    host::is_vm()
-}
-
-fn limited(limits: Value) -> Option<(Gateway, Session)> {
-    enforceable(&limits).then(|| {
-        let gateway = in_own_cgroup(Gateway::builder().args(["--spares", "1"])).0.start();
-        assert_eq!(gateway.capabilities()["limits_supported"], true);
-        let session = gateway.session_with(json!({"limits": limits}));
-        (gateway, session)
-    })
+fn limited(limits: Value) -> (Gateway, Session) {
+    let gateway = in_own_cgroup(Gateway::builder().args(["--spares", "1"])).0.start();
+    assert_eq!(gateway.capabilities()["limits_supported"], true);
+    let session = gateway.session_with(json!({"limits": limits}));
+    (gateway, session)
 }
 
 fn cgroup_of(pid: u32) -> PathBuf {
@@ -100,8 +87,23 @@ fn senseless_limits_are_refused() {
 }
 
 #[test]
+fn without_writable_cgroups_each_kind_of_limit_is_refused() {
+    let gateway = without_cgroups(without_spares());
+    for limits in [
+        json!({"memory_bytes": 48 * MIB}),
+        json!({"cpus": 0.1}),
+        json!({"pids": 24}),
+        json!({"memory_bytes": 48 * MIB, "pids": 64}),
+    ] {
+        let body = json!({"workspace": {"path": gateway.workspace()}, "limits": limits});
+        gateway.post("/session", body).expect_error_naming(503, "NOT_SUPPORTED", "cgroup");
+    }
+}
+
+#[test]
+#[ignore = "makes cgroups, so only `make test-vm` runs it"]
 fn a_run_that_outgrows_its_memory_ends_and_the_session_lives() {
-    let Some((gateway, session)) = limited(json!({"memory_bytes": 48 * MIB})) else { return };
+    let (gateway, session) = limited(json!({"memory_bytes": 48 * MIB}));
     let fitting = session.background(json!({"code": "dd if=/dev/zero of=/dev/null bs=16M count=1"}));
     let fitting = session.wait_for(&fitting);
     let peak = fitting["usage"]["peak_memory_bytes"].as_u64().expect("the peak is known");
@@ -123,8 +125,9 @@ fn a_run_that_outgrows_its_memory_ends_and_the_session_lives() {
 }
 
 #[test]
+#[ignore = "makes cgroups, so only `make test-vm` runs it"]
 fn a_fork_bomb_stays_inside_its_session() {
-    let Some((gateway, session)) = limited(json!({"pids": 24})) else { return };
+    let (gateway, session) = limited(json!({"pids": 24}));
     let neighbour = gateway.session();
     session.sh("KEPT=yes");
     let mut bomb = session.stream(json!({"code": "bomb() { bomb | bomb; }; bomb; while :; do :; done"}));
@@ -141,18 +144,17 @@ fn a_fork_bomb_stays_inside_its_session() {
 }
 
 #[test]
+#[ignore = "makes cgroups, so only `make test-vm` runs it"]
 fn a_busy_loop_gets_only_its_share_of_the_cpu() {
-    let Some((_gateway, session)) = limited(json!({"cpus": 0.1})) else { return };
+    let (_gateway, session) = limited(json!({"cpus": 0.1}));
     let run = session.run("END=$((SECONDS + 4)); while ((SECONDS < END)); do :; done");
     let [cpu, wall] = ["cpu_ms", "wall_ms"].map(|field| run.completion["usage"][field].as_u64().unwrap());
     assert!(cpu > 0 && cpu * 5 < wall, "{cpu} ms of CPU in {wall} ms");
 }
 
 #[test]
+#[ignore = "makes cgroups, so only `make test-vm` runs it"]
 fn the_operators_defaults_apply_unless_the_request_has_its_own() {
-    if !enforceable(&json!({"memory_bytes": 48 * MIB, "pids": 64})) {
-        return;
-    }
     let defaults = ["--default-memory-bytes", "48MiB", "--default-pids", "64", "--default-cpus", "1.5"];
     let (builder, cgroup) = in_own_cgroup(without_spares().args(defaults));
     let gateway = builder.start();
@@ -166,8 +168,9 @@ fn the_operators_defaults_apply_unless_the_request_has_its_own() {
 }
 
 #[test]
+#[ignore = "makes cgroups, so only `make test-vm` runs it"]
 fn forks_and_rollbacks_keep_the_limits() {
-    let Some((gateway, session)) = limited(json!({"memory_bytes": 48 * MIB})) else { return };
+    let (gateway, session) = limited(json!({"memory_bytes": 48 * MIB}));
     let forks = session.post("/fork", json!({})).expect(201).json();
     session.post("/rollback", json!({})).expect(200);
     assert_eq!(session.run(HOG).reason, "out_of_memory");
@@ -176,9 +179,10 @@ fn forks_and_rollbacks_keep_the_limits() {
 }
 
 #[test]
+#[ignore = "makes cgroups, so only `make test-vm` runs it"]
 fn a_cgroup_goes_with_its_session_however_that_ends() {
     let limits = json!({"pids": 64});
-    let Some((gateway, deleted)) = limited(limits.clone()) else { return };
+    let (gateway, deleted) = limited(limits.clone());
     let killed = gateway.session_with(json!({"limits": limits}));
     let cgroups = [&deleted, &killed].map(|session| {
         session.sh("sleep 1000 &");
@@ -194,11 +198,9 @@ fn a_cgroup_goes_with_its_session_however_that_ends() {
 }
 
 #[test]
+#[ignore = "makes cgroups, so only `make test-vm` runs it"]
 fn limits_work_in_a_container_and_after_its_gateway_crashes() {
     let limits = json!({"memory_bytes": 48 * MIB});
-    if !enforceable(&limits) {
-        return;
-    }
     let remount = "umount /sys/fs/cgroup && mount -t cgroup2 cgroup2 /sys/fs/cgroup && exec \"$@\"";
     let private_cgroups = ["unshare", "--cgroup", "--mount", "sh", "-c", remount, "sh"];
     let gateway = in_own_cgroup(in_container(without_spares())).0.prefix(private_cgroups).start();
@@ -212,10 +214,8 @@ fn limits_work_in_a_container_and_after_its_gateway_crashes() {
 }
 
 #[test]
+#[ignore = "makes cgroups, so only `make test-vm` runs it"]
 fn a_gateway_short_of_pids_refuses_and_recovers() {
-    if !enforceable(&json!({"pids": 64})) {
-        return;
-    }
     let (builder, cgroup) = in_own_cgroup(without_spares());
     let gateway = builder.start();
     let resident = gateway.session();

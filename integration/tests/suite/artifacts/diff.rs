@@ -157,7 +157,7 @@ fn an_owned_workspace_keeps_its_original_owners_in_diff_and_commit() {
     let gateway = Gateway::start();
     let workspace = workspace_with(&gateway, &format!("{PROJECT}; chown -R 500:600 ."));
     let fields = json!({"workspace": {"own": true}, "uid": 1234, "gid": 5678});
-    let Some(session) = gateway.session_if("own_supported", &workspace, fields) else { return };
+    let session = gateway.session_over(&workspace, fields);
     session.edit(&format!("{}; mv dir moved", super::EDITS));
     session.upload("uploaded", "x").expect(200);
     let owners = "find . -printf '%U:%G\n' | sort -u";

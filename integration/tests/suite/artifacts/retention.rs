@@ -125,7 +125,7 @@ fn the_upper_of_an_owned_workspace_that_is_gone_still_diffs_and_goes() {
     let gateway = Gateway::start();
     let workspace = gateway.workspace();
     let fields = merged(persisted(), json!({"workspace": {"own": true}, "uid": 1234, "gid": 1234}));
-    let Some(session) = gateway.session_if("own_supported", &workspace, fields) else { return };
+    let session = gateway.session_over(&workspace, fields);
     session.sh("touch added");
     session.end();
     fs::remove_dir(workspace).unwrap();

@@ -1,6 +1,6 @@
 //! The session outlives whatever a run does, and keeps its state.
 
-use isoexec_integration::{Gateway, Run, json, patience, short_timeout};
+use isoexec_integration::{Gateway, Run, json, progress_timeout, short_timeout};
 
 use crate::fixtures::{assert_fails, one_session};
 
@@ -15,7 +15,7 @@ fn survive(code: &str, later: &str) -> Run {
     let (_gateway, session) = one_session();
     session.sh(SET_UP);
     let [first, second] = [(); 2].map(|()| {
-        let run = session.run_with(json!({"code": code, "timeout_seconds": patience().as_secs()}));
+        let run = session.run_with(json!({"code": code, "timeout_seconds": progress_timeout().as_secs()}));
         let next = session.run(LOOK);
         assert_eq!(next.stderr, "", "after {run:?}");
         assert_eq!(next.success(), format!("1 2 sub function 0027 {later}\nalias\n"), "after {run:?}");

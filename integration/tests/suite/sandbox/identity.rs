@@ -75,7 +75,7 @@ fn userns_maps_the_ids_onto_the_daemons_own() {
     write_file(workspace.join("old"), "");
     for mode in ["overlay", "rw"] {
         let fields = json!({"uid_mode": "userns", "uid": 1234, "gid": 5678, "workspace": {"mode": mode}});
-        let Some(session) = gateway.session_if("userns_available", &workspace, fields) else { return };
+        let session = gateway.session_over(&workspace, fields);
         let look = "echo more >> old && touch made ~/made && id -u && id -g && stat -c %u:%g old made";
         assert_eq!(session.sh(look), "1234\n5678\n1234:5678\n1234:5678\n");
         assert_eq!(session.sh("grep CapEff /proc/self/status"), "CapEff:\t0000000000000000\n");

@@ -178,10 +178,7 @@ fn without_share_net_only_a_private_loopback_is_left() {
     let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let connect = format!(": <>/dev/tcp/127.0.0.1/{}", listener.local_addr().unwrap().port());
     gateway.session().sh(&connect);
-    let fields = json!({"share_net": false});
-    let Some(session) = gateway.session_if("share_net_overridable", &gateway.workspace(), fields) else {
-        return;
-    };
+    let session = gateway.session_with(json!({"share_net": false}));
     assert_fails(&session, &connect, "Connection refused");
     assert_eq!(session.sh("tail -n +2 /proc/net/route"), "");
 }

@@ -67,21 +67,17 @@ fn own_lets_many_uids_work_on_one_repository_that_stays_roots() {
     git_repository(&repository);
     let before = snapshot(&repository);
     let owning = |uid: u32| {
-        gateway.session_if(
-            "own_supported",
-            &repository,
-            json!({"uid": uid, "gid": uid, "workspace": {"own": true}}),
-        )
+        gateway.session_over(&repository, json!({"uid": uid, "gid": uid, "workspace": {"own": true}}))
     };
     for uid in STRANGER..STRANGER + 5 {
-        let Some(session) = owning(uid) else { return };
+        let session = owning(uid);
         assert_eq!(session.created["warnings"], json!([]));
         let work = "echo more >> README.md && git mv docs manual && git commit -qam Rework && stat -c %u:%g . README.md manual/*";
         assert_eq!(session.sh(work), format!("{uid}:{uid}\n").repeat(3));
     }
     assert_eq!(snapshot(&repository), before);
 
-    let session = owning(STRANGER).unwrap();
+    let session = owning(STRANGER);
     session.sh("echo more >> README.md; mkdir new; touch new/file");
     session.upload("uploaded", "text").expect(200);
     write_file(gateway.root().join("diff.tar.gz"), session.get("/diff").expect(200).bytes);
@@ -99,10 +95,7 @@ fn own_lets_root_work_on_a_users_repository() {
     let repository = gateway.workspace();
     git_repository(&repository);
     crate::fixtures::owned_by(STRANGER, &repository);
-    let Some(session) = gateway.session_if("own_supported", &repository, json!({"workspace": {"own": true}}))
-    else {
-        return;
-    };
+    let session = gateway.session_over(&repository, json!({"workspace": {"own": true}}));
     assert_eq!(session.sh("touch new; git status --short"), "?? new\n");
     session.post("/commit", json!({})).expect(200);
     assert_eq!(host::sh(&repository, "stat -c %u new"), format!("{STRANGER}\n"));

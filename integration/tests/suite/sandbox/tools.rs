@@ -203,8 +203,8 @@ fn tar(uid: u32) {
 fn loopback_server(uid: u32) {
     let task = Task::new(uid, &[]);
     let fields = json!({"uid": uid, "share_net": false});
-    let private = task.gateway.session_if("share_net_overridable", &task.session.workspace(), fields);
-    for session in [&task.session].into_iter().chain(&private) {
+    let private = task.gateway.session_over(&task.session.workspace(), fields);
+    for session in [&task.session, &private] {
         session.sh("python3 -u -m http.server --bind 127.0.0.1 0 > /tmp/banner &");
         session.sh("until port=$(grep -Po 'port \\K[0-9]+' /tmp/banner); do sleep 0.01; done");
         assert_eq!(session.sh("curl -sS --noproxy '*' http://localhost:$port/README.md"), "# Calculator\n");

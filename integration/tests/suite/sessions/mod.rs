@@ -2,7 +2,7 @@
 
 mod bad_input;
 mod bodies;
-mod foreseen;
 mod idle;
 mod lifecycle;
+mod prepared;
 mod spares;

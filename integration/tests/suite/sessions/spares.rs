@@ -61,7 +61,7 @@ fn a_spare_is_no_session_until_it_is_taken() {
 }
 
 #[test]
-fn another_uid_and_environment_still_get_a_spares_namespace() {
+fn a_spare_prepared_for_another_uid_and_environment_leaves_no_trace() {
     let gateway = Gateway::builder().args(["--spares", "2"]).env("PLAIN", "inherited").start();
     let spares = await_spares(&gateway, 2, &[]);
     let workspace = gateway.workspace();

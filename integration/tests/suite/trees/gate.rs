@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 
-use isoexec_integration::{EventStream, Session, eventually_some, json, patience};
+use isoexec_integration::{EventStream, Session, eventually_some, json, progress_timeout};
 
 /// A process that waits, and does one piece of work each time that it is told to.
 pub struct Gate(BufReader<TcpStream>);
@@ -25,7 +25,7 @@ impl Gate {
         listener.set_nonblocking(true).unwrap();
         let started = start(format!("/dev/tcp/127.0.0.1/{}", listener.local_addr().unwrap().port()));
         let (socket, _) = eventually_some("the process reaches the gate", || listener.accept().ok());
-        socket.set_read_timeout(Some(patience())).unwrap();
+        socket.set_read_timeout(Some(progress_timeout())).unwrap();
         (Self(BufReader::new(socket)), started)
     }
 

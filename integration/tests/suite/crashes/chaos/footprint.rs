@@ -4,7 +4,7 @@ use std::fs;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use isoexec_integration::{Gateway, GatewayBuilder, host, patience, process};
+use isoexec_integration::{Gateway, GatewayBuilder, host, process, progress_timeout};
 
 /// Counts that must not grow once every session is gone.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -55,7 +55,7 @@ impl Footprint {
     pub fn at_rest(gateway: &Gateway, spares: usize) -> Self {
         let mut last = None;
         isoexec_integration::eventually_some("the gateway is at rest", || {
-            sleep(patience() / 150);
+            sleep(progress_timeout() / 150);
             let now = Self::of(gateway);
             // A spare listens once it is ready.
             let ready = host::entries(gateway.runtime_dir().join("sessions")).len();
@@ -67,7 +67,7 @@ impl Footprint {
     /// Waits until the gateway is back at this footprint, and returns the last one measured.
     pub fn await_return(self, gateway: &Gateway) -> Self {
         // Long enough for a pool of spares that grew under load to shrink again.
-        let deadline = Instant::now() + patience() * 4;
+        let deadline = Instant::now() + progress_timeout() * 4;
         loop {
             let now = Self::of(gateway);
             if now == self || Instant::now() > deadline {

@@ -66,13 +66,13 @@ impl Fixture {
     fn assert_as_usual(self, change: &str, name: &str, fields: Value) {
         self.sh(change);
         let spares = self.gateway.supervisors();
-        let foreseen = self.create(name, fields.clone());
-        assert!(spares.contains(&foreseen.supervisor_pid()), "no spare served after `{change}`");
+        let prepared = self.create(name, fields.clone());
+        assert!(spares.contains(&prepared.supervisor_pid()), "no spare served after `{change}`");
         // An upper that is retained is never mounted beforehand.
         let plain = self.create(name, merged(persisted(), fields));
-        assert_eq!(foreseen.created["warnings"], plain.created["warnings"]);
-        assert_eq!(foreseen.sh(LOOK), plain.sh(LOOK), "in {:?} after `{change}`", self.parent);
-        assert_eq!(foreseen.changes(), plain.changes());
+        assert_eq!(prepared.created["warnings"], plain.created["warnings"]);
+        assert_eq!(prepared.sh(LOOK), plain.sh(LOOK), "in {:?} after `{change}`", self.parent);
+        assert_eq!(prepared.changes(), plain.changes());
     }
 }
 
