@@ -13,6 +13,8 @@ VENV := target/venv
 # executable start sooner and share nearly all of its pages.
 STATIC := -C target-feature=+crt-static -C relocation-model=static
 REQUIREMENTS := $(shell git ls-files '*requirements.txt' 2>/dev/null || find clients deploy integration -name requirements.txt)
+# The released commits, one a line. The current executable must serve the sessions and uppers of each.
+RELEASES := $(patsubst %,target/releases/%/isoexec,$(shell cat integration/releases.txt))
 # The tests' executable is built as the user and run as root.
 BUILD_SUITE := cargo test --locked -p isoexec-integration --test suite --no-run
 SUITE = $$($(BUILD_SUITE) --message-format json-render-diagnostics | sed -n 's/.*"executable":"\([^"]*\/suite-[^"]*\)".*/\1/p')
@@ -26,7 +28,7 @@ done; if (($${#missing[@]})); then \
 fi
 endef
 
-.PHONY: build run test test-unit test-suite test-pod test-sdks test-clients test-vm test-dist test-kuberay lint bench soak dist openapi tools
+.PHONY: build run test test-unit test-suite test-upgrade test-pod test-sdks test-clients test-vm test-dist test-kuberay lint bench soak dist openapi tools
 
 build:
 	$(call install,gcc libc6-dev musl-tools)
@@ -51,7 +53,7 @@ integration/sdk/js/node_modules: integration/sdk/js/package-lock.json | $(VENV)/
 	cd integration/sdk/js && npm ci --no-audit --no-fund
 	touch $@
 
-test: test-unit test-suite test-pod test-sdks test-clients
+test: test-unit test-suite test-upgrade test-pod test-sdks test-clients
 
 test-unit:
 	$(call install,gcc libc6-dev musl-tools)
@@ -59,6 +61,26 @@ test-unit:
 
 test-suite: build tools
 	suite=$(SUITE); for isolator in bwrap native; do $(AS_ROOT) env ISOEXEC_TEST_ISOLATOR=$$isolator $$suite --quiet; done
+
+test-upgrade: build tools $(RELEASES)
+	suite=$(SUITE); for release in $(abspath $(RELEASES)); do for isolator in bwrap native; do \
+		$(AS_ROOT) env ISOEXEC_RELEASED_BIN=$$release ISOEXEC_TEST_ISOLATOR=$$isolator $$suite --quiet --ignored upgrade::; \
+	done; done
+
+# A release never changes, so it is built once. It does little work in the tests, so it is not optimised.
+target/releases/%/isoexec:
+	@git cat-file -e '$*^{commit}' 2>/dev/null || { \
+		echo 'The upgrade test builds commit $*, which this history lacks. In a shallow clone, run: git fetch --unshallow' >&2; \
+		exit 1; \
+	}
+	$(call install,gcc libc6-dev musl-tools)
+	rm -rf $(@D)/source && mkdir -p $(@D)/source
+	git archive $* | tar -x -C $(@D)/source
+	cd $(@D)/source && RUSTFLAGS='$(STATIC)' \
+		CARGO_PROFILE_QUICK_OPT_LEVEL=0 CARGO_PROFILE_QUICK_DEBUG=false CARGO_PROFILE_QUICK_INCREMENTAL=false \
+		cargo build --locked -p isoexec --profile quick --target $(TRIPLE) --target-dir target
+	mv $(@D)/source/target/$(TRIPLE)/quick/isoexec $@
+	rm -rf $(@D)/source
 
 test-pod: build tools
 	suite=$(SUITE); $(AS_ROOT) integration/hosts/pod.sh $$suite --quiet

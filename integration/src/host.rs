@@ -9,6 +9,12 @@ pub fn executable() -> PathBuf {
     env::var_os("ISOEXEC_BIN").map_or_else(|| checkout().join("target/isoexec"), PathBuf::from)
 }
 
+/// The executable of an earlier release: `ISOEXEC_RELEASED_BIN`.
+#[track_caller]
+pub fn released_executable() -> PathBuf {
+    env::var_os("ISOEXEC_RELEASED_BIN").expect("`make test-upgrade` sets ISOEXEC_RELEASED_BIN").into()
+}
+
 /// The root of this project's checkout.
 pub fn checkout() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("the crate is inside the checkout")

@@ -17,10 +17,10 @@ const INHERITED: [&str; 4] = ["PATH", "HOME", "LANG", "RUST_BACKTRACE"];
 /// The settings of a gateway. By default it has its own directories, a free port and [`TOKEN`].
 #[must_use]
 pub struct GatewayBuilder {
-    executable: PathBuf,
+    pub(super) executable: PathBuf,
     args: Vec<OsString>,
     omitted: Vec<String>,
-    env: Vec<(OsString, OsString)>,
+    pub(super) env: Vec<(OsString, OsString)>,
     prefix: Vec<OsString>,
     // Before `root`, so that the test's mounts go before the directories beneath them.
     pub(super) namespace: Option<MountNamespace>,

@@ -90,6 +90,16 @@ impl Gateway {
         self.await_address().expect("the gateway starts again");
     }
 
+    /// Sets an environment variable for later restarts and commands.
+    pub fn set_env(&mut self, name: &str, value: impl AsRef<OsStr>) {
+        self.settings.env.push((name.into(), value.as_ref().into()));
+    }
+
+    /// Chooses the executable for later restarts and commands.
+    pub fn set_executable(&mut self, path: impl Into<PathBuf>) {
+        self.settings.executable = path.into();
+    }
+
     /// The command that started this gateway, to try a second one.
     pub fn serve_command(&self) -> Command {
         self.settings.serve_command()

@@ -68,6 +68,12 @@ pub fn await_exit(pids: &[u32]) {
     }
 }
 
+/// The standard output of a subcommand that must succeed.
+#[track_caller]
+pub fn cli_output(gateway: &Gateway, args: &[&str]) -> String {
+    host::output(gateway.command().args(args))
+}
+
 /// Waits until a session shows as dead, and returns its state.
 #[track_caller]
 pub fn await_death(session: &Session) -> Value {

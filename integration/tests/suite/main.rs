@@ -2,6 +2,7 @@
 
 mod artifacts;
 mod checkpoints;
+mod cleanup_failures;
 mod cli;
 mod crashes;
 mod exhaustion;
@@ -15,4 +16,5 @@ mod sandbox;
 mod sessions;
 mod settings;
 mod trees;
+mod upgrade;
 mod watching;

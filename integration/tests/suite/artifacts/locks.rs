@@ -8,16 +8,22 @@ use super::edited_session;
 use crate::trees::{Calls, Gate, Place, layer};
 
 /// Posts to a route of a busy session, and asserts that later requests overtake it.
-fn waiting_call(session: &Session, route: &str) -> RawConnection {
+pub(super) fn waiting_call(session: &Session, route: &str) -> RawConnection {
     let call = session.raw("POST", route, &[], 0);
     for _ in 0..20 {
         assert_eq!(session.state()["status"], "active");
     }
+    assert_unanswered(&call, route);
+    call
+}
+
+/// Asserts that no reply to a call of `route` has begun.
+#[track_caller]
+pub(super) fn assert_unanswered(call: &RawConnection, route: &str) {
     call.socket.set_nonblocking(true).unwrap();
     let early = call.socket.peek(&mut [0]).map_err(|error| error.kind());
     assert_eq!(early, Err(ErrorKind::WouldBlock), "{route} did not wait");
     call.socket.set_nonblocking(false).unwrap();
-    call
 }
 
 /// Makes a call during a run that goes on to write the file `late`, and returns the call's status.

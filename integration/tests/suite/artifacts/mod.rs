@@ -9,6 +9,7 @@ mod limits;
 mod locks;
 mod retention;
 mod stale;
+mod transfers;
 
 use std::path::PathBuf;
 

@@ -1,6 +1,8 @@
 //! Checkpoints, rollback and fork.
 
+mod abandoned;
 mod forks;
+mod inheritance;
 mod layers;
 mod refusals;
 mod rollback;
@@ -14,7 +16,7 @@ const PROJECT: &str = "put file; put doomed; put dir/one; put dir/sub/two";
 
 /// Writes `word` to every place that a checkpoint holds.
 #[track_caller]
-fn mark(session: &Session, word: &str) {
+pub fn mark(session: &Session, word: &str) {
     session.sh(&format!(
         "for file in mark /tmp/mark /var/tmp/mark ~/.checkpoint-mark; do echo {word} > $file; done
         plain={word}; export exported={word}; say() {{ echo {word}; }}"
@@ -23,7 +25,7 @@ fn mark(session: &Session, word: &str) {
 
 /// Asserts what [`mark`] last wrote; `""` for never.
 #[track_caller]
-fn assert_marked(session: &Session, word: &str) {
+pub fn assert_marked(session: &Session, word: &str) {
     let run = session
         .run("cat mark /tmp/mark /var/tmp/mark ~/.checkpoint-mark; echo $plain; printenv exported; say");
     let expected = vec![word; if word.is_empty() { 0 } else { 7 }];

@@ -50,13 +50,13 @@ impl Orphan {
 }
 
 #[track_caller]
-fn json_of(command: &mut Command) -> Value {
+pub fn json_of(command: &mut Command) -> Value {
     let output = host::output(command.arg("--json"));
     serde_json::from_str(&output).unwrap_or_else(|error| panic!("{error}: {output}"))
 }
 
 #[track_caller]
-fn ls(gateway: &Gateway) -> Vec<Value> {
+pub fn ls(gateway: &Gateway) -> Vec<Value> {
     serde_json::from_value(json_of(gateway.command().arg("ls"))).expect("an array")
 }
 

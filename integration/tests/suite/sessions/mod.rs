@@ -1,5 +1,6 @@
 //! Creating, describing and ending sessions.
 
+mod accounts;
 mod bad_input;
 mod bodies;
 mod idle;

@@ -1,5 +1,8 @@
 //! Supervisors that wait for a session.
 
+use std::io::Read;
+use std::net::Shutdown;
+
 use isoexec_integration::process::{self, Signal};
 use isoexec_integration::{Gateway, eventually, eventually_some, json, merged};
 
@@ -22,7 +25,7 @@ fn await_spares(gateway: &Gateway, count: usize, taken: &[u32]) -> Vec<u32> {
 }
 
 /// Waits for a spare that listens, and so is ready, in a gateway without sessions.
-fn await_ready_spare(gateway: &Gateway) -> u32 {
+pub(super) fn await_ready_spare(gateway: &Gateway) -> u32 {
     let listens = |id| gateway.runtime_dir().join(format!("sessions/{id}.sock")).exists();
     let is_ready = |pid: &u32| process::supervised_session(*pid).is_some_and(listens);
     eventually_some("a spare is ready", || gateway.supervisors().into_iter().find(is_ready))
@@ -116,6 +119,25 @@ fn a_spare_that_was_given_up_on_leaves_no_session() {
     process::signal(spare, Signal::CONT);
     await_exit(&[spare]);
     assert_eq!(listed(&gateway), [session.id]);
+}
+
+#[test]
+fn a_create_whose_client_hangs_up_leaves_no_session() {
+    let gateway = Gateway::builder().args(["--spares", "1"]).start();
+    let spare = await_ready_spare(&gateway);
+    process::signal(spare, Signal::STOP);
+    let body = json!({"workspace": {"path": gateway.workspace()}}).to_string();
+    let mut create = gateway.raw("POST", "/session", &[], body.len());
+    create.send(body);
+    // A replacement shows that the create has taken the stopped spare.
+    await_spares(&gateway, 1, &[spare]);
+
+    create.socket.shutdown(Shutdown::Write).unwrap();
+    assert_eq!(create.socket.read(&mut [0]).unwrap(), 0, "the gateway closes its end without a reply");
+    process::signal(spare, Signal::CONT);
+
+    await_exit(&[spare]);
+    eventually("no session is listed", || listed(&gateway).is_empty());
 }
 
 #[test]
