@@ -1,6 +1,6 @@
-//! A static bubblewrap, built from source and embedded, and the mount plan that it carries out.
+//! A static bubblewrap, built from source and embedded, and the mounts that it makes.
 
-mod plan;
+mod base_mounts;
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -9,7 +9,7 @@ use std::os::fd::OwnedFd;
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use rustix::io::Errno;
 
-pub use plan::{Plan, Segment};
+pub use base_mounts::{BaseMounts, Segment};
 
 /// The version of the embedded bubblewrap.
 pub const VERSION: &str = env!("BWRAP_VERSION");

@@ -4,9 +4,18 @@
 mod api;
 mod cli;
 mod metrics;
+mod plain;
 mod probe;
 mod serve;
+mod service;
 mod settings;
 mod supervisors;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 pub use crate::cli::main;
+
+/// A panic aborts the process, so no lock is ever really poisoned.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

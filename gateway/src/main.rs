@@ -5,11 +5,13 @@ use std::process::ExitCode;
 fn main() -> ExitCode {
     // The two roles that every session starts are told apart before anything else is set up.
     let mut arguments = std::env::args_os().skip(1);
-    let (role, argument) = (arguments.next(), arguments.next());
-    let session = argument.as_ref().and_then(|id| id.to_str()?.parse().ok());
+    let role = arguments.next();
+    let session = arguments.next().and_then(|id| id.to_str()?.parse().ok());
     match (role.as_ref().and_then(|role| role.to_str()), session) {
-        (Some("supervise"), Some(id)) => isoexec_supervisor::supervise(id),
-        (Some("init"), _) => isoexec_supervisor::init(),
+        // SAFETY: this process has opened no descriptor.
+        (Some("supervise"), Some(id)) => unsafe { isoexec_supervisor::supervise(id) },
+        // SAFETY: this process has opened no descriptor.
+        (Some("init"), _) => unsafe { isoexec_supervisor::init() },
         _ => isoexec::main(),
     }
 }

@@ -3,21 +3,20 @@
 use std::collections::BTreeMap;
 use std::fs::DirBuilder;
 use std::io::{self, Write};
-use std::os::fd::OwnedFd;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use futures_util::future::join_all;
 use isoexec_protocol::{
-    Context, Create, Host, IsolatorKind, Kind, Limits, Mode, Result, Role, RunSpec, Spec, UidMode, Upper,
-    new_id,
+    Context, Create, Host, IsolatorKind, Kind, Limits, Mode, Preparation, Result, RunSpec, Spec, UidMode,
+    Upper,
 };
 use isoexec_supervisor::probe::{BWRAP_VERSION, Filter, claim_cgroup, extract_bwrap, prepare_upper_root};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
-use crate::api::plain_spec;
+use crate::plain::plain_spec;
 use crate::settings::{Isolation, Seccomp};
 use crate::supervisors::Launcher;
 
@@ -98,7 +97,8 @@ impl Feature {
 
     /// A session that needs it, over a plain one.
     fn demand(self, spec: &mut Spec) {
-        let (shape, workspace) = (&mut spec.shape, &mut spec.workspaces[0]);
+        let shape = &mut spec.shape;
+        let workspace = &mut spec.workspaces[0];
         match self {
             Self::Isolation => {}
             Self::Overlay => workspace.mode = Mode::Overlay,
@@ -117,7 +117,6 @@ impl Feature {
 /// What the probes found.
 pub struct Findings {
     pub host: Host,
-    pub bwrap: Option<Arc<OwnedFd>>,
     pub seccomp_digest: String,
     /// Each missing feature's cause and remedy.
     pub missing: BTreeMap<Feature, String>,
@@ -136,11 +135,9 @@ fn real(path: &Path) -> PathBuf {
     existing.map_or_else(|| path.clone(), |(real, rest)| real.components().chain(rest.components()).collect())
 }
 
-/// The executable that the host's isolator needs, if any.
-pub fn isolator_executable(isolator: IsolatorKind) -> Result<Option<Arc<OwnedFd>>> {
-    (isolator == IsolatorKind::Bwrap)
-        .then(|| extract_bwrap().map(Arc::new).cannot("extract bwrap"))
-        .transpose()
+/// Sessions get their variables from this process's.
+fn launcher_for(host: Host) -> Arc<Launcher> {
+    Launcher::new(host, std::env::vars_os().filter(|(name, _)| name != "EXECD_ACCESS_TOKEN").collect())
 }
 
 /// Raises this process's limit on descriptors, and returns what it was.
@@ -161,7 +158,7 @@ impl Findings {
     /// Makes the directories and gathers what supervisors need, on the assumption that everything works.
     pub fn assume(isolation: &Isolation) -> Result<Self> {
         let mut runtime_dir = isolation.runtime_dir.clone();
-        for directory in [runtime_dir.sessions(), runtime_dir.stage()] {
+        for directory in [runtime_dir.sessions(), runtime_dir.store()] {
             make_private_dir(&directory)
                 .cannot(format_args!("make {directory:?}; run as root, or pass --runtime-dir"))?;
         }
@@ -186,8 +183,7 @@ impl Findings {
             cgroup: None,
             open_files: raise_open_files(),
         };
-        let mut findings =
-            Self { host, bwrap: None, seccomp_digest: String::new(), missing: BTreeMap::new() };
+        let mut findings = Self { host, seccomp_digest: String::new(), missing: BTreeMap::new() };
         if let lacking @ [_, ..] = &lacking_capabilities()?[..] {
             let why = format!("missing {}; run as root, and grant each to the container", lacking.join(", "));
             findings.missing.insert(Feature::Isolation, why);
@@ -202,15 +198,17 @@ impl Findings {
         };
         match filter {
             Ok(filter) => {
-                (findings.seccomp_digest, findings.host.seccomp) = (filter.digest(), filter.into_bytes())
+                findings.seccomp_digest = filter.digest();
+                findings.host.seccomp = filter.into_bytes();
             }
-            Err(error) => drop(findings.missing.insert(Feature::Isolation, error.to_string())),
+            Err(error) => {
+                findings.missing.insert(Feature::Isolation, error.to_string());
+            }
         }
-        match isolator_executable(isolation.isolator) {
-            Ok(bwrap) => findings.bwrap = bwrap,
-            Err(failure) => {
-                drop(findings.missing.insert(Feature::Isolation, format!("{failure}; try --isolator native")))
-            }
+        if isolation.isolator == IsolatorKind::Bwrap
+            && let Err(failure) = extract_bwrap().cannot("extract bwrap")
+        {
+            findings.missing.insert(Feature::Isolation, format!("{failure}; try --isolator native"));
         }
         // bubblewrap builds its tree on this directory, which the barest images lack.
         if !Path::new("/tmp").exists() {
@@ -289,7 +287,7 @@ impl Findings {
     }
 
     pub fn launcher(&self) -> Arc<Launcher> {
-        Launcher::new(self.host.clone(), self.bwrap.clone())
+        launcher_for(self.host.clone())
     }
 
     /// Makes a session that needs `feature`, runs a command in it and ends it.
@@ -308,11 +306,9 @@ impl Findings {
         make_private_dir(&workspace).cannot(format_args!("make {workspace:?}"))?;
 
         let host = Host { state: Vec::new(), allowed_workspaces: Vec::new(), ..self.host.clone() };
-        let mut spare = Launcher::new(host, self.bwrap.clone())
-            .launch(new_id(), Role::Spare(spec.shape.clone().into()))?;
+        let mut spare = launcher_for(host).spare(Preparation::Nothing)?;
         let run = async {
-            spare.booted().await?;
-            spare.create(Create { spec, parent: None, tethered: true }).await?;
+            spare.create(Create { spec, parent: None, is_lenient: true }).await?;
             let run = RunSpec { code: "(:)".into(), timeout_seconds: Some(60), ..RunSpec::default() };
             let mut said = Vec::new();
             match spare
@@ -327,8 +323,7 @@ impl Findings {
             }
         };
         let result = run.await;
-        drop(spare.link);
-        spare.supervisor.ended().await;
+        spare.end().await;
         result
     }
 }

@@ -20,10 +20,10 @@ use serde::de::DeserializeOwned;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use crate::frame::{self, Decoder, Frame};
-use crate::{Failure, Kind};
+use crate::frame::{self, DATA_FLAG, Decoder, Frame};
+use crate::{Failure, Kind, Watched};
 
-/// The version of the messages that this build speaks.
+/// The version of the framing. A message that grows does not raise it.
 pub const VERSION: u32 = 1;
 /// With the version, the first frame in each direction. Its shape never changes.
 const MAGIC: [u8; 4] = *b"isox";
@@ -46,6 +46,8 @@ pub enum ChannelError {
     TooLarge(usize),
     #[error("malformed frame: {0}")]
     Malformed(String),
+    #[error("unknown field {0}")]
+    UnknownField(String),
     #[error("expected {expected}, got {got}")]
     Unexpected { expected: &'static str, got: &'static str },
     #[error("the other end speaks protocol version {0}, and this one speaks {VERSION}")]
@@ -100,13 +102,13 @@ pub struct Channel {
     decoder: Decoder,
     fds: VecDeque<OwnedFd>,
     /// How long the other end may make no progress; `None` is for ever.
-    pub patience: Option<Duration>,
+    pub stall_timeout: Option<Duration>,
 }
 
 impl Channel {
     /// Wraps a connected Unix stream socket.
     pub fn new(socket: impl Into<OwnedFd>) -> Self {
-        Self { socket: socket.into(), decoder: Decoder::default(), fds: VecDeque::new(), patience: None }
+        Self { socket: socket.into(), decoder: Decoder::default(), fds: VecDeque::new(), stall_timeout: None }
     }
 
     /// Sends a message.
@@ -121,7 +123,7 @@ impl Channel {
 
     /// Sends a piece of a byte stream, or with no bytes its end.
     pub fn send_data(&self, bytes: &[u8]) -> Result<()> {
-        self.write_all(&mut [IoSlice::new(&frame::header(bytes.len(), true)?), IoSlice::new(bytes)], &[])
+        self.write_all(&mut [IoSlice::new(&frame::header(bytes.len(), DATA_FLAG)?), IoSlice::new(bytes)], &[])
     }
 
     /// Sends part of a file as data, without copying it. If the file has shrunk, the connection cannot go on.
@@ -131,7 +133,7 @@ impl Channel {
         while offset < range.end {
             let mut left =
                 usize::try_from(range.end - offset).map_or(FILE_FRAME, |left| left.min(FILE_FRAME));
-            self.write_all(&mut [IoSlice::new(&frame::header(left, true)?)], &[])?;
+            self.write_all(&mut [IoSlice::new(&frame::header(left, DATA_FLAG)?)], &[])?;
             while left > 0 {
                 match rustix::fs::sendfile(&self.socket, &file, Some(&mut offset), left) {
                     Ok(sent @ 1..) => left -= sent,
@@ -180,8 +182,8 @@ impl Channel {
     }
 
     fn wait(&self, event: PollFlags) -> Result<()> {
-        let patience = self.patience.and_then(|patience| Timespec::try_from(patience).ok());
-        match retry_on_intr(|| poll(&mut [PollFd::new(&self.socket, event)], patience.as_ref()))? {
+        let timeout = self.stall_timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+        match retry_on_intr(|| poll(&mut [PollFd::new(&self.socket, event)], timeout.as_ref()))? {
             0 => Err(ChannelError::TimedOut),
             _ => Ok(()),
         }
@@ -255,17 +257,6 @@ impl AsRawFd for Channel {
     }
 }
 
-/// Whether `event` holds for `fd` now. Asks the kernel, since the event loop may not have heard yet.
-pub fn is_pending(fd: impl AsFd, event: PollFlags) -> bool {
-    poll(&mut [PollFd::new(&fd, event)], Some(&Timespec::default())) != Ok(0)
-}
-
-/// Brings any descriptor into the event loop. The caller must not replace it through `get_mut`.
-pub fn watch(fd: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
-    // SAFETY: an `OwnedFd` stays open, and the same, for as long as the `AsyncFd` owns it.
-    Ok(unsafe { AsyncFd::register_with_interest(fd, interest) }?)
-}
-
 /// An end that waits in the event loop. Receiving may be cancelled; sending may not.
 #[derive(Debug)]
 pub struct AsyncChannel(AsyncFd<Channel>);
@@ -284,13 +275,14 @@ impl AsyncChannel {
         self.0.into_inner()
     }
 
-    /// The supervisor's half of the handshake.
+    /// The supervisor's half of the handshake. From here on, a message with an unknown field is an error.
     pub async fn greet_client(&mut self) -> Result<()> {
+        self.0.get_mut().decoder.refuses_unknown_fields = true;
         self.send(&(MAGIC, VERSION)).await?;
         self.expect_version().await
     }
 
-    /// The client's half. A later version will choose here how to speak to an older supervisor.
+    /// The client's half.
     pub async fn greet_supervisor(&mut self) -> Result<()> {
         self.expect_version().await?;
         self.send(&(MAGIC, VERSION)).await
@@ -315,15 +307,25 @@ impl AsyncChannel {
         self.write_all(&mut [IoSlice::new(&frame)], fds).await
     }
 
+    /// Sends a short message without waiting. The other end must have read all that came before.
+    pub fn send_now(&self, message: &impl Serialize) -> Result<()> {
+        let frame = frame::encode(message)?;
+        match self.0.get_ref().try_write(&mut &mut [IoSlice::new(&frame)][..], &mut &[][..])? {
+            true => Ok(()),
+            false => Err(ChannelError::TimedOut),
+        }
+    }
+
     /// Sends a piece of a byte stream, or with no bytes its end.
     pub async fn send_data(&self, bytes: &[u8]) -> Result<()> {
-        self.write_all(&mut [IoSlice::new(&frame::header(bytes.len(), true)?), IoSlice::new(bytes)], &[])
+        self.write_all(&mut [IoSlice::new(&frame::header(bytes.len(), DATA_FLAG)?), IoSlice::new(bytes)], &[])
             .await
     }
 
     /// Sends a message and the data that it announces, in one write.
     pub async fn send_announced(&self, message: &impl Serialize, bytes: &[u8]) -> Result<()> {
-        let (message, header) = (frame::encode(message)?, frame::header(bytes.len(), true)?);
+        let message = frame::encode(message)?;
+        let header = frame::header(bytes.len(), DATA_FLAG)?;
         self.write_all(&mut [IoSlice::new(&message), IoSlice::new(&header), IoSlice::new(bytes)], &[]).await
     }
 
@@ -371,7 +373,7 @@ impl AsyncChannel {
         if channel.try_write(&mut parts, &mut fds)? {
             return Ok(());
         }
-        let room = watch(channel.socket.try_clone()?, Interest::WRITABLE)?;
+        let room = Watched::new(channel.socket.try_clone()?, Interest::WRITABLE)?;
         while !channel.try_write(&mut parts, &mut fds)? {
             room.writable().await?.clear_ready();
         }

@@ -52,6 +52,13 @@ impl Kind {
         Failure { kind: self, message: message.into(), paths: Vec::new() }
     }
 
+    /// The failure of a request that a supervisor of an earlier release did not understand.
+    pub fn outdated(what: impl Display) -> Failure {
+        Self::Conflict.because(format!(
+            "this session's supervisor is from an earlier release and does not know {what}; a fork of the session will"
+        ))
+    }
+
     /// The kind of an error that the request itself is not to blame for.
     pub fn of(error: &io::Error) -> Self {
         match Errno::from_io_error(error) {

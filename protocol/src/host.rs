@@ -68,7 +68,7 @@ impl RuntimeDir {
     }
 
     /// An empty directory, on which each supervisor mounts its tmpfs in a namespace of its own.
-    pub fn stage(&self) -> PathBuf {
+    pub fn store(&self) -> PathBuf {
         self.0.join("stage")
     }
 
@@ -80,6 +80,11 @@ impl RuntimeDir {
     /// Where a supervisor that panics leaves the message.
     pub fn last_words(&self, id: Uuid) -> PathBuf {
         self.sessions().join(format!("{id}.panic"))
+    }
+
+    /// Where a supervisor leaves the failures that it had no one to tell.
+    pub fn failure_log(&self, id: Uuid) -> PathBuf {
+        self.sessions().join(format!("{id}.log"))
     }
 
     /// The ids of all sockets.
@@ -115,7 +120,7 @@ impl RuntimeDir {
 }
 
 /// The ids of the entries named `<id><suffix>`. A missing directory has none.
-pub(crate) fn ids_in(directory: &Path, suffix: &str) -> io::Result<Vec<Uuid>> {
+pub fn ids_in(directory: &Path, suffix: &str) -> io::Result<Vec<Uuid>> {
     let entries = match std::fs::read_dir(directory) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
         entries => entries?,

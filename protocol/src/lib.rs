@@ -1,32 +1,36 @@
-//! What the gateway and its supervisors say to each other, and what they leave on disk.
+//! What the gateway and its supervisors say to each other.
 //!
-//! A connection is a Unix stream socket. The supervisor opens with its version, the client answers with
-//! the version that it will speak, and then one [`Request`] at a time is answered by [`Reply`]s. Closing
-//! the connection cancels the request.
+//! A connection is a Unix stream socket. Each end sends a greeting, and then one [`Request`] at a time is answered
+//! by [`Reply`]s; [`call`] says by which. Closing the connection cancels the request.
 //!
-//! bincode does not describe itself, and after an upgrade a new gateway meets old supervisors. So within a
-//! released [`VERSION`] no type here may change shape; `tests/golden.rs` pins the bytes.
+//! After an upgrade a new gateway meets old supervisors, so released messages keep their bytes, which
+//! `tests/golden.rs` pins. They grow by appending: a variant at the end of an enum, or a field as `appended.rs`
+//! describes. A supervisor refuses a request that it does not know, and no sender asks for its version. Only
+//! [`Boot`] and [`Create`] with its answer are free to change, since they pass between two copies of one executable.
 
+mod appended;
+pub mod call;
 mod channel;
 mod failure;
 mod frame;
 mod host;
 mod messages;
 mod path;
-mod record;
 mod spec;
 mod time;
+mod watch;
 
-pub use channel::{AsyncChannel, Channel, ChannelError, VERSION, is_pending, watch};
+pub use call::{Answer, Call, Piece};
+pub use channel::{AsyncChannel, Channel, ChannelError, VERSION};
 pub use failure::{Context, Failure, Kind, Result};
 pub use frame::{Decoder, Frame, MAX_FRAME_BYTES, encode};
-pub use host::{Host, IsolatorKind, RuntimeDir};
+pub use host::{Host, IsolatorKind, RuntimeDir, ids_in};
 pub use messages::*;
 pub use path::BytePath;
-pub use record::{Ledger, Record, RecordedWorkspace, Records};
 pub use spec::*;
 pub use time::Time;
 pub use uuid::Uuid;
+pub use watch::{Watched, is_pending};
 
 /// A random id. Asks the kernel directly: in a static executable, the usual way needs `/dev/urandom` and a descriptor.
 pub fn new_id() -> Uuid {

@@ -151,22 +151,17 @@ impl Spec {
     pub fn retention(&self) -> Option<u64> {
         self.workspaces.iter().filter_map(|workspace| workspace.upper.retention()).max()
     }
-}
 
-/// Whether a shell can have a variable of this name.
-pub fn is_variable_name(name: &[u8]) -> bool {
-    name.first().is_some_and(|first| !first.is_ascii_digit())
-        && name.iter().all(|byte| byte.is_ascii_alphanumeric() || *byte == b'_')
-}
-
-/// Appends `text` to a script as one shell word that means just that text.
-pub fn push_quoted(script: &mut Vec<u8>, text: &[u8]) {
-    script.push(b'\'');
-    for &byte in text {
-        match byte {
-            b'\'' => script.extend(b"'\\''"),
-            _ => script.push(byte),
-        }
+    /// Whether a spare can make such a session before it is asked for: one overlay that is quick to throw away,
+    /// and no other path that could come to mean something else meanwhile.
+    pub fn can_be_prepared(&self) -> bool {
+        let [workspace] = self.workspaces.as_slice() else { return false };
+        workspace.mode == Mode::Overlay
+            && !workspace.own
+            && workspace.upper.retention().is_none()
+            && self.extra_writable.is_empty()
+            && self.binds.is_empty()
+            && self.hide.is_empty()
+            && self.devices.is_empty()
     }
-    script.push(b'\'');
 }

@@ -2,7 +2,7 @@
 //! whatever happens inside.
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::thread::sleep;
 use std::time::Duration;
@@ -10,6 +10,8 @@ use std::time::Duration;
 use isoexec_protocol::{Context, Kind, Limits, Result, Uuid};
 use rustix::io::Errno;
 
+use crate::log::OrLog;
+use crate::mount_table::MountTable;
 use crate::tree::{has_errno, if_present};
 
 const PREFIX: &str = "isoexec-session-";
@@ -42,8 +44,9 @@ impl Cgroup {
                 .cannot(format_args!("set {name}"))?;
         }
         if limits.memory_bytes.is_some() {
-            // Absent without swap accounting, and then there is nothing to switch off.
-            let _ = fs::write(cgroup.path.join("memory.swap.max"), "0");
+            // The file is absent without swap accounting, and then there is nothing to switch off.
+            let swap = File::options().write(true).open(cgroup.path.join("memory.swap.max"));
+            if_present(swap.and_then(|mut swap| swap.write_all(b"0"))).cannot("set memory.swap.max")?;
         }
         Ok(cgroup)
     }
@@ -81,7 +84,7 @@ fn open_entrance(cgroup: &Path) -> io::Result<File> {
 
 impl Drop for Cgroup {
     fn drop(&mut self) {
-        let _ = fs::remove_dir(&self.path);
+        if_present(fs::remove_dir(&self.path)).or_log(format_args!("remove the cgroup {:?}", self.path));
     }
 }
 
@@ -134,5 +137,5 @@ pub fn claim() -> Result<PathBuf, String> {
 fn own_cgroup() -> Option<PathBuf> {
     let membership = fs::read_to_string("/proc/self/cgroup").ok()?;
     let own = Path::new(membership.lines().find_map(|line| line.strip_prefix("0::"))?);
-    crate::view::MountTable::read().ok()?.locate("cgroup2", own)
+    MountTable::read().ok()?.locate("cgroup2", own)
 }

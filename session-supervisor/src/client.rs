@@ -35,7 +35,7 @@ impl Client {
         work: impl FnOnce(&mut Channel) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let mut channel = self.0.take().ok_or(ChannelError::Closed)?.into_blocking();
-        channel.patience = Some(transfer::PATIENCE);
+        channel.stall_timeout = Some(transfer::STALL_TIMEOUT);
         // Shared, so that it comes back even if no thread can be started.
         let shared = Arc::new(Mutex::new(channel));
         let lent = shared.clone();

@@ -5,6 +5,8 @@ use std::os::fd::OwnedFd;
 
 use rustix::process::{self, Pid, Signal, WaitOptions};
 
+use crate::log::OrLog;
+
 /// A copy of this process, with the pid `wanted` if that is free. `None` in the copy.
 ///
 /// # Safety
@@ -41,6 +43,7 @@ impl Holder {
         match i32::try_from(forked).map(|pid| (pid >= 0).then(|| Pid::from_raw(pid))) {
             Ok(Some(Some(child))) => Ok(Self(child)),
             Ok(Some(None)) => loop {
+                // This call fails only for a number that is no signal.
                 let _ = process::set_parent_process_death_signal(Some(Signal::KILL));
                 rustix::event::pause();
             },
@@ -61,7 +64,8 @@ impl Holder {
 
 impl Drop for Holder {
     fn drop(&mut self) {
-        let _ = process::kill_process(self.0, Signal::KILL);
-        let _ = process::waitpid(Some(self.0), WaitOptions::empty());
+        let ended = process::kill_process(self.0, Signal::KILL)
+            .and_then(|()| process::waitpid(Some(self.0), WaitOptions::empty()));
+        ended.or_log("end the process that held a namespace");
     }
 }

@@ -5,13 +5,19 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::Path;
 
-use rustix::mount::{self, MountAttrFlags, MountFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
+use rustix::io::Errno;
+use rustix::mount::{
+    self, MountAttrFlags, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
+};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags};
 
 /// No session may gain rights through a file that it finds.
 pub const HARMLESS: MountAttrFlags =
     MountAttrFlags::MOUNT_ATTR_NOSUID.union(MountAttrFlags::MOUNT_ATTR_NODEV);
 pub const READ_ONLY: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_RDONLY;
+
+/// Entries of `/proc` through which uid 0 could reconfigure or stop the machine with no capability at all.
+pub const KERNEL_CONTROLS: [&str; 4] = ["sys", "sysrq-trigger", "irq", "bus"];
 
 /// Whether an operation takes in the mounts beneath its target.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -25,6 +31,13 @@ pub fn unshare(namespaces: UnshareFlags) -> io::Result<()> {
     assert!(!namespaces.contains(UnshareFlags::FILES));
     // SAFETY: only a split of the descriptor table is unsound, and that was ruled out above.
     Ok(unsafe { rustix::thread::unshare_unsafe(namespaces) }?)
+}
+
+/// Gives the calling thread mounts of its own. Nothing that the container mounts later reaches it, or a session
+/// that it starts, where that would be writable.
+pub fn leave_container() -> io::Result<()> {
+    unshare(UnshareFlags::NEWNS)?;
+    Ok(mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?)
 }
 
 /// Moves the calling thread into another mount namespace, but lets its paths mean what they did.
@@ -55,11 +68,11 @@ pub fn detach(path: impl AsRef<Path>) -> io::Result<()> {
     Ok(mount::unmount(path.as_ref(), UnmountFlags::DETACH | UnmountFlags::NOFOLLOW)?)
 }
 
-/// Like [`detach`], for the mount whose root `mount` is open on. It is no error if that has been detached.
-pub fn withdraw(mount: impl AsFd) -> io::Result<()> {
-    match mount::unmount(crate::tree::path_of(&mount), UnmountFlags::DETACH) {
-        Err(rustix::io::Errno::INVAL) => Ok(()),
-        other => Ok(other?),
+/// Removes a mount point of our own making, and whatever is mounted on it.
+pub fn remove(point: &Path) -> io::Result<()> {
+    match detach(point) {
+        Err(error) if !crate::tree::has_errno(&error, &[Errno::INVAL, Errno::NOENT]) => Err(error),
+        _ => crate::tree::if_present(std::fs::remove_dir(point)).map(drop),
     }
 }
 
@@ -93,7 +106,8 @@ fn set_attributes(
 ) -> io::Result<()> {
     let attributes = libc::mount_attr { attr_set, attr_clr, propagation: 0, userns_fd };
     let flags = libc::AT_EMPTY_PATH | if reach == Reach::Tree { libc::AT_RECURSIVE } else { 0 };
-    let (mount, size) = (mount.as_fd().as_raw_fd(), size_of_val(&attributes));
+    let mount = mount.as_fd().as_raw_fd();
+    let size = size_of_val(&attributes);
     // SAFETY: the kernel only reads the empty path and `size` bytes of `attributes`, and both outlive the call.
     match unsafe {
         libc::syscall(libc::SYS_mount_setattr, mount, c"".as_ptr(), flags, &raw const attributes, size)

@@ -3,9 +3,8 @@
 use std::io;
 use std::path::Path;
 
-use isoexec_protocol::Records;
-
 pub use crate::cgroup::claim as claim_cgroup;
+use crate::record::Records;
 pub use isoexec_bwrap::{VERSION as BWRAP_VERSION, extract as extract_bwrap};
 pub use isoexec_seccomp::Filter;
 

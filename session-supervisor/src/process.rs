@@ -8,25 +8,53 @@ use std::path::PathBuf;
 use rustix::fs::{Mode, OFlags};
 
 /// Takes a name for `ps`, leaves the terminal, and drops the inherited descriptors, directory and umask.
-/// Must come before anything opens a descriptor.
-pub fn start_clean(name: &CStr) {
-    let _ = rustix::thread::set_name(name);
-    let _ = rustix::process::setsid();
-    let _ = rustix::process::chdir("/");
+///
+/// # Safety
+/// No code that will still run in this process may own or use a descriptor above 2.
+pub unsafe fn start_clean(name: &CStr) -> io::Result<()> {
+    rustix::thread::set_name(name)?;
+    match rustix::process::setsid() {
+        // The process leads a group already, as when a shell has started it by hand.
+        Ok(_) | Err(rustix::io::Errno::PERM) => {}
+        Err(errno) => return Err(errno.into()),
+    }
+    rustix::process::chdir("/")?;
     rustix::process::umask(Mode::empty());
-    // SAFETY: no code that will still run in this process owns a descriptor above 2.
-    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
+    // SAFETY: the caller vouches that nothing owns these descriptors.
+    match unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+/// A number in this process's `stat`, by its place in proc(5).
+fn own_stat<const N: usize>(places: [usize; N]) -> io::Result<[usize; N]> {
+    /// The place of the first field after the name, which may hold anything.
+    const AFTER_NAME: usize = 3;
+    let stat = std::fs::read_to_string("/proc/self/stat")?;
+    let fields: Vec<_> = stat.rsplit(')').next().unwrap_or_default().split_whitespace().collect();
+    let mut numbers = [0; N];
+    for (number, place) in numbers.iter_mut().zip(places) {
+        let field = fields.get(place - AFTER_NAME).and_then(|field| field.parse().ok());
+        *number = field.ok_or(io::ErrorKind::InvalidData)?;
+    }
+    Ok(numbers)
+}
+
+pub fn has_one_thread() -> io::Result<bool> {
+    const NUM_THREADS: usize = 20;
+    Ok(own_stat([NUM_THREADS])? == [1])
 }
 
 /// Blanks the environment and arguments that a copy of a process still shows, and puts `title` in their place.
-pub fn retitle(title: &[u8]) -> io::Result<()> {
-    /// The places of `arg_start` and `env_end` in `stat`, counted from after the name.
-    const BOUNDS: [usize; 2] = [45, 48];
-    let stat = std::fs::read_to_string("/proc/self/stat")?;
-    let fields = || stat.rsplit(')').next().unwrap_or_default().split_whitespace();
-    let [Some(start), Some(end)] = BOUNDS.map(|place| fields().nth(place)?.parse::<usize>().ok()) else {
-        return Err(io::ErrorKind::InvalidData.into());
-    };
+///
+/// # Safety
+/// It overwrites the strings behind `std::env`, so nothing may read the arguments or the environment meanwhile or
+/// afterwards.
+pub unsafe fn retitle(title: &[u8]) -> io::Result<()> {
+    const ARG_START: usize = 48;
+    const ENV_END: usize = 51;
+    let [start, end] = own_stat([ARG_START, ENV_END])?;
     let mut strings = title.to_vec();
     strings.resize(end.saturating_sub(start), 0);
     std::fs::File::options().write(true).open("/proc/self/mem")?.write_all_at(&strings, start as u64)
@@ -53,6 +81,7 @@ pub fn reset_signals() {
 /// Makes a panic on any thread end the process, with its message left in the file `last_words`.
 pub fn abort_on_panic(last_words: PathBuf) {
     std::panic::set_hook(Box::new(move |panic| {
+        // With no room for the message, the gateway still sees the abort.
         let _ = std::fs::write(&last_words, panic.to_string());
         std::process::abort();
     }));
@@ -60,7 +89,7 @@ pub fn abort_on_panic(last_words: PathBuf) {
 
 /// Keeps the heap in one piece and small, since a thousand supervisors may be idle at once.
 pub fn tune_allocator() {
-    // SAFETY: changes a setting of the allocator before any other thread exists.
+    // SAFETY: the allocator changes this setting under its own lock.
     unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
 }
 
@@ -79,7 +108,7 @@ mod tests {
         // The test runs itself again, to have a process to lose.
         if let Some(path) = std::env::var_os("ISOEXEC_LAST_WORDS") {
             super::abort_on_panic(path.into());
-            return drop(std::thread::spawn(|| panic!("out of cheese")).join());
+            std::thread::spawn(|| panic!("out of cheese")).join().unwrap();
         }
         let scratch = tempfile::tempdir().unwrap();
         let path = scratch.path().join("last-words");

@@ -4,31 +4,33 @@ use std::cell::RefCell;
 use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use isoexec_bwrap::Plan;
-use isoexec_protocol::{AsyncChannel, Channel, Context, Kind, Result, is_pending, watch};
+use isoexec_bwrap::BaseMounts;
+use isoexec_protocol::{AsyncChannel, Channel, Context, Kind, Result, Watched, is_pending};
 use rustix::event::PollFlags;
+use rustix::fs::OFlags;
+use rustix::io::Errno;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, pidfd_send_signal, waitpid};
 use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
 use tokio::sync::Mutex;
 use tokio::time::timeout;
 
 use crate::init::messages::{Answer, Call, Exit, Spawn, Step};
 use crate::isolator::Isolator;
+use crate::log::OrLog;
 use crate::procfs::Procfs;
+use crate::tree::Root;
 
 /// Longer than `init` itself waits for anything.
-const PATIENCE: Duration = Duration::from_secs(60);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
 /// Fewer than the kernel passes in one message.
 const MOUNTS_PER_CALL: usize = 128;
 
 pub struct Sandbox {
     isolator: Pid,
-    init: AsyncFd<OwnedFd>,
+    init: Watched,
     line: Mutex<Line>,
     root: RefCell<Arc<OwnedFd>>,
     /// The session's `/dev`, writable.
@@ -67,27 +69,34 @@ fn socket_pair() -> Result<(AsyncChannel, OwnedFd)> {
     Ok((AsyncChannel::new(Channel::new(ours))?, theirs.into()))
 }
 
+/// What is in a pipe now. A process that the isolator left behind may still hold the other end.
+fn read_waiting(mut pipe: &io::PipeReader) -> String {
+    let mut bytes = [0; 4096];
+    let length = if is_pending(pipe, PollFlags::IN) { pipe.read(&mut bytes).unwrap_or(0) } else { 0 };
+    String::from_utf8_lossy(&bytes[..length]).into_owned()
+}
+
 impl Sandbox {
-    pub async fn start(isolator: &dyn Isolator) -> Result<Self> {
+    pub async fn start(isolator: &dyn Isolator, root: &Root) -> Result<Self> {
         let (mut channel, socket) = socket_pair()?;
         let (complaints, complain) = io::pipe().cannot("make a pipe")?;
-        let plan = Plan::for_image(Path::new("/"));
-        let isolator = isolator.start(&plan, socket, complain.into()).cannot("start the isolator")?;
-        if !matches!(timeout(PATIENCE, channel.receive::<Answer>()).await, Ok(Ok(Ok(_)))) {
-            let _ = kill_process(isolator, Signal::KILL);
-            let _ = waitpid(Some(isolator), WaitOptions::empty());
-            let mut complaint = String::new();
-            let _ = rustix::io::ioctl_fionbio(&complaints, true);
-            let _ = complaints.take(4096).read_to_string(&mut complaint);
+        let base = BaseMounts::covering(|path| root.follow(path, OFlags::PATH | OFlags::DIRECTORY).is_ok());
+        let isolator = isolator.start(&base, socket, complain.into()).cannot("start the isolator")?;
+        if !matches!(timeout(ANSWER_TIMEOUT, channel.receive::<Answer>()).await, Ok(Ok(Ok(_)))) {
+            kill_process(isolator, Signal::KILL).or_log("kill the isolator");
+            waitpid(Some(isolator), WaitOptions::empty()).or_log("wait for the isolator");
+            let complaint = read_waiting(&complaints);
             return Err(
                 Kind::Unavailable.because(format!("cannot make the namespaces: {}", complaint.trim()))
             );
         }
-        let (root, dev, init) = (channel.take_fd()?, channel.take_fd()?, channel.take_fd()?);
+        let root = channel.take_fd()?;
+        let dev = channel.take_fd()?;
+        let init = channel.take_fd()?;
         Ok(Self {
             isolator,
             mount_namespace: Arc::new(channel.take_fd()?),
-            init: watch(init, Interest::READABLE).cannot("watch init")?,
+            init: Watched::new(init, Interest::READABLE).cannot("watch init")?,
             line: Mutex::new(Line { channel, is_behind: false }),
             procfs: Procfs::under(&root).cannot("open the session's /proc")?,
             root: RefCell::new(Arc::new(root)),
@@ -102,7 +111,7 @@ impl Sandbox {
 
     /// Resolves when `init` has gone, and every process with it.
     pub async fn lost(&self) {
-        let _ = self.init.readable().await;
+        self.init.readable().await.or_log("watch init");
     }
 
     pub fn is_lost(&self) -> bool {
@@ -111,11 +120,22 @@ impl Sandbox {
 
     /// Ends `init` without asking it.
     pub fn destroy(&self) {
-        let _ = pidfd_send_signal(self.init.get_ref(), Signal::KILL);
+        match pidfd_send_signal(self.init.get_ref(), Signal::KILL) {
+            Err(Errno::SRCH) => {}
+            sent => sent.or_log("kill init"),
+        }
     }
 
     pub async fn call(&self, call: Call) -> Answer {
         self.call_with(call, &[]).await
+    }
+
+    /// For a call that has nothing left to do if `init` has gone, and every process with it.
+    pub async fn call_unless_lost(&self, call: Call) -> Result<()> {
+        match self.call(call).await {
+            Err(_) if is_pending(&self.line.lock().await.channel, PollFlags::HUP) || self.is_lost() => Ok(()),
+            answer => answer.map(drop),
+        }
     }
 
     pub async fn spawn(&self, request: Spawn, fds: &[BorrowedFd<'_>]) -> Result<Spawned> {
@@ -144,7 +164,7 @@ impl Sandbox {
             line.is_behind = true;
             self.next_answer(&mut line).await?
         };
-        timeout(PATIENCE, exchange).await.unwrap_or_else(|_| {
+        timeout(ANSWER_TIMEOUT, exchange).await.unwrap_or_else(|_| {
             self.destroy();
             Err(Kind::Unavailable.because("the session's init does not answer"))
         })
@@ -163,6 +183,6 @@ impl Sandbox {
 impl Drop for Sandbox {
     fn drop(&mut self) {
         self.destroy();
-        let _ = waitpid(Some(self.isolator), WaitOptions::empty());
+        waitpid(Some(self.isolator), WaitOptions::empty()).or_log("wait for the isolator");
     }
 }

@@ -11,38 +11,46 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use isoexec_protocol::{
-    ArtifactRequest, AsyncChannel, Boot, Channel, ChannelError, Context, FileRequest, Guess, Host, Kind,
-    Reply, Request, Result, Role, RunRequest, Uuid, watch,
+    ArtifactRequest, AsyncChannel, Boot, Channel, ChannelError, Context, Create, Host, Kind, Reply, Request,
+    Result, Role, Uuid, Watched,
 };
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::io::Errno;
 use rustix::net::{SocketFlags, accept_with, sockopt};
 use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
 use tokio::sync::Notify;
 use tokio::task::spawn_local;
 use tokio_util::sync::CancellationToken;
 
 use crate::client::Client;
-use crate::session::{Session, Spare};
-use crate::{process, threads};
+use crate::log::{self, OrLog};
+use crate::record::Records;
+use crate::session::{Intent, Session};
+use crate::spare::Spare;
+use crate::{artifacts, cgroup, layers, process, requests, threads, tree};
 
 /// For replies that are under way when the session ends.
-const FAREWELL: Duration = Duration::from_secs(5);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 /// Before accepting again, when descriptors have run out.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 /// Runs the supervisor of session `id`. Its standard input is a socket on which a [`Boot`] arrives.
-pub fn main(id: Uuid) -> ExitCode {
-    process::start_clean(c"isoexec");
+///
+/// # Safety
+/// It closes every descriptor above 2, so it must be the first thing that `main` does.
+pub unsafe fn main(id: Uuid) -> ExitCode {
+    // SAFETY: nothing has opened a descriptor yet.
+    let cleaned = unsafe { process::start_clean(c"isoexec") }.cannot("drop what the supervisor inherited");
     process::tune_allocator();
-    let ended = supervise(id);
+    let ended = cleaned.and_then(|()| supervise(id));
     threads::finish_chores();
     match ended {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => {
+            // Standard error leads somewhere only until the boot message has come, and the log only afterwards.
             eprintln!("isoexec supervise: {failure}");
+            log::failure(failure.message);
             ExitCode::FAILURE
         }
     }
@@ -53,13 +61,14 @@ fn supervise(id: Uuid) -> Result<()> {
     let endings = Signal::SIGTERM | Signal::SIGINT;
     endings.thread_block().cannot("block signals")?;
     let mut first = Channel::new(std::io::stdin().as_fd().try_clone_to_owned().cannot("take the socket")?);
-    let Boot { host, role } = match first.receive() {
+    let Boot { host, environment, role } = match first.receive() {
         // Its gateway was killed while starting it.
         Err(ChannelError::Closed) => return Ok(()),
         boot => boot?,
     };
     process::silence_stdio().cannot("open /dev/null")?;
     process::abort_on_panic(host.runtime_dir.last_words(id));
+    log::copy_failures_to(host.runtime_dir.failure_log(id));
 
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
@@ -68,121 +77,130 @@ fn supervise(id: Uuid) -> Result<()> {
     let runtime = runtime.cannot("start the event loop")?;
     let ended = runtime.block_on(async {
         let bwrap = first.take_fd().ok();
-        let (first, host) = (Client::new(AsyncChannel::new(first)?), Rc::new(host));
+        let first = Client::new(AsyncChannel::new(first)?);
+        let host = Rc::new(host);
         match role {
-            Role::Spare(guess) => Server::new(id, host).run(first, guess, bwrap, endings).await,
+            Role::Spare(preparation) => {
+                let spare =
+                    Spare::prepare(id, host.clone(), environment.into_iter().collect(), bwrap, preparation);
+                match Box::pin(spare).await {
+                    Ok(spare) => Server::new(id, host, spare).run(first, endings).await,
+                    Err(failure) => conclude(&first, Err(failure)).await,
+                }
+            }
             Role::Retained => serve_retained(id, host, first).await,
-            Role::Collect => answer(&first, crate::collect(&host).map(|()| Reply::Done)).await,
+            Role::Collect => conclude(&first, collect(&host).map(|()| Reply::Done)).await,
         }
     });
     threads::begin_exit();
     ended
 }
 
-async fn answer(client: &Client, reply: Result<Reply>) -> Result<()> {
-    Ok(client.channel()?.send(&reply.unwrap_or_else(Reply::Failed)).await?)
+async fn answer(client: &Client, reply: Result<Reply>) -> Result<(), ChannelError> {
+    client.channel()?.send(&reply.unwrap_or_else(Reply::Failed)).await
+}
+
+/// Gives this process's last answer. It is no failure if whoever asked has gone.
+async fn conclude(client: &Client, reply: Result<Reply>) -> Result<()> {
+    match answer(client, reply).await {
+        Err(ChannelError::Closed) => Ok(()),
+        answered => Ok(answered?),
+    }
+}
+
+/// Removes what crashed supervisors left: layers, commit stamps and cgroups.
+fn collect(host: &Host) -> Result<()> {
+    if let Some(upper_root) = &host.upper_root {
+        let records = Records::under(upper_root);
+        layers::collect(upper_root, |id| records.has(id)).cannot("collect unused layers")?;
+    }
+    artifacts::stamps::collect(&host.commits_dir()).cannot("collect commit stamps")?;
+    host.cgroup.as_deref().map_or(Ok(()), cgroup::collect).cannot("collect unused cgroups")
 }
 
 async fn serve_retained(id: Uuid, host: Rc<Host>, mut client: Client) -> Result<()> {
-    answer(&client, Ok(Reply::Done)).await?;
-    let request = client.channel_mut()?.receive().await?;
-    let writes = matches!(
-        request,
-        Request::Delete { .. } | Request::Artifact { request: ArtifactRequest::Commit(_), .. }
-    );
-    let reply = match Session::from_record(id, host, !writes) {
-        Ok(session) => dispatch(&session, request, &mut client).await,
+    conclude(&client, Ok(Reply::Done)).await?;
+    let request = match client.channel_mut()?.receive().await {
+        Err(ChannelError::Closed) => return Ok(()),
+        request => request?,
+    };
+    let intent = match request {
+        Request::Delete { .. } | Request::Artifact { request: ArtifactRequest::Commit(_), .. } => {
+            Intent::Write
+        }
+        _ => Intent::Read,
+    };
+    let reply = match Session::reopen(id, host, intent) {
+        Ok(session) => requests::serve(&Rc::new(session), request, &mut client).await,
         Err(failure) => Err(failure),
     };
-    answer(&client, reply).await
-}
-
-async fn dispatch(session: &Rc<Session>, request: Request, client: &mut Client) -> Result<Reply> {
-    match request {
-        Request::Create(_) => Err(Kind::Conflict.because("this supervisor has a session already")),
-        Request::Status => Ok(Reply::Status(session.status().into())),
-        Request::Inspect => Ok(Reply::Inspection(Box::pin(session.inspect()).await?.into())),
-        Request::Delete { purge } => session.delete(purge).await.map(|()| Reply::Done),
-        Request::Run(request) => Box::pin(session.serve_run(request, client)).await,
-        Request::File(request) => Box::pin(session.serve_file(request, client)).await,
-        Request::Artifact { workspace, request } => {
-            Box::pin(session.serve_artifact(workspace, request, client)).await
-        }
-        Request::Checkpoint(request) => Box::pin(session.serve_checkpoint(request, client)).await,
-    }
+    conclude(&client, reply).await
 }
 
 struct Server {
     id: Uuid,
     host: Rc<Host>,
-    spare: RefCell<Option<Spare>>,
+    spare: RefCell<Option<Box<Spare>>>,
     session: OnceCell<Rc<Session>>,
-    /// Whether the session ends with the first connection, as a spare does.
-    is_tethered: Cell<bool>,
+    /// Whether the session may outlive the first connection. Until then, no one is known to have its id.
+    is_kept: Cell<bool>,
+    /// Cancelled when the first connection has ended without that.
+    abandoned: CancellationToken,
     in_flight: Cell<usize>,
     changed: Notify,
-    /// Cancelled to ask for the end.
-    dismissed: CancellationToken,
 }
 
 impl Server {
-    fn new(id: Uuid, host: Rc<Host>) -> Rc<Self> {
+    fn new(id: Uuid, host: Rc<Host>, spare: Spare) -> Rc<Self> {
         Rc::new(Self {
             id,
             host,
-            spare: RefCell::new(None),
+            spare: RefCell::new(Some(Box::new(spare))),
             session: OnceCell::new(),
-            is_tethered: Cell::new(true),
+            is_kept: Cell::new(false),
+            abandoned: CancellationToken::new(),
             in_flight: Cell::new(0),
             changed: Notify::new(),
-            dismissed: CancellationToken::new(),
         })
     }
 
-    async fn run(
-        self: Rc<Self>,
-        mut first: Client,
-        guess: Guess,
-        bwrap: Option<OwnedFd>,
-        endings: SigSet,
-    ) -> Result<()> {
-        let prepare = async {
-            let mut spare = Spare::start(self.id, self.host.clone(), bwrap).await?;
-            spare.expect(guess).await?;
-            self.spare.replace(Some(spare));
-            let signals = SignalFd::with_flags(&endings, SfdFlags::SFD_CLOEXEC).cannot("watch signals")?;
-            let signals = watch(signals.into(), Interest::READABLE).cannot("watch signals")?;
-            let listener =
-                self.host.runtime_dir.listen(self.id).and_then(|socket| watch(socket, Interest::READABLE));
-            Ok((signals, listener.cannot("listen in the runtime directory")?))
-        };
-        let (signals, listener) = match Box::pin(prepare).await {
-            Ok(prepared) => prepared,
-            Err(failure) => return answer(&first, Err(failure)).await,
+    async fn run(self: Rc<Self>, mut first: Client, endings: SigSet) -> Result<()> {
+        let (signals, listener) = match self.listen(endings) {
+            Ok(listening) => listening,
+            Err(failure) => return conclude(&first, Err(failure)).await,
         };
         let server = self.clone();
         spawn_local(async move {
             if answer(&first, Ok(Reply::Done)).await.is_ok() {
                 server.converse(&mut first).await;
             }
-            if server.is_tethered.get() {
-                server.dismissed.cancel();
+            if !server.is_kept.get() {
+                server.abandoned.cancel();
             }
         });
         tokio::select! {
             () = self.accept(&listener) => {}
             _ = signals.readable() => {}
-            () = self.dismissed.cancelled() => {}
+            () = self.abandoned.cancelled() => {}
             () = self.session_closed() => {}
         }
         drop(listener);
         if let Some(session) = self.session.get() {
-            session.delete(false).await?;
+            session.delete(self.abandoned.is_cancelled()).await?;
         }
-        let _ = std::fs::remove_file(self.host.runtime_dir.socket(self.id));
-        let farewells = tokio::time::timeout(FAREWELL, self.until(|| self.in_flight.get() == 0)).await;
+        let socket = self.host.runtime_dir.socket(self.id);
+        tree::if_present(std::fs::remove_file(&socket)).or_log(format_args!("remove {socket:?}"));
+        let drained = tokio::time::timeout(DRAIN_TIMEOUT, self.until(|| self.in_flight.get() == 0)).await;
         threads::begin_exit();
-        farewells.map_err(|_| Kind::Internal.because("a request outlasted its session"))
+        drained.map_err(|_| Kind::Internal.because("a request outlasted its session"))
+    }
+
+    fn listen(&self, endings: SigSet) -> Result<(Watched, Watched)> {
+        let signals = SignalFd::with_flags(&endings, SfdFlags::SFD_CLOEXEC).cannot("watch signals")?;
+        let signals = Watched::new(signals.into(), Interest::READABLE).cannot("watch signals")?;
+        let listener = self.host.runtime_dir.listen(self.id);
+        let listener = listener.and_then(|socket| Watched::new(socket, Interest::READABLE));
+        Ok((signals, listener.cannot("listen in the runtime directory")?))
     }
 
     async fn until(&self, condition: impl Fn() -> bool) {
@@ -194,14 +212,16 @@ impl Server {
     async fn session_closed(&self) {
         self.until(|| self.session.get().is_some()).await;
         if let Some(session) = self.session.get() {
-            session.closed.cancelled().await;
+            session.closed().await;
         }
     }
 
-    async fn accept(self: &Rc<Self>, listener: &AsyncFd<OwnedFd>) {
+    async fn accept(self: &Rc<Self>, listener: &Watched) {
         while let Ok(mut ready) = listener.readable().await {
             match accept_with(listener.get_ref(), SocketFlags::CLOEXEC) {
-                Ok(socket) => drop(spawn_local(self.clone().welcome(socket))),
+                Ok(socket) => {
+                    spawn_local(self.clone().welcome(socket));
+                }
                 Err(Errno::AGAIN) => ready.clear_ready(),
                 Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
             }
@@ -219,25 +239,24 @@ impl Server {
 
     /// Serves one request after another, until the connection ends.
     async fn converse(&self, client: &mut Client) {
-        while let Ok(channel) = client.channel_mut()
-            && let Ok(request) = channel.receive().await
-        {
-            let has_body = matches!(
-                request,
-                Request::File(FileRequest::Upload(..))
-                    | Request::Run(RunRequest::Input { .. })
-                    | Request::Artifact { request: ArtifactRequest::Apply, .. }
-            );
+        while let Ok(channel) = client.channel_mut() {
+            let request = match channel.receive().await {
+                Ok(Request::Keep) => {
+                    self.is_kept.set(true);
+                    continue;
+                }
+                Ok(request) => request,
+                Err(ChannelError::UnknownField(name)) => return refuse(client, &format!("`{name}`")).await,
+                Err(ChannelError::Malformed(_)) => return refuse(client, "this request").await,
+                Err(_) => return,
+            };
+            let has_body = request.has_body();
+            let is_create = matches!(request, Request::Create(_));
             self.in_flight.set(self.in_flight.get() + 1);
             let reply = self.serve(request, client).await;
-            // The rest of a refused body is not worth reading.
-            let is_over = has_body && reply.is_err();
-            let is_new = matches!(reply, Ok(Reply::Created { .. }));
+            // The rest of a refused body is not worth reading, and a spare serves only one create.
+            let is_over = (has_body || is_create) && reply.is_err();
             let answered = answer(client, reply).await;
-            // Nobody knows of this session, and so nobody would delete it.
-            if is_new && answered.is_err() {
-                self.dismissed.cancel();
-            }
             self.in_flight.set(self.in_flight.get() - 1);
             self.changed.notify_waiters();
             if is_over || answered.is_err() {
@@ -247,23 +266,23 @@ impl Server {
     }
 
     async fn serve(&self, request: Request, client: &mut Client) -> Result<Reply> {
-        let no_session = || Kind::NoSession.because(format!("no session {}", self.id));
         match (self.session.get(), request) {
-            (Some(session), request) => dispatch(session, request, client).await,
-            (None, Request::Create(create)) => {
-                let spare = self.spare.take().ok_or_else(no_session)?;
-                let (tethered, namespace_micros) =
-                    (create.tethered, spare.namespace_time.as_micros().try_into().unwrap_or(u64::MAX));
-                let (session, warnings) =
-                    Box::pin(spare.create(*create)).await.inspect_err(|_| self.dismissed.cancel())?;
-                self.is_tethered.set(tethered);
-                Ok(Reply::Created {
-                    status: self.session.get_or_init(|| session).fresh_status().into(),
-                    warnings,
-                    namespace_micros,
-                })
-            }
-            (None, _) => Err(no_session()),
+            (Some(session), request) => requests::serve(session, request, client).await,
+            (None, Request::Create(create)) => Box::pin(self.create(*create)).await,
+            (None, _) => Err(Kind::NoSession.because(format!("no session {}", self.id))),
         }
     }
+
+    async fn create(&self, create: Create) -> Result<Reply> {
+        let spare = self.spare.take().ok_or_else(|| Kind::Conflict.because("this spare is taken"))?;
+        let (session, created) = spare.create(create).await?;
+        let session = self.session.get_or_init(|| Rc::new(session)).clone();
+        spawn_local(async move { requests::watch(&session).await });
+        Ok(Reply::Created(created.into()))
+    }
+}
+
+/// Answers a request from a later release.
+async fn refuse(client: &Client, what: &str) {
+    conclude(client, Err(Kind::outdated(what))).await.or_log("refuse a request");
 }

@@ -8,6 +8,8 @@ use std::time::Duration;
 use isoexec_protocol::{Context, Kind, Result};
 use tokio::sync::oneshot;
 
+use crate::log::OrLog;
+
 /// Room for a walk of `tree::MAX_DEPTH` levels. Only what is touched costs memory.
 const STACK_BYTES: usize = 32 << 20;
 /// A tenth of a busy CPU: behind every request, but never starved.
@@ -25,7 +27,8 @@ fn spawn(work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
 /// Runs `work` on a thread of its own.
 pub async fn on_thread<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     let (sender, result) = oneshot::channel();
-    spawn(move || drop(sender.send(work()))).cannot("start a thread")?;
+    // If no one waits any more, the result is dropped on that thread.
+    spawn(move || sender.send(work()).unwrap_or_default()).cannot("start a thread")?;
     result.await.map_err(|_| Kind::Internal.because("a thread ended without a result"))?
 }
 
@@ -50,6 +53,7 @@ pub fn later(chore: impl FnOnce() + Send + 'static) {
     if !chores.attended && !chores.exiting {
         let yielding = || {
             // Tearing down a large overlay takes milliseconds, which the request that left it must not lose.
+            // A daemon that is nicer than this already may not lower its priority, and need not.
             let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), CHORE_NICENESS);
             rustix::thread::sched_yield();
             attend();
@@ -61,12 +65,24 @@ pub fn later(chore: impl FnOnce() + Send + 'static) {
 /// Waits for the chores if they have fallen behind, so that whoever keeps making them cannot pile them up.
 pub async fn keep_pace() {
     const MOST_WAITING: usize = 64;
-    const PATIENCE: Duration = Duration::from_secs(30);
+    const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(30);
     if chores().queue.len() > MOST_WAITING {
         let (reached, wait) = oneshot::channel::<()>();
         later(move || drop(reached));
-        let _ = tokio::time::timeout(PATIENCE, wait).await;
+        tokio::time::timeout(CATCH_UP_TIMEOUT, wait).await.or_log("keep up with clearing old layers away");
     }
+}
+
+/// Does `work`, and then the chores that it has queued, on this thread and without starting another.
+pub fn with_chores_inline(work: impl FnOnce()) {
+    idle_chores().attended = true;
+    work();
+    attend();
+}
+
+/// Waits until no thread attends to the chores.
+fn idle_chores() -> MutexGuard<'static, Chores> {
+    UNATTENDED.wait_while(chores(), |chores| chores.attended).unwrap_or_else(PoisonError::into_inner)
 }
 
 fn attend() {
@@ -92,6 +108,5 @@ pub fn is_exiting() -> bool {
 
 /// Returns when every chore is done.
 pub fn finish_chores() {
-    drop(UNATTENDED.wait_while(chores(), |chores| chores.attended));
-    attend();
+    with_chores_inline(|| {});
 }

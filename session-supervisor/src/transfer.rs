@@ -6,8 +6,8 @@ use std::time::Duration;
 use bytes::{Buf, Bytes};
 use isoexec_protocol::{Channel, ChannelError, Reply, Result};
 
-/// How long a client may neither send nor read. Until then it holds the session's lock.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+/// How long a client may neither send nor read. Until then it holds its share of the session.
+pub const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 pub const CHUNK_BYTES: usize = 256 << 10;
 
 fn broken(error: ChannelError) -> io::Error {
@@ -46,18 +46,24 @@ impl Read for Inflow<'_> {
 }
 
 /// A stream to the client, one frame a write.
-pub struct Outflow<'a>(&'a Channel);
+pub struct Outflow<'a> {
+    client: &'a Channel,
+    /// Each buffer and encoder above tries to flush as it is dropped, and must not wait for the client again.
+    has_failed: bool,
+}
 
 impl<'a> Outflow<'a> {
     pub fn buffered(client: &'a Channel) -> io::BufWriter<Self> {
-        io::BufWriter::with_capacity(CHUNK_BYTES, Self(client))
+        io::BufWriter::with_capacity(CHUNK_BYTES, Self { client, has_failed: false })
     }
 }
 
 impl Write for Outflow<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let bytes = &bytes[..bytes.len().min(4 * CHUNK_BYTES)];
-        self.0.send_data(bytes).map(|()| bytes.len()).map_err(broken)
+        let sent = if self.has_failed { Err(ChannelError::Closed) } else { self.client.send_data(bytes) };
+        self.has_failed = sent.is_err();
+        sent.map(|()| bytes.len()).map_err(broken)
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -89,5 +95,23 @@ impl<'a, T> Batches<'a, T> {
     pub fn finish(self) -> Result<Reply> {
         self.client.send(&(self.reply)(self.batch))?;
         Ok(Reply::Done)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+
+    #[test]
+    fn a_stream_that_has_stalled_is_not_waited_for_again() {
+        let (ours, _unread) = UnixStream::pair().unwrap();
+        let mut client = Channel::new(ours);
+        client.stall_timeout = Some(Duration::ZERO);
+        let mut outflow = Outflow { client: &client, has_failed: false };
+        let mut errors = std::iter::repeat_with(|| outflow.write(&[0; 4096])).filter_map(Result::err);
+        assert_eq!(errors.next().unwrap().to_string(), ChannelError::TimedOut.to_string());
+        assert_eq!(errors.next().unwrap().to_string(), ChannelError::Closed.to_string());
     }
 }

@@ -4,7 +4,7 @@ use axum::body::Body;
 use axum::extract::State;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
-use isoexec_protocol::{ArtifactRequest, BytePath, Change, Commit, Committed, Request, Strategy, Uuid};
+use isoexec_protocol::{BytePath, Change, Commit, Committed, Strategy, Uuid, call};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
@@ -25,8 +25,8 @@ struct Which {
 }
 
 impl Which {
-    fn request(query: &Query, request: ArtifactRequest) -> Request {
-        Request::Artifact { workspace: query.first("workspace"), request }
+    fn of(query: &Query) -> Option<BytePath> {
+        query.first("workspace")
     }
 }
 
@@ -36,6 +36,14 @@ pub struct ChangeList {
     #[schema(value_type = Vec<Object>)]
     pub changes: Vec<Change>,
     pub stale: bool,
+}
+
+impl ChangeList {
+    pub async fn fetch(link: Link, workspace: Option<BytePath>) -> isoexec_protocol::Result<Self> {
+        let mut changes = Vec::new();
+        let stale = link.gather(call::changes(workspace), |batch| changes.extend(batch)).await?.0;
+        Ok(Self { changes, stale })
+    }
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -59,22 +67,20 @@ pub struct CommitResult {
 
 async fn link(api: &Api, session: Uuid) -> isoexec_protocol::Result<Link> {
     api.findings.require(Feature::Overlay, "keeping changes")?;
-    api.sessions.link_for_artifacts(session).await
+    api.sessions.link_or_retained(session).await
 }
 
 /// List what the session changed
 #[utoipa::path(get, path = "/session/{session_id}/changes", params(Which), responses((status = 200, body = ChangeList)))]
 pub async fn changes(State(api): Shared, Ids([session]): Ids<1>, query: Query) -> Result<Json<ChangeList>> {
-    let (changes, stale) =
-        link(&api, session).await?.changes(&Which::request(&query, ArtifactRequest::Changes)).await?;
-    Ok(Json(ChangeList { changes, stale }))
+    Ok(Json(ChangeList::fetch(link(&api, session).await?, Which::of(&query)).await?))
 }
 
 /// Download the changes as an OCI layer
 #[utoipa::path(get, path = "/session/{session_id}/diff", params(Which), responses((status = 200, body = Binary, content_type = "application/gzip")))]
 pub async fn diff(State(api): Shared, Ids([session]): Ids<1>, query: Query) -> Result<Response> {
     let mut link = link(&api, session).await?;
-    link.call(&Which::request(&query, ArtifactRequest::Diff)).await?;
+    link.call(call::diff(Which::of(&query))).await?;
     let disposition = format!("attachment; filename=\"{session}.tar.gz\"");
     Ok((
         [(header::CONTENT_TYPE, "application/gzip".into()), (header::CONTENT_DISPOSITION, disposition)],
@@ -89,9 +95,7 @@ pub async fn diff(State(api): Shared, Ids([session]): Ids<1>, query: Query) -> R
     request_body(content = Binary, content_type = "application/gzip"), responses((status = 200)),
 )]
 pub async fn apply(State(api): Shared, Ids([session]): Ids<1>, query: Query, body: Body) -> Result<()> {
-    relay_in(api.sessions.link(session).await?, Which::request(&query, ArtifactRequest::Apply), body)
-        .await
-        .map(drop)
+    relay_in(api.sessions.link(session).await?, call::apply(Which::of(&query)), body).await
 }
 
 /// Write the changes to the workspace
@@ -113,11 +117,10 @@ pub async fn commit(
         paths.map(|paths| paths.into_iter().map(|path| checked_path("paths", path)).collect()).transpose()?;
     let commit =
         Commit { strategy: strategy.unwrap_or_default(), paths, reset: reset_upper_after.unwrap_or(false) };
-    let request = Which::request(&query, ArtifactRequest::Commit(commit));
-    let mut link = link(&api, session).await?;
-    let Committed { committed, skipped } = link.commit(&request, |_, _| {}).await?;
-    link.finish();
-    api.sessions.count_commit();
+    let link = link(&api, session).await?;
+    let Committed { committed, skipped } =
+        link.gather(call::commit(Which::of(&query), commit), |_| {}).await?;
+    api.table.count_commit();
     tracing::info!(session_id = %session, committed, "committed");
     Ok(Json(CommitResult { committed, skipped }))
 }

@@ -56,7 +56,8 @@ struct PersistCapability {
 /// Say what this host can do
 #[utoipa::path(get, path = "/capabilities", responses((status = 200, body = Capabilities)))]
 pub async fn capabilities(State(api): Shared) -> Json<Capabilities> {
-    let (findings, host) = (&api.findings, &api.findings.host);
+    let findings = &api.findings;
+    let host = &api.findings.host;
     let texts = |paths: &[PathBuf]| paths.iter().map(|path| path.to_string_lossy().into_owned()).collect();
     let ((isolator, version), overlay) = (findings.isolator(), findings.has(Feature::Overlay));
     let lack = |feature: Feature| Some((feature.name().to_owned(), findings.lack(feature)?.clone()));

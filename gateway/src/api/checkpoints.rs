@@ -2,15 +2,14 @@
 
 use axum::extract::State;
 use axum::http::StatusCode;
-use isoexec_protocol::{self as protocol, CheckpointRequest, Kind, Reply, Request, Uuid};
+use isoexec_protocol::{self as protocol, Kind, Uuid, call};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use super::Shared;
 use super::error::{Result, invalid};
 use super::sessions::NewSession;
 use super::wire::{Ids, Json, Timestamp};
-use super::{Api, Shared};
-use crate::supervisors::unexpected;
 
 pub const MAX_FORKS: u32 = 1024;
 
@@ -64,10 +63,6 @@ fn checkpoint_id(text: Option<String>) -> Result<Option<Uuid>> {
     .transpose()
 }
 
-async fn ask(api: &Api, session: Uuid, request: CheckpointRequest) -> Result<Reply> {
-    Ok(api.sessions.link(session).await?.ask(&Request::Checkpoint(request)).await?)
-}
-
 /// Take a checkpoint
 #[utoipa::path(post, path = "/session/{session_id}/checkpoints", operation_id = "create_checkpoint", responses((status = 201, body = Checkpoint)))]
 pub async fn take(
@@ -75,27 +70,20 @@ pub async fn take(
     Ids([session]): Ids<1>,
     _: Json<NoOptions>,
 ) -> Result<(StatusCode, Json<Checkpoint>)> {
-    match ask(&api, session, CheckpointRequest::Take).await? {
-        Reply::Checkpoint(checkpoint) => Ok((StatusCode::CREATED, Json(checkpoint.into()))),
-        other => Err(unexpected(&other).into()),
-    }
+    Ok((StatusCode::CREATED, Json(api.ask(session, call::take_checkpoint()).await?.into())))
 }
 
 /// List the checkpoints
 #[utoipa::path(get, path = "/session/{session_id}/checkpoints", operation_id = "list_checkpoints", responses((status = 200, body = CheckpointList)))]
 pub async fn list(State(api): Shared, Ids([session]): Ids<1>) -> Result<Json<CheckpointList>> {
-    match ask(&api, session, CheckpointRequest::List).await? {
-        Reply::Checkpoints(all) => {
-            Ok(Json(CheckpointList { checkpoints: all.into_iter().map(Into::into).collect() }))
-        }
-        other => Err(unexpected(&other).into()),
-    }
+    let all = api.ask(session, call::list_checkpoints()).await?;
+    Ok(Json(CheckpointList { checkpoints: all.into_iter().map(Into::into).collect() }))
 }
 
 /// Delete a checkpoint
 #[utoipa::path(delete, path = "/session/{session_id}/checkpoints/{checkpoint_id}", operation_id = "delete_checkpoint", responses((status = 200)))]
 pub async fn delete(State(api): Shared, Ids([session, id]): Ids<2>) -> Result<()> {
-    ask(&api, session, CheckpointRequest::Delete(id)).await.map(drop)
+    api.ask(session, call::delete_checkpoint(id)).await
 }
 
 /// Return to a checkpoint, killing every process
@@ -105,7 +93,7 @@ pub async fn rollback(
     Ids([session]): Ids<1>,
     Json(options): Json<RollbackOptions>,
 ) -> Result<()> {
-    ask(&api, session, CheckpointRequest::Rollback(checkpoint_id(options.checkpoint_id)?)).await.map(drop)
+    api.ask(session, call::rollback(checkpoint_id(options.checkpoint_id)?)).await
 }
 
 /// Make new sessions from this one: all of them, or none

@@ -12,8 +12,8 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use futures_util::{StreamExt, stream};
 use isoexec_protocol::{
-    self as protocol, FIRST_EVENT_ID, Frame, Outcome, Reason, Reply, RunEvent, RunState, RunStatus, Stream,
-    Time, Uuid,
+    self as protocol, FIRST_EVENT_ID, Frame, Outcome, Reason, RunEvent, RunState, RunStatus, Stream, Time,
+    Uuid,
 };
 use serde::Serialize;
 use serde_json::json;
@@ -148,22 +148,22 @@ impl EventStream {
     async fn next(&mut self, mut link: Link) -> (Vec<u8>, Option<Link>) {
         let mut out = Vec::new();
         while out.is_empty() {
-            match timeout(PING_AFTER, link.frame_without_limit()).await {
+            match timeout(PING_AFTER, link.run_event()).await {
                 Err(_) => push_event(&mut out, None, "ping", &json!({"text": "pong"})),
-                Ok(Ok(Frame::Message(Reply::Event(RunEvent::Output { id, stream })))) => {
+                Ok(Ok(Frame::Message(RunEvent::Output { id, stream }))) => {
                     self.announced = Some((id, stream))
                 }
                 Ok(Ok(Frame::Data(bytes))) => self.push_output(&mut out, &bytes),
-                Ok(Ok(Frame::Message(Reply::Event(RunEvent::Gap { from, to })))) => {
+                Ok(Ok(Frame::Message(RunEvent::Gap { from, to }))) => {
                     self.last_id = to;
                     push_event(&mut out, Some(to), "gap", &json!({"from": from, "to": to}));
                 }
-                Ok(Ok(Frame::Message(Reply::Event(RunEvent::Finished { next_id, started_at, outcome })))) => {
+                Ok(Ok(Frame::Message(RunEvent::Finished { next_id, started_at, outcome }))) => {
                     link.finish();
                     self.push_end(&mut out, next_id, started_at, outcome);
                     return (out, None);
                 }
-                Ok(_) => {
+                Ok(Err(_)) => {
                     self.push_lost(&mut out);
                     return (out, None);
                 }

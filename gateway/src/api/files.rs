@@ -4,7 +4,8 @@ use axum::extract::State;
 use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use http_range_header::{EndPosition, StartPosition};
-use isoexec_protocol::{self as protocol, BytePath, FileKind, FileRequest, Kind, Part, Reply, Request, Uuid};
+use isoexec_protocol::call::{self, Listing};
+use isoexec_protocol::{self as protocol, BytePath, Call, Content, FileKind, Kind, Part, Uuid};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -12,7 +13,6 @@ use utoipa::ToSchema;
 use super::error::{ApiError, Result, invalid};
 use super::wire::{ByPath, Ids, Json, Query, Timestamp, json_response, relay_out};
 use super::{Api, Binary, Shared};
-use crate::supervisors::unexpected;
 
 pub const MAX_PATHS: usize = 10_000;
 const ESCAPED_IN_HEADER: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');
@@ -137,36 +137,24 @@ fn with_permissions(entries: ByPath<Option<Permissions>>) -> Result<Vec<(BytePat
     })
 }
 
-async fn ask(api: &Api, session: Uuid, request: FileRequest) -> Result<Reply> {
-    Ok(api.sessions.link(session).await?.ask(&Request::File(request)).await?)
-}
-
 async fn each_info(
     api: &Api,
     session: Uuid,
-    request: FileRequest,
+    call: Call<Listing>,
     mut take: impl FnMut(FileInfo),
 ) -> Result<()> {
-    let mut link = api.sessions.link(session).await?;
-    let first = link.call(&Request::File(request)).await?;
-    let listed = link.each_batch(first, |reply| match reply {
-        Reply::Files(files) => {
-            files.into_iter().map(FileInfo::from).for_each(&mut take);
-            Ok(())
-        }
-        other => Err(unexpected(&other)),
-    });
-    Ok(listed.await?)
+    let link = api.sessions.link(session).await?;
+    Ok(link.gather(call, |files| files.into_iter().map(FileInfo::from).for_each(&mut take)).await?)
 }
 
 /// Encodes each batch while the supervisor finds the next.
-async fn info_array(api: &Api, session: Uuid, request: FileRequest) -> Result<Response> {
+async fn info_array(api: &Api, session: Uuid, call: Call<Listing>) -> Result<Response> {
     let mut json = vec![b'['];
     let add = |info| {
         json.extend((json.len() > 1).then_some(b','));
         serde_json::to_writer(&mut json, &info).expect("a FileInfo has string keys");
     };
-    each_info(api, session, request, add).await?;
+    each_info(api, session, call, add).await?;
     json.push(b']');
     Ok(json_response(json))
 }
@@ -174,8 +162,9 @@ async fn info_array(api: &Api, session: Uuid, request: FileRequest) -> Result<Re
 /// Describe files
 #[utoipa::path(get, path = "/session/{session_id}/files/info", params(("path" = Vec<String>, Query)), responses((status = 200, body = BTreeMap<String, FileInfo>)))]
 pub async fn info(State(api): Shared, Ids([session]): Ids<1>, query: Query) -> Result<ByPath<FileInfo>> {
-    let (asked, mut found) = (paths(&query)?, Vec::new());
-    each_info(&api, session, FileRequest::Info(asked.clone()), |info| found.push(info)).await?;
+    let asked = paths(&query)?;
+    let mut found = Vec::new();
+    each_info(&api, session, call::file_info(asked.clone()), |info| found.push(info)).await?;
     Ok(ByPath(asked.into_iter().zip(found).collect()))
 }
 
@@ -190,7 +179,7 @@ pub async fn search(State(api): Shared, Ids([session]): Ids<1>, query: Query) ->
     if pattern.len() > 1024 {
         return Err(invalid("pattern", "is over 1,024 bytes"));
     }
-    info_array(&api, session, FileRequest::Search { path: one_path(&query)?, pattern }).await
+    info_array(&api, session, call::search(one_path(&query)?, pattern)).await
 }
 
 /// List a directory
@@ -199,12 +188,8 @@ pub async fn search(State(api): Shared, Ids([session]): Ids<1>, query: Query) ->
     params(("path" = String, Query), ("depth" = Option<u64>, Query)), responses((status = 200, body = Vec<FileInfo>)),
 )]
 pub async fn list_directory(State(api): Shared, Ids([session]): Ids<1>, query: Query) -> Result<Response> {
-    info_array(
-        &api,
-        session,
-        FileRequest::List { path: one_path(&query)?, depth: query.number("depth")?.unwrap_or(1) },
-    )
-    .await
+    info_array(&api, session, call::list_directory(one_path(&query)?, query.number("depth")?.unwrap_or(1)))
+        .await
 }
 
 fn part(query: &Query, range: Option<&HeaderValue>) -> Result<Part> {
@@ -254,18 +239,13 @@ pub async fn download(
     query: Query,
     headers: HeaderMap,
 ) -> Result<Response> {
-    let (path, part) = (one_path(&query)?, part(&query, headers.get(header::RANGE))?);
+    let path = one_path(&query)?;
+    let part = part(&query, headers.get(header::RANGE))?;
     let name = percent_encode(path.file_name().unwrap_or_default().as_encoded_bytes(), ESCAPED_IN_HEADER)
         .to_string();
     let mut link = api.sessions.link(session).await?;
-    let (size, first, length) = match link.call(&Request::File(FileRequest::Download { path, part })).await? {
-        Reply::Content { range: None, .. } => {
-            return Ok(
-                ([(header::CONTENT_TYPE, "text/plain; charset=utf-8")], relay_out(link)).into_response()
-            );
-        }
-        Reply::Content { size, range: Some((first, length)) } => (size, first, length),
-        other => return Err(unexpected(&other).into()),
+    let Content { size, range: Some((first, length)) } = link.call(call::download(path, part)).await? else {
+        return Ok(([(header::CONTENT_TYPE, "text/plain; charset=utf-8")], relay_out(link)).into_response());
     };
     let headers = [
         (header::CONTENT_TYPE, "application/octet-stream".into()),
@@ -282,7 +262,7 @@ pub async fn download(
 /// Remove files
 #[utoipa::path(delete, path = "/session/{session_id}/files", params(("path" = Vec<String>, Query)), responses((status = 200)))]
 pub async fn remove_files(State(api): Shared, Ids([session]): Ids<1>, query: Query) -> Result<()> {
-    ask(&api, session, FileRequest::Remove(paths(&query)?)).await.map(drop)
+    api.ask(session, call::remove_files(paths(&query)?)).await
 }
 
 /// Move files or directories
@@ -294,7 +274,7 @@ pub async fn move_files(
 ) -> Result<()> {
     let moves =
         batch(moves, |Move { src, dest }| Ok((checked_path("src", src)?, checked_path("dest", dest)?)))?;
-    ask(&api, session, FileRequest::Move(moves)).await.map(drop)
+    api.ask(session, call::move_files(moves)).await
 }
 
 /// Set modes and owners
@@ -304,7 +284,7 @@ pub async fn set_permissions(
     Ids([session]): Ids<1>,
     Json(entries): Json<ByPath<Option<Permissions>>>,
 ) -> Result<()> {
-    ask(&api, session, FileRequest::SetPermissions(with_permissions(entries)?)).await.map(drop)
+    api.ask(session, call::set_permissions(with_permissions(entries)?)).await
 }
 
 /// Replace every occurrence of a text
@@ -322,12 +302,8 @@ pub async fn replace(
         false => Ok((checked_path("path", path)?, protocol::Replacement { old, new })),
     })?;
     let paths: Vec<_> = entries.iter().map(|(path, _)| path.clone()).collect();
-    match ask(&api, session, FileRequest::Replace(entries)).await? {
-        Reply::Replaced(counts) => {
-            Ok(ByPath(paths.into_iter().zip(counts.into_iter().map(|count| Replaced { count })).collect()))
-        }
-        other => Err(unexpected(&other).into()),
-    }
+    let counts = api.ask(session, call::replace(entries)).await?;
+    Ok(ByPath(paths.into_iter().zip(counts.into_iter().map(|count| Replaced { count })).collect()))
 }
 
 /// Make directories, with their parents
@@ -337,11 +313,11 @@ pub async fn make_directories(
     Ids([session]): Ids<1>,
     Json(entries): Json<ByPath<Option<Permissions>>>,
 ) -> Result<()> {
-    ask(&api, session, FileRequest::MakeDirectories(with_permissions(entries)?)).await.map(drop)
+    api.ask(session, call::make_directories(with_permissions(entries)?)).await
 }
 
 /// Remove directories, with their contents
 #[utoipa::path(delete, path = "/session/{session_id}/directories", params(("path" = Vec<String>, Query)), responses((status = 200)))]
 pub async fn remove_directories(State(api): Shared, Ids([session]): Ids<1>, query: Query) -> Result<()> {
-    ask(&api, session, FileRequest::RemoveDirectories(paths(&query)?)).await.map(drop)
+    api.ask(session, call::remove_directories(paths(&query)?)).await
 }

@@ -12,7 +12,7 @@ use tokio::net::TcpStream;
 use super::error::{ApiError, Result};
 use crate::settings::ExecdUrl;
 
-const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Each request gets a connection of its own, which closes when the caller's does.
 pub async fn forward(ExecdUrl(address): &ExecdUrl, mut request: Request) -> Result<Response> {
@@ -23,7 +23,7 @@ pub async fn forward(ExecdUrl(address): &ExecdUrl, mut request: Request) -> Resu
             format!("execd at {address} does not answer: {cause}"),
         )
     };
-    let connected = tokio::time::timeout(CONNECT_PATIENCE, TcpStream::connect(address)).await;
+    let connected = tokio::time::timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await;
     let socket = connected.map_err(|error| down(&error))?.map_err(|error| down(&error))?;
     let _ = socket.set_nodelay(true);
     let (mut sender, connection) =

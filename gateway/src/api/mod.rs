@@ -22,7 +22,7 @@ use axum::Router;
 use axum::extract::{Request, State};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use isoexec_protocol::{Kind, Uuid};
+use isoexec_protocol::{Answer, Call, Kind, Uuid};
 use subtle::ConstantTimeEq;
 use tower_service::Service;
 use utoipa::ToSchema;
@@ -33,26 +33,35 @@ pub use self::artifacts::ChangeList;
 pub use self::checkpoints::MAX_FORKS;
 use self::error::ApiError;
 pub use self::runs::{MAX_TEXT_BYTES, RunStatus};
-pub use self::spec::{Defaults, SessionSettings, plain_shape, plain_spec};
+pub use self::spec::{Defaults, SessionSettings};
 use self::unread::Unread;
 pub use self::wire::Timestamp;
 use crate::metrics::Metrics;
 use crate::probe::{Feature, Findings};
+use crate::service::Sessions;
 use crate::settings::ExecdUrl;
-use crate::supervisors::Sessions;
+use crate::supervisors::Table;
 
 const PREFIX: &str = "/v1/isolated";
 const TOKEN_HEADER: &str = "X-EXECD-ACCESS-TOKEN";
 
 /// What every handler has.
 pub struct Api {
-    pub sessions: Arc<Sessions>,
+    pub sessions: Sessions,
+    pub table: Arc<Table>,
     pub findings: Findings,
     pub metrics: Arc<Metrics>,
     pub defaults: Defaults,
     pub merge_stderr: bool,
     pub token: Option<String>,
     pub execd_url: Option<ExecdUrl>,
+}
+
+impl Api {
+    /// Makes a call that has only one reply.
+    async fn ask<A: Answer>(&self, session: Uuid, call: Call<A>) -> error::Result<A> {
+        Ok(self.sessions.link(session).await?.ask(call).await?)
+    }
 }
 
 type Shared = State<Arc<Api>>;
@@ -124,7 +133,8 @@ impl Handler {
     }
 
     pub async fn handle(mut self, mut request: Request) -> Response {
-        let (unread, session) = (Unread::of(&mut request), session_in(request.uri().path()));
+        let unread = Unread::of(&mut request);
+        let session = session_in(request.uri().path());
         let mut response = self.route(request).await;
         if let Some(ApiError { status, message, .. }) = response.extensions().get()
             && status.is_server_error()
@@ -138,7 +148,8 @@ impl Handler {
     }
 
     async fn route(&mut self, request: Request) -> Response {
-        let (api, path) = (&self.api, request.uri().path());
+        let api = &self.api;
+        let path = request.uri().path();
         let in_prefix = path.strip_prefix(PREFIX).filter(|rest| rest.is_empty() || rest.starts_with('/'));
         let given = request.headers().get(TOKEN_HEADER).map_or(&[][..], |value| value.as_bytes());
         if api.token.as_ref().is_some_and(|token| !bool::from(token.as_bytes().ct_eq(given))) {

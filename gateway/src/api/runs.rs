@@ -7,9 +7,8 @@ use axum::body::Body;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use isoexec_protocol::{
-    self as protocol, Kind, Reason, Reply, Request, RunRequest, RunSpec, RunState, Uuid, is_variable_name,
-};
+use isoexec_protocol::{self as protocol, Kind, LogSpan, Reason, RunSpec, RunState, Uuid, call};
+use isoexec_supervisor::shell_text::is_variable_name;
 use nix::sys::signal::Signal;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
@@ -19,8 +18,7 @@ use super::error::{Result, invalid};
 use super::events::{Event, EventStream, Usage};
 use super::spec::seconds;
 use super::wire::{Ids, Json, Query, Timestamp, relay_in, relay_out};
-use super::{Api, Binary, Shared};
-use crate::supervisors::unexpected;
+use super::{Binary, Shared};
 
 pub const MAX_TEXT_BYTES: usize = 8 << 20;
 /// The kernel passes a program no longer string than 128 KiB, name included.
@@ -199,10 +197,6 @@ fn last_event_id(headers: &HeaderMap) -> Result<u64> {
     parsed.ok_or_else(|| invalid("Last-Event-ID", "is not the id of an event"))
 }
 
-async fn ask(api: &Api, session: Uuid, request: RunRequest) -> Result<Reply> {
-    Ok(api.sessions.link(session).await?.ask(&Request::Run(request)).await?)
-}
-
 /// Run shell code
 #[utoipa::path(
     post, path = "/session/{session_id}/run", operation_id = "run", request_body = NewRun,
@@ -219,26 +213,21 @@ pub async fn start(
     Json(run): Json<NewRun>,
 ) -> Result<Response> {
     let spec = run.into_spec(api.merge_stderr)?;
-    let (id, background, after) =
-        (spec.id, spec.background, spec.durable.then(|| last_event_id(&headers)).transpose()?);
+    let RunSpec { id, background, .. } = spec;
+    let after = spec.durable.then(|| last_event_id(&headers)).transpose()?;
     let started = async {
         let mut link = api.sessions.link(session).await?;
-        link.call(&Request::Run(RunRequest::Start { run: spec.into(), after: after.unwrap_or(0) }))
-            .await
-            .map(|reply| (link, reply))
+        link.call(call::start_run(spec, after.unwrap_or(0))).await.map(|status| (link, status))
     };
     match started.await {
-        Ok((link, Reply::Run(status))) if background => {
+        Ok((link, status)) if background => {
             link.finish();
             tracing::info!(session_id = %session, run_id = %id, "background run started");
             let started =
                 StartedRun { session_id: session, run_id: id, started_at: Timestamp(status.started_at) };
             Ok((StatusCode::ACCEPTED, Json(started)).into_response())
         }
-        Ok((link, Reply::Run(status))) => {
-            Ok(EventStream::new(api, session, status, after).respond(Some(link)))
-        }
-        Ok((_, other)) => Err(unexpected(&other).into()),
+        Ok((link, status)) => Ok(EventStream::new(api, session, status, after).respond(Some(link))),
         // The SDKs expect these two of a dead session.
         Err(failure) if failure.kind == Kind::Dead && background => Err(invalid("background", failure)),
         Err(failure) if failure.kind == Kind::Dead => {
@@ -251,21 +240,14 @@ pub async fn start(
 /// List the runs that the session remembers
 #[utoipa::path(get, path = "/session/{session_id}/runs", operation_id = "list_runs", responses((status = 200, body = RunList)))]
 pub async fn list(State(api): Shared, Ids([session]): Ids<1>) -> Result<Json<RunList>> {
-    match ask(&api, session, RunRequest::List).await? {
-        Reply::Runs(runs) => {
-            Ok(Json(RunList { runs: runs.into_iter().map(|run| RunStatus::new(session, run)).collect() }))
-        }
-        other => Err(unexpected(&other).into()),
-    }
+    let runs = api.ask(session, call::list_runs()).await?;
+    Ok(Json(RunList { runs: runs.into_iter().map(|run| RunStatus::new(session, run)).collect() }))
 }
 
 /// Describe a run
 #[utoipa::path(get, path = "/session/{session_id}/runs/{run_id}", operation_id = "get_run", responses((status = 200, body = RunStatus)))]
 pub async fn get(State(api): Shared, Ids([session, id]): Ids<2>) -> Result<Json<RunStatus>> {
-    match ask(&api, session, RunRequest::Status(id)).await? {
-        Reply::Run(status) => Ok(Json(RunStatus::new(session, status))),
-        other => Err(unexpected(&other).into()),
-    }
+    Ok(Json(RunStatus::new(session, api.ask(session, call::run_status(id)).await?)))
 }
 
 /// Signal all that a run started
@@ -277,7 +259,7 @@ pub async fn interrupt(
 ) -> Result<()> {
     let signal = body.signal.map_or(Some(Signal::SIGKILL as i32), SignalName::number);
     let signal = signal.ok_or_else(|| invalid("signal", "is not the name or number of a signal"))?;
-    ask(&api, session, RunRequest::Interrupt { id, signal }).await.map(drop)
+    api.ask(session, call::interrupt(id, signal)).await
 }
 
 /// Replay and follow a durable run
@@ -287,11 +269,10 @@ pub async fn interrupt(
     responses((status = 200, body = Event, content_type = "text/event-stream")),
 )]
 pub async fn events(State(api): Shared, Ids([session, id]): Ids<2>, headers: HeaderMap) -> Result<Response> {
-    let (after, mut link) = (last_event_id(&headers)?, api.sessions.link(session).await?);
-    match link.call(&Request::Run(RunRequest::Follow { id, after })).await? {
-        Reply::Run(status) => Ok(EventStream::new(api, session, status, Some(after)).respond(Some(link))),
-        other => Err(unexpected(&other).into()),
-    }
+    let after = last_event_id(&headers)?;
+    let mut link = api.sessions.link(session).await?;
+    let status = link.call(call::follow_run(id, after)).await?;
+    Ok(EventStream::new(api, session, status, Some(after)).respond(Some(link)))
 }
 
 /// Read a background run's log
@@ -304,18 +285,16 @@ pub async fn events(State(api): Shared, Ids([session, id]): Ids<2>, headers: Hea
     ))),
 )]
 pub async fn logs(State(api): Shared, Ids([session, id]): Ids<2>, query: Query) -> Result<Response> {
-    let (cursor, mut link) = (query.number("cursor")?.unwrap_or(0), api.sessions.link(session).await?);
-    match link.call(&Request::Run(RunRequest::Log { id, cursor })).await? {
-        Reply::Log { next_cursor, skipped } => {
-            let mut response =
-                ([(header::CONTENT_TYPE, "text/plain; charset=utf-8")], relay_out(link)).into_response();
-            response.headers_mut().insert("execd-isolated-tail-cursor", next_cursor.into());
-            (skipped > 0)
-                .then(|| response.headers_mut().insert("execd-isolated-log-skipped", skipped.into()));
-            Ok(response)
-        }
-        other => Err(unexpected(&other).into()),
+    let cursor = query.number("cursor")?.unwrap_or(0);
+    let mut link = api.sessions.link(session).await?;
+    let LogSpan { next_cursor, skipped } = link.call(call::read_log(id, cursor)).await?;
+    let mut response =
+        ([(header::CONTENT_TYPE, "text/plain; charset=utf-8")], relay_out(link)).into_response();
+    response.headers_mut().insert("execd-isolated-tail-cursor", next_cursor.into());
+    if skipped > 0 {
+        response.headers_mut().insert("execd-isolated-log-skipped", skipped.into());
     }
+    Ok(response)
 }
 
 /// Write to a background run's input
@@ -325,6 +304,6 @@ pub async fn logs(State(api): Shared, Ids([session, id]): Ids<2>, query: Query) 
     request_body(content = Binary, content_type = "application/octet-stream"), responses((status = 200)),
 )]
 pub async fn stdin(State(api): Shared, Ids([session, id]): Ids<2>, query: Query, body: Body) -> Result<()> {
-    let request = Request::Run(RunRequest::Input { id, close: query.flag("close")? });
-    relay_in(api.sessions.link(session).await?, request, body).await.map(drop)
+    let call = call::write_input(id, query.flag("close")?);
+    relay_in(api.sessions.link(session).await?, call, body).await
 }

@@ -4,16 +4,17 @@ use std::time::Duration;
 
 use axum::extract::State;
 use axum::http::StatusCode;
-use isoexec_protocol::{DeathReason, Mode, Spec, Status, Time, UidMode, Uuid};
+use isoexec_protocol::{Created, DeathReason, Mode, Spec, Status, Time, UidMode, Uuid};
 use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::Shared;
 use super::error::Result;
-use super::spec::{SessionSettings, Workspace, plain_shape, profile_name};
+use super::spec::{SessionSettings, Workspace, profile_name};
 use super::wire::{Ids, Json, Query, Timestamp};
+use crate::plain::plain_shape;
 use crate::probe::{Feature, Findings};
-use crate::supervisors::{Created, Seen};
+use crate::supervisors::Seen;
 
 #[derive(Serialize, ToSchema)]
 pub struct NewSession {
@@ -38,7 +39,7 @@ struct ArtifactUrls {
 }
 
 impl From<Created> for NewSession {
-    fn from(Created { status: Status { id, spec, created_at, .. }, warnings }: Created) -> Self {
+    fn from(Created { status: Status { id, spec, created_at, .. }, warnings, .. }: Created) -> Self {
         let url = |route| format!("/v1/isolated/session/{id}/{route}");
         Self {
             session_id: id,
@@ -78,7 +79,8 @@ pub struct SessionSummary {
 
 impl From<&Seen> for SessionSummary {
     fn from(Seen { id, status, found_at, death }: &Seen) -> Self {
-        let (status, reason) = (status.as_ref(), death.as_ref().map(|death| death.reason));
+        let status = status.as_ref();
+        let reason = death.as_ref().map(|death| death.reason);
         let idle_remaining = |status: &Status| {
             let idle = status.idle_since.map_or(Duration::ZERO, |since| Time::now().since(since));
             status.spec.idle_timeout_seconds.saturating_sub(idle.as_secs())
@@ -117,7 +119,8 @@ pub struct SessionList {
 
 /// Refuses at once, with the probe's cause, what is known not to work.
 fn check_support(findings: &Findings, spec: &Spec) -> Result<()> {
-    let (shape, plain) = (&spec.shape, plain_shape(spec.shape.limits));
+    let shape = &spec.shape;
+    let plain = plain_shape(shape.limits);
     let is_mapped = shape.uid_mode == UidMode::Userns;
     let needs = [
         (
@@ -155,13 +158,13 @@ pub async fn create(
 /// List the sessions
 #[utoipa::path(get, path = "/sessions", operation_id = "list_sessions", responses((status = 200, body = SessionList)))]
 pub async fn list(State(api): Shared) -> Result<Json<SessionList>> {
-    Ok(Json(SessionList { sessions: api.sessions.list().await?.iter().map(Into::into).collect() }))
+    Ok(Json(SessionList { sessions: api.table.list().await?.iter().map(Into::into).collect() }))
 }
 
 /// Describe a session
 #[utoipa::path(get, path = "/session/{session_id}", operation_id = "get_session", responses((status = 200, body = SessionState)))]
 pub async fn get(State(api): Shared, Ids([id]): Ids<1>) -> Result<Json<SessionState>> {
-    let seen = api.sessions.status(id).await?;
+    let seen = api.table.status(id).await?;
     Ok(Json(SessionState {
         summary: (&seen).into(),
         settings: seen.status.map(|status| (&status.spec).into()),

@@ -16,9 +16,9 @@ use bytes::Bytes;
 use http_body::{Frame, SizeHint};
 use http_body_util::BodyExt;
 
-use crate::supervisors::lock;
+use crate::lock;
 
-const PATIENCE: Duration = Duration::from_secs(2);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A second handle on a request's body.
 pub struct Unread(Arc<Mutex<Shared>>);
@@ -42,7 +42,7 @@ impl Unread {
         let returned = Arc::into_inner(self.0).and_then(|shared| shared.into_inner().ok());
         let Some(Shared { mut body, is_withheld }) = returned else { return };
         let drain = async { while let Some(Ok(_)) = body.frame().await {} };
-        if is_withheld || tokio::time::timeout(PATIENCE, drain).await.is_err() {
+        if is_withheld || tokio::time::timeout(DRAIN_TIMEOUT, drain).await.is_err() {
             response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
         }
     }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::{HeaderMap, header};
-use isoexec_protocol::{BytePath, FileRequest, Request};
+use isoexec_protocol::{BytePath, Call, call};
 use multer::{Field, Multipart};
 use serde::Deserialize;
 use utoipa::ToSchema;
@@ -86,7 +86,7 @@ pub async fn upload(
 struct Upload<'a> {
     link: Link,
     /// Requests whose metadata has come, and whose content has not.
-    waiting: VecDeque<FileRequest>,
+    waiting: VecDeque<Call<()>>,
     written: usize,
     unparsed: &'a AtomicUsize,
 }
@@ -129,7 +129,7 @@ impl Upload<'_> {
             .waiting
             .pop_front()
             .ok_or_else(|| ApiError::bad(code, "a file part has no metadata part before it"))?;
-        self.link.send(&Request::File(request)).await?;
+        self.link.send(&request).await?;
         while let Some(chunk) = part.chunk().await.map_err(malformed)? {
             self.unparsed.store(0, Ordering::Relaxed);
             if !chunk.is_empty() {
@@ -142,7 +142,7 @@ impl Upload<'_> {
     }
 }
 
-async fn metadata(mut part: Field<'_>) -> Result<FileRequest> {
+async fn metadata(mut part: Field<'_>) -> Result<Call<()>> {
     let refuse =
         |error: ApiError| ApiError::bad("INVALID_FILE_METADATA", format!("metadata: {}", error.message));
     let mut bytes = Vec::new();
@@ -153,7 +153,7 @@ async fn metadata(mut part: Field<'_>) -> Result<FileRequest> {
         }
     }
     let Metadata { path, mode, owner, group } = parse_json(&bytes).map_err(refuse)?;
-    Ok(FileRequest::Upload(
+    Ok(call::upload(
         checked_path("path", path).map_err(refuse)?,
         Permissions { mode, owner, group }.checked().map_err(refuse)?,
     ))

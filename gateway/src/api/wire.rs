@@ -14,7 +14,7 @@ use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use http_body::Body as _;
 use http_body_util::BodyExt;
-use isoexec_protocol::{BytePath, Kind, Reply, Time, Uuid};
+use isoexec_protocol::{BytePath, Call, Kind, Time, Uuid};
 use percent_encoding::percent_decode;
 use serde::de::{DeserializeOwned, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -25,7 +25,7 @@ use super::error::{ApiError, Result, invalid};
 use crate::supervisors::Link;
 
 const MAX_JSON_BYTES: usize = 16 << 20;
-const BODY_PATIENCE: Duration = Duration::from_secs(60);
+const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A JSON body, in either direction. An empty request body counts as `{}`.
 pub struct Json<T>(pub T);
@@ -44,7 +44,8 @@ impl<S: Sync, T: DeserializeOwned> FromRequest<S> for Json<T> {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, _: &S) -> Result<Self> {
-        let (mut body, mut bytes) = (request.into_body(), Vec::new());
+        let mut body = request.into_body();
+        let mut bytes = Vec::new();
         while body.size_hint().lower().saturating_add(bytes.len() as u64) <= MAX_JSON_BYTES as u64 {
             match next_chunk(&mut body).await? {
                 Some(chunk) => bytes.extend_from_slice(&chunk),
@@ -96,7 +97,7 @@ fn with_whole_numbers(value: Value) -> Value {
 pub async fn next_chunk(body: &mut Body) -> Result<Option<Bytes>> {
     let silent =
         |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "REQUEST_TIMEOUT", "the body stopped arriving");
-    while let Some(frame) = timeout(BODY_PATIENCE, body.frame()).await.map_err(silent)? {
+    while let Some(frame) = timeout(BODY_TIMEOUT, body.frame()).await.map_err(silent)? {
         let frame = frame.map_err(|error| invalid("body", format_args!("was cut off: {error}")))?;
         if let Some(chunk) = frame.into_data().ok().filter(|chunk| !chunk.is_empty()) {
             return Ok(Some(chunk));
@@ -105,15 +106,15 @@ pub async fn next_chunk(body: &mut Body) -> Result<Option<Bytes>> {
     Ok(None)
 }
 
-/// Makes `request` with the HTTP body as its own.
-pub async fn relay_in(mut link: Link, request: isoexec_protocol::Request, mut body: Body) -> Result<Reply> {
-    link.send(&request).await?;
+/// Makes `call` with the HTTP body as its own.
+pub async fn relay_in(mut link: Link, call: Call<()>, mut body: Body) -> Result<()> {
+    link.send(&call).await?;
     while let Some(chunk) = next_chunk(&mut body).await? {
         link.send_data(&chunk).await?;
     }
-    let reply = link.end_data().await?;
+    link.end_data().await?;
     link.finish();
-    Ok(reply)
+    Ok(())
 }
 
 /// The body of the supervisor's reply as an HTTP body. If it fails half-way, the connection is cut.

@@ -6,13 +6,14 @@ use std::path::{Path, PathBuf};
 
 use clap::{Args, ValueEnum};
 use isoexec_protocol::{
-    self as protocol, ArtifactRequest, ChangeKind, Commit, Committed, Context, FileKind, Kind, Request,
-    Result,
+    self as protocol, BytePath, ChangeKind, Commit, Committed, Context, FileKind, Kind, Progress, Result,
+    call,
 };
 
-use super::finder::Finder;
+use super::finder::resolve;
 use super::output::{Output, progress, table};
 use crate::api::ChangeList;
+use crate::service::Sessions;
 use crate::supervisors::Link;
 
 #[derive(Args)]
@@ -46,16 +47,15 @@ enum Strategy {
 }
 
 impl Target {
-    async fn open(self, finder: &Finder, request: ArtifactRequest) -> Result<(Link, Request)> {
-        let link = finder.link_or_retained(finder.resolve(&self.id).await?).await?;
-        Ok((link, Request::Artifact { workspace: self.workspace.map(Into::into), request }))
+    async fn open(self, sessions: &Sessions) -> Result<(Link, Option<BytePath>)> {
+        let link = sessions.link_or_retained(resolve(sessions, &self.id).await?).await?;
+        Ok((link, self.workspace.map(Into::into)))
     }
 }
 
-pub async fn changes(finder: &Finder, target: Target, output: Output) -> Result<()> {
-    let (link, request) = target.open(finder, ArtifactRequest::Changes).await?;
-    let (changes, stale) = link.changes(&request).await?;
-    let list = ChangeList { changes, stale };
+pub async fn changes(sessions: &Sessions, target: Target, output: Output) -> Result<()> {
+    let (link, workspace) = target.open(sessions).await?;
+    let list = ChangeList::fetch(link, workspace).await?;
     output.show(&list, || {
         table(list.changes.iter().map(|change| {
             let verb = match change.change {
@@ -75,18 +75,18 @@ pub async fn changes(finder: &Finder, target: Target, output: Output) -> Result<
     })
 }
 
-pub async fn diff(finder: &Finder, target: Target, file: Option<PathBuf>) -> Result<()> {
+pub async fn diff(sessions: &Sessions, target: Target, file: Option<PathBuf>) -> Result<()> {
     if file.is_none() && io::stdout().is_terminal() {
         return Err(Kind::Invalid.because("a diff is a tar.gz; pass -o FILE, or redirect it"));
     }
-    let (mut link, request) = target.open(finder, ArtifactRequest::Diff).await?;
-    save_diff(&mut link, &request, file.as_deref()).await
+    let (link, workspace) = target.open(sessions).await?;
+    save_diff(link, workspace, file.as_deref()).await
 }
 
 /// Opens `file` only once there is a diff to put in it.
-pub async fn save_diff(link: &mut Link, request: &Request, file: Option<&Path>) -> Result<()> {
+pub async fn save_diff(mut link: Link, workspace: Option<BytePath>, file: Option<&Path>) -> Result<()> {
     let bar = progress("{spinner} diff: {bytes} ({bytes_per_sec})");
-    link.call(request).await?;
+    link.call(call::diff(workspace)).await?;
     let mut sink: Box<dyn Write> = match file {
         Some(path) => Box::new(File::create(path).cannot(format_args!("write {path:?}"))?),
         None => Box::new(io::stdout()),
@@ -99,7 +99,7 @@ pub async fn save_diff(link: &mut Link, request: &Request, file: Option<&Path>) 
 }
 
 pub async fn commit(
-    finder: &Finder,
+    sessions: &Sessions,
     CommitFlags { target, strategy, path, reset }: CommitFlags,
     output: Output,
 ) -> Result<()> {
@@ -109,20 +109,23 @@ pub async fn commit(
         Strategy::FailOnConflict => protocol::Strategy::FailOnConflict,
     };
     let paths = (!path.is_empty()).then(|| path.into_iter().map(Into::into).collect());
-    let (mut link, request) =
-        target.open(finder, ArtifactRequest::Commit(Commit { strategy, paths, reset })).await?;
-    let result = commit_with_progress(&mut link, &request).await?;
+    let (link, workspace) = target.open(sessions).await?;
+    let result = commit_with_progress(link, workspace, Commit { strategy, paths, reset }).await?;
     output.show(&result, || {
         let skipped = table(result.skipped.iter().map(|path| ["skipped".into(), path.display().to_string()]));
         format!("{skipped}committed {} change(s)\n", result.committed)
     })
 }
 
-pub async fn commit_with_progress(link: &mut Link, request: &Request) -> Result<Committed> {
+pub async fn commit_with_progress(
+    link: Link,
+    workspace: Option<BytePath>,
+    commit: Commit,
+) -> Result<Committed> {
     let bar = progress("{spinner} commit: {pos}/{len} {wide_bar}");
-    let show = |done, total| {
+    let show = |Progress { done, total }| {
         bar.set_length(total);
         bar.set_position(done);
     };
-    link.commit(request, show).await
+    link.gather(call::commit(workspace, commit), show).await
 }

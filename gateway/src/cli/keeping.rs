@@ -5,10 +5,10 @@ use std::io;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
-use isoexec_protocol::{ArtifactRequest, Commit, Context, Request, Result, RuntimeDir, Uuid};
+use isoexec_protocol::{Commit, Context, Result, Uuid};
 
 use super::artifacts::{commit_with_progress, save_diff};
-use crate::supervisors::Link;
+use crate::service::Sessions;
 
 /// Leaves no new file, which the command would see in its workspace.
 pub fn check_writable(path: &Path) -> io::Result<()> {
@@ -21,7 +21,7 @@ pub fn check_writable(path: &Path) -> io::Result<()> {
 }
 
 pub struct Changes<'a> {
-    pub runtime_dir: &'a RuntimeDir,
+    pub sessions: &'a Sessions,
     pub session: Uuid,
 }
 
@@ -55,21 +55,12 @@ impl Changes<'_> {
         save.await.map_or("the changes are lost".into(), |()| format!("the changes are in {path:?}"))
     }
 
+    /// Like `commit`, it takes a connection of its own, since a failure may leave one in the middle of a reply.
     async fn save(&self, path: &Path) -> Result<()> {
-        let (mut link, request) = self.open(ArtifactRequest::Diff).await?;
-        save_diff(&mut link, &request, Some(path)).await
+        save_diff(self.sessions.link(self.session).await?, None, Some(path)).await
     }
 
     async fn commit(&self) -> Result<()> {
-        let (mut link, request) = self.open(ArtifactRequest::Commit(Commit::default())).await?;
-        commit_with_progress(&mut link, &request).await.map(drop)
-    }
-
-    /// A connection for each, since a failure may leave one in the middle of a reply.
-    async fn open(&self, request: ArtifactRequest) -> Result<(Link, Request)> {
-        Ok((
-            Link::connect(self.runtime_dir, self.session).await?,
-            Request::Artifact { workspace: None, request },
-        ))
+        commit_with_progress(self.sessions.link(self.session).await?, None, Commit::default()).await.map(drop)
     }
 }

@@ -16,8 +16,8 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 use isoexec_protocol::{Context, Kind, Result, RuntimeDir};
 
-use self::finder::Finder;
 use self::output::Output;
+use crate::service::Sessions;
 use crate::settings::{DEFAULT_RUNTIME_DIR, IsolationFlags, ServeFlags};
 
 /// Isolated shell sessions for AI agents and RL workers
@@ -126,9 +126,11 @@ fn with_double_dashes(mut arguments: Vec<OsString>) -> Vec<OsString> {
 fn execute(Cli { runtime_dir, json, command }: Cli) -> Result<ExitCode> {
     // If whoever started us ignores SIGCHLD, the kernel would reap our children before we learn how they ended.
     let _ = signal_hook::flag::register(signal_hook::consts::SIGCHLD, Default::default());
-    let (output, refused) =
-        (Output { json }, |error: crate::settings::Error| Kind::Invalid.because(error.to_string()));
-    let finder = Finder::new(RuntimeDir(runtime_dir.clone().unwrap_or(DEFAULT_RUNTIME_DIR.into())));
+    let output = Output { json };
+    let refused = |error: crate::settings::Error| Kind::Invalid.because(error.to_string());
+    let directory = RuntimeDir(runtime_dir.clone().unwrap_or(DEFAULT_RUNTIME_DIR.into()));
+    let host = crate::serve::read_host(&directory);
+    let service = Sessions::standalone(directory, host);
     let done = match command {
         Command::Serve(flags) => return crate::serve::main(flags.resolve(runtime_dir).map_err(refused)?),
         Command::Run(flags) => {
@@ -137,21 +139,22 @@ fn execute(Cli { runtime_dir, json, command }: Cli) -> Result<ExitCode> {
         Command::Doctor(flags) => {
             return block_on(doctor::doctor(flags.resolve(runtime_dir).map_err(refused)?, output));
         }
-        Command::Exec { id, command } => return block_on(run::exec(&finder, &id, &command)),
-        Command::Ls => block_on(sessions::list(&finder, output)),
-        Command::Inspect { id } => block_on(sessions::inspect(&finder, &id, output)),
-        Command::Logs { id, run } => block_on(sessions::logs(&finder, &id, run.as_deref(), output)),
-        Command::Kill { id } => block_on(sessions::end(&finder, &id, false)),
-        Command::Rm { id } => block_on(sessions::end(&finder, &id, true)),
-        Command::Changes(target) => block_on(artifacts::changes(&finder, target, output)),
-        Command::Diff { target, output } => block_on(artifacts::diff(&finder, target, output)),
-        Command::Commit(flags) => block_on(artifacts::commit(&finder, flags, output)),
-        Command::Checkpoint { id } => block_on(checkpoints::take(&finder, &id, output)),
+        Command::Exec { id, command } => return block_on(run::exec(&service, &id, &command)),
+        Command::Ls => block_on(sessions::list(&service, output)),
+        Command::Inspect { id } => block_on(sessions::inspect(&service, &id, output)),
+        Command::Logs { id, run } => block_on(sessions::logs(&service, &id, run.as_deref(), output)),
+        Command::Kill { id } => block_on(sessions::end(&service, &id, false)),
+        Command::Rm { id } => block_on(sessions::end(&service, &id, true)),
+        Command::Changes(target) => block_on(artifacts::changes(&service, target, output)),
+        Command::Diff { target, output } => block_on(artifacts::diff(&service, target, output)),
+        Command::Commit(flags) => block_on(artifacts::commit(&service, flags, output)),
+        Command::Checkpoint { id } => block_on(checkpoints::take(&service, &id, output)),
         Command::Rollback { id, checkpoint } => {
-            block_on(checkpoints::rollback(&finder, &id, checkpoint.as_deref()))
+            block_on(checkpoints::rollback(&service, &id, checkpoint.as_deref()))
         }
         Command::Fork { id, checkpoint, count } => {
-            block_on(checkpoints::fork(&finder, &id, checkpoint.as_deref(), count, output))
+            crate::probe::raise_open_files();
+            block_on(checkpoints::fork(&service, &id, checkpoint.as_deref(), count, output))
         }
         Command::Completions { shell } => {
             let mut script = Vec::new();
@@ -165,6 +168,10 @@ fn execute(Cli { runtime_dir, json, command }: Cli) -> Result<ExitCode> {
 }
 
 fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    // Warnings, such as a supervisor's failure to clear up, go to the operator.
+    let warnings =
+        tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(tracing::Level::WARN);
+    warnings.without_time().with_target(false).init();
     tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()
@@ -174,18 +181,17 @@ fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
 
 /// One page, with a section for each command.
 fn manual() -> std::io::Result<Vec<u8>> {
-    let (mut page, cli) = (Vec::new(), Cli::command().disable_help_subcommand(true));
+    let mut page = Vec::new();
+    let cli = Cli::command().disable_help_subcommand(true);
     let whole = clap_mangen::Man::new(cli.clone());
     whole.render_title(&mut page)?;
     whole.render_name_section(&mut page)?;
     whole.render_synopsis_section(&mut page)?;
     whole.render_options_section(&mut page)?;
     for command in cli.get_subcommands() {
-        let (mut section, part) = (
-            Vec::new(),
-            clap_mangen::Man::new(
-                command.clone().bin_name(format!("isoexec {}", command.get_name())).disable_help_flag(true),
-            ),
+        let mut section = Vec::new();
+        let part = clap_mangen::Man::new(
+            command.clone().bin_name(format!("isoexec {}", command.get_name())).disable_help_flag(true),
         );
         part.render_synopsis_section(&mut section)?;
         part.render_description_section(&mut section)?;

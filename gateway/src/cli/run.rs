@@ -8,15 +8,18 @@ use std::sync::Arc;
 
 use clap::{Args, ValueEnum};
 use isoexec_protocol::{
-    self as protocol, Context, Create, Kind, Reason, Result, Role, RunSpec, Stream, new_id, push_quoted,
+    self as protocol, Context, Create, Kind, Preparation, Reason, Result, RunSpec, Stream, new_id,
 };
+use isoexec_supervisor::shell_text::push_quoted;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag::register_conditional_shutdown;
 
-use super::finder::Finder;
+use super::finder::resolve;
 use super::keeping::{Changes, check_writable};
-use crate::api::{MAX_TEXT_BYTES, plain_spec};
+use crate::api::MAX_TEXT_BYTES;
+use crate::plain::plain_spec;
 use crate::probe::{Feature, Findings};
+use crate::service::Sessions;
 use crate::settings::{Isolation, IsolationFlags};
 use crate::supervisors::Link;
 
@@ -70,30 +73,29 @@ pub async fn run(isolation: Isolation, options: Options) -> Result<ExitCode> {
         Mode::Ro => (protocol::Mode::Ro, Feature::Isolation),
     };
     let workspace = workspace.canonicalize().cannot(format_args!("find the workspace {workspace:?}"))?;
-    let (run, findings) =
-        (run_spec(&command)?, Findings::assume(&isolation)?.verify(&[Feature::Persist]).await?);
+    let run = run_spec(&command)?;
+    let findings = Findings::assume(&isolation)?.verify(&[Feature::Persist]).await?;
     findings.require(needs, needs.name())?;
 
     let spec = plain_spec(workspace, mode, isolation.upper_max_bytes);
-    let mut session = findings.launcher().launch(new_id(), Role::Spare(spec.shape.clone().into()))?;
+    let mut session = findings.launcher().spare(Preparation::Nothing)?;
     let work = async {
-        session.booted().await?;
-        let warnings = session.create(Create { spec, parent: None, tethered: true }).await?.warnings;
+        let warnings = session.create(Create { spec, parent: None, is_lenient: true }).await?.warnings;
         warnings.iter().for_each(|warning| eprintln!("isoexec: {warning}"));
         let code = stream(&mut session.link, run).await?;
-        let changes = Changes { runtime_dir: &findings.host.runtime_dir, session: session.id };
+        let sessions = Sessions::standalone(findings.host.runtime_dir.clone(), None);
+        let changes = Changes { sessions: &sessions, session: session.id };
         changes.keep(diff.as_deref(), commit && code == 0).await.map(|()| code)
     };
     let code = work.await.map(ExitCode::from);
-    drop(session.link);
-    session.supervisor.ended().await;
+    session.end().await;
     code
 }
 
-pub async fn exec(finder: &Finder, prefix: &str, command: &[String]) -> Result<ExitCode> {
+pub async fn exec(sessions: &Sessions, prefix: &str, command: &[String]) -> Result<ExitCode> {
     exit_on_signals()?;
     let run = run_spec(command)?;
-    let mut link = finder.link(prefix).await?;
+    let mut link = sessions.link(resolve(sessions, prefix).await?).await?;
     stream(&mut link, run).await.map(Into::into)
 }
 

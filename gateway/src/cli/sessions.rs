@@ -4,21 +4,19 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use indicatif::{HumanBytes, HumanDuration};
-use isoexec_protocol::{
-    Context, Inspection, Kind, Process, Reply, Request, Result, Role, RunRequest, RunState, Status, Time,
-    Uuid,
-};
+use isoexec_protocol::{Inspection, Kind, LogSpan, Process, Result, RunState, Status, Time, Uuid, call};
 use serde::Serialize;
 use serde_json::json;
 use tokio::time::timeout;
 
-use super::finder::{Finder, by_prefix};
+use super::finder::{all_ids, by_prefix, resolve};
 use super::output::{Output, print, printable, table};
 use crate::api::{RunStatus, SessionSettings, Timestamp};
-use crate::supervisors::{self, Link, unexpected};
+use crate::service::Sessions;
+use crate::supervisors;
 
 /// A supervisor that takes longer to say its status is listed as not answering.
-const PATIENCE: Duration = Duration::from_secs(2);
+const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Default, Serialize)]
 struct Row {
@@ -41,19 +39,19 @@ fn status_name(status: &Status) -> &'static str {
 }
 
 /// `None` for a spare.
-async fn row(finder: &Finder, session_id: Uuid) -> Option<Row> {
+async fn row(sessions: &Sessions, session_id: Uuid) -> Option<Row> {
     let workspace =
         |spec: &isoexec_protocol::Spec| spec.workspaces.first().map(|first| first.path.display().to_string());
-    let Ok(Ok(mut link)) = timeout(PATIENCE, Link::connect(&finder.runtime_dir, session_id)).await else {
-        let process = finder.runtime_dir.connect(session_id).and_then(supervisors::Process::behind);
-        return Some(match (process, finder.record(session_id).ok().flatten()) {
+    let Ok(Ok(link)) = timeout(STATUS_TIMEOUT, sessions.link(session_id)).await else {
+        let process = sessions.runtime_dir.connect(session_id).and_then(supervisors::Process::behind);
+        return Some(match (process, sessions.retained(session_id).ok().flatten()) {
             (Ok(process), _) => Row {
                 session_id,
                 status: "unresponsive",
                 supervisor_pid: Some(process.pid),
                 ..Row::default()
             },
-            (_, None) => finder.runtime_dir.socket(session_id).exists().then(|| Row {
+            (_, None) => sessions.runtime_dir.socket(session_id).exists().then(|| Row {
                 session_id,
                 status: "dead",
                 ..Row::default()
@@ -65,14 +63,14 @@ async fn row(finder: &Finder, session_id: Uuid) -> Option<Row> {
                 } else {
                     "retained"
                 },
-                workspace: workspace(&record.spec),
+                workspace: workspace(record.spec()),
                 created_at: Some(Timestamp(record.created_at)),
                 expires_at: record.expires_at().map(Timestamp),
                 ..Row::default()
             },
         });
     };
-    let status = link.status().await.ok()?;
+    let status = link.ask(call::status()).await.ok()?;
     Some(Row {
         session_id,
         status: status_name(&status),
@@ -84,8 +82,8 @@ async fn row(finder: &Finder, session_id: Uuid) -> Option<Row> {
     })
 }
 
-pub async fn list(finder: &Finder, output: Output) -> Result<()> {
-    let rows = stream::iter(finder.ids()?).map(|id| row(finder, id)).buffer_unordered(64);
+pub async fn list(sessions: &Sessions, output: Output) -> Result<()> {
+    let rows = stream::iter(all_ids(sessions)?).map(|id| row(sessions, id)).buffer_unordered(64);
     let mut rows: Vec<_> = rows.collect::<Vec<_>>().await.into_iter().flatten().collect();
     rows.sort_by_key(|row| row.created_at.map(|at| at.0));
     output.show(&rows, || {
@@ -108,18 +106,15 @@ pub async fn list(finder: &Finder, output: Output) -> Result<()> {
     })
 }
 
-async fn inspection(finder: &Finder, prefix: &str) -> Result<Inspection> {
-    match finder.link_or_retained(finder.resolve(prefix).await?).await?.ask(&Request::Inspect).await? {
-        Reply::Inspection(inspection) => Ok(*inspection),
-        other => Err(unexpected(&other)),
-    }
+async fn inspection(sessions: &Sessions, prefix: &str) -> Result<Inspection> {
+    sessions.link_or_retained(resolve(sessions, prefix).await?).await?.ask(call::inspect()).await
 }
 
-pub async fn inspect(finder: &Finder, prefix: &str, output: Output) -> Result<()> {
+pub async fn inspect(sessions: &Sessions, prefix: &str, output: Output) -> Result<()> {
     let Inspection { status, processes, queue, upper_bytes, runs, cpu_ms, .. } =
-        inspection(finder, prefix).await?;
-    let (spec, is_live) =
-        (SessionSettings::from(&status.spec), finder.runtime_dir.socket(status.id).exists());
+        inspection(sessions, prefix).await?;
+    let spec = SessionSettings::from(&status.spec);
+    let is_live = sessions.runtime_dir.socket(status.id).exists();
     let state = if is_live || status.death.is_some() { status_name(&status) } else { "retained" };
     let resident_bytes: u64 = processes.iter().map(|process| process.resident_bytes).sum();
     let json = json!({
@@ -183,29 +178,17 @@ fn add_children(processes: &[Process], parent: u32, depth: usize, rows: &mut Vec
     }
 }
 
-pub async fn logs(finder: &Finder, prefix: &str, run: Option<&str>, output: Output) -> Result<()> {
-    let Some(run) = run else {
-        let events = inspection(finder, prefix).await?.events;
-        let json: Vec<_> =
-            events.iter().map(|(at, event)| json!({"at": Timestamp(*at), "event": event})).collect();
-        return output.show(&json, || {
-            events.iter().map(|(at, event)| format!("{}  {}\n", Timestamp(*at), printable(event))).collect()
-        });
-    };
-    let mut link = finder.link(prefix).await?;
-    let id = match link.call(&Request::Run(RunRequest::List)).await? {
-        Reply::Runs(runs) => by_prefix("run", run, runs.iter().map(|run| run.id))?,
-        other => return Err(unexpected(&other)),
-    };
+pub async fn logs(sessions: &Sessions, prefix: &str, run: Option<&str>, output: Output) -> Result<()> {
+    let Some(run) = run else { return show_session_log(inspection(sessions, prefix).await?, output) };
+    let mut link = sessions.link(resolve(sessions, prefix).await?).await?;
+    let id = by_prefix("run", run, link.call(call::list_runs()).await?.iter().map(|run| run.id))?;
     // A log is its first part and its last, with a gap if it grew too long.
     let mut cursor = 0;
     for _ in 0..2 {
-        match link.call(&Request::Run(RunRequest::Log { id, cursor })).await? {
-            Reply::Log { next_cursor, skipped } => {
-                cursor = next_cursor;
-                (skipped > 0).then(|| eprintln!("isoexec: {skipped} bytes of the log were dropped here"));
-            }
-            other => return Err(unexpected(&other)),
+        let LogSpan { next_cursor, skipped } = link.call(call::read_log(id, cursor)).await?;
+        cursor = next_cursor;
+        if skipped > 0 {
+            eprintln!("isoexec: {skipped} bytes of the log were dropped here");
         }
         while let Some(bytes) = link.data().await? {
             print(bytes)?;
@@ -214,26 +197,24 @@ pub async fn logs(finder: &Finder, prefix: &str, run: Option<&str>, output: Outp
     Ok(())
 }
 
-/// Ends a session as DELETE does, whatever state its supervisor is in.
-pub async fn end(finder: &Finder, prefix: &str, purge: bool) -> Result<()> {
-    let (id, runtime_dir) = (finder.resolve(prefix).await?, &finder.runtime_dir);
-    let process = runtime_dir.connect(id).and_then(supervisors::Process::behind);
-    if async { Link::connect(runtime_dir, id).await?.ask(&Request::Delete { purge }).await }.await.is_ok() {
-        return Ok(());
-    }
-    // With its socket gone first, a gateway takes the end for a delete and not for a crash.
-    let had_socket = std::fs::remove_file(runtime_dir.socket(id)).is_ok();
-    if let Ok(process) = process {
-        process.kill();
-        timeout(Duration::from_secs(30), process.ended()).await.cannot("end the supervisor")?;
-    }
-    if finder.record(id)?.is_some() {
-        finder.launcher()?.helper(id, Role::Retained).await?.ask(&Request::Delete { purge }).await?;
-    } else if !had_socket {
-        return Err(Kind::NoSession.because(format!("no session {id}")));
-    }
-    match finder.launcher() {
-        Ok(launcher) if had_socket => launcher.helper(Uuid::nil(), Role::Collect).await.map(drop),
-        _ => Ok(()),
+fn show_session_log(Inspection { events, failures, .. }: Inspection, output: Output) -> Result<()> {
+    let mut lines: Vec<_> = events.into_iter().map(|(at, text)| (at, "info", text)).collect();
+    lines.extend(failures.into_iter().map(|(at, text)| (at, "warn", text)));
+    lines.sort_by_key(|(at, ..)| *at);
+    let json: Vec<_> = lines
+        .iter()
+        .map(|(at, level, text)| json!({"at": Timestamp(*at), "level": level, "event": text}))
+        .collect();
+    output.show(&json, || {
+        lines.iter().map(|(at, _, text)| format!("{}  {}\n", Timestamp(*at), printable(text))).collect()
+    })
+}
+
+pub async fn end(sessions: &Sessions, prefix: &str, purge: bool) -> Result<()> {
+    let id = resolve(sessions, prefix).await?;
+    match sessions.delete(id, purge).await {
+        // A retained session is listed, so ending it again is no mistake.
+        Err(failure) if failure.kind == Kind::NoSession && sessions.retained(id)?.is_some() => Ok(()),
+        ended => ended,
     }
 }

@@ -24,11 +24,11 @@ use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
 use crate::api::Handler;
-use crate::supervisors::lock;
+use crate::lock;
 
 const MAX_CONNECTIONS: u64 = 16_384;
 /// For a request's head, and so for a connection that is kept alive to be used again.
-const HEAD_PATIENCE: Duration = Duration::from_secs(60);
+const HEAD_TIMEOUT: Duration = Duration::from_secs(60);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
 
 /// Since when a connection has been waiting for its client; zero while it waits for us.
@@ -56,7 +56,9 @@ pub async fn accept(listener: TcpListener, handler: Handler) {
                 if lock(&open).len() as u64 >= most {
                     evict(&open).await;
                 }
-                let (waiting, handler, all) = (Arc::<Waiting>::default(), handler.clone(), open.clone());
+                let waiting = Arc::<Waiting>::default();
+                let handler = handler.clone();
+                let all = open.clone();
                 waiting.set(true);
                 let mut entries = lock(&open);
                 let served = serve(socket, handler, waiting.clone());
@@ -115,7 +117,8 @@ async fn serve(socket: TcpStream, handler: Handler, waiting: Arc<Waiting>) {
         waiting.set(false);
         let request =
             request.map(|inner| Body::new(Watched { inner, waiting: waiting.clone(), is_request: true }));
-        let (response, waiting) = (handler.clone().handle(request), waiting.clone());
+        let response = handler.clone().handle(request);
+        let waiting = waiting.clone();
         async move {
             let response = response.await;
             waiting.set(true);
@@ -123,7 +126,7 @@ async fn serve(socket: TcpStream, handler: Handler, waiting: Arc<Waiting>) {
         }
     });
     let mut http = hyper::server::conn::http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(HEAD_PATIENCE);
+    http.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT);
     let _ = http.serve_connection(TokioIo::new(socket), service).with_upgrades().await;
 }
 

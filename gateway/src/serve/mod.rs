@@ -14,16 +14,18 @@ use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
 pub use self::runtime_files::read_host;
-use crate::api::{Api, Defaults, Handler, plain_shape};
+use crate::api::{Api, Defaults, Handler};
 use crate::metrics::Metrics;
+use crate::plain::plain_shape;
 use crate::probe::{Feature, Findings};
+use crate::service::Sessions;
 use crate::settings::{Auth, Settings};
-use crate::supervisors::Sessions;
+use crate::supervisors::Table;
 
 /// The gateway only passes messages on. More threads would take the CPUs from the sessions.
 const MAX_THREADS: usize = 8;
 /// For spares to clear up when the gateway stops.
-const FAREWELL: Duration = Duration::from_secs(5);
+const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
 const BIND_TRIES: usize = 25;
 const BIND_PAUSE: Duration = Duration::from_millis(20);
@@ -65,11 +67,12 @@ async fn serve(settings: Settings) -> Result<()> {
             _ => tracing::warn!(feature = feature.name(), why, "a feature is unavailable"),
         }
     }
-    let (is_available, metrics) = (findings.has(Feature::Isolation), Arc::new(Metrics::new()));
+    let is_available = findings.has(Feature::Isolation);
+    let metrics = Arc::new(Metrics::new());
     let usual = plain_shape(settings.default_limits);
-    let sessions =
-        Sessions::new(findings.launcher(), metrics.clone(), settings.spares, usual, settings.max_sessions)?;
-    sessions.recover().await?;
+    let table =
+        Table::new(findings.launcher(), metrics.clone(), settings.spares, usual, settings.max_sessions)?;
+    table.recover().await?;
 
     let address = listener.local_addr().cannot("find the listening address")?;
     runtime_files::publish(&findings.host, address)?;
@@ -77,16 +80,25 @@ async fn serve(settings: Settings) -> Result<()> {
     let defaults =
         Defaults { upper_max_bytes: findings.host.upper_max_bytes, limits: settings.default_limits };
     let Settings { merge_stderr, execd_url, .. } = settings;
-    let api = Api { sessions: sessions.clone(), findings, metrics, defaults, merge_stderr, token, execd_url };
+    let api = Api {
+        sessions: Sessions::in_gateway(table.clone()),
+        table: table.clone(),
+        findings,
+        metrics,
+        defaults,
+        merge_stderr,
+        token,
+        execd_url,
+    };
     tokio::select! {
         () = connections::accept(listener, Handler::new(Arc::new(api))) => {}
-        () = sessions.maintain(), if is_available => {}
+        () = table.maintain(), if is_available => {}
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }
     tracing::info!("stopping; sessions go on");
     runtime_files::withdraw(&runtime_dir);
-    let _ = tokio::time::timeout(FAREWELL, sessions.dismiss_spares()).await;
+    let _ = tokio::time::timeout(STOP_TIMEOUT, table.spares.dismiss()).await;
     Ok(())
 }
 

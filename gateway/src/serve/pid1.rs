@@ -29,8 +29,9 @@ pub fn main() -> Result<ExitCode> {
         };
         spawn(&executable).or_else(|_| spawn("/proc/self/exe".as_ref())).map(|child| Pid::from_child(&child))
     };
-    let (mut gateway, mut started, mut is_first) =
-        (Some(start().cannot("start the gateway")?), Instant::now(), true);
+    let mut gateway = Some(start().cannot("start the gateway")?);
+    let mut started = Instant::now();
+    let mut is_first = true;
     loop {
         if signals.wait().any(|signal| signal == SIGTERM || signal == SIGINT) {
             return Ok(end_all(&mut signals));
@@ -61,7 +62,9 @@ fn end_all(signals: &mut Signals) -> ExitCode {
         match process::wait(WaitOptions::NOHANG) {
             Err(Errno::CHILD) => break,
             Ok(Some(_)) => {}
-            _ => drop(signals.wait().count()),
+            _ => {
+                signals.wait().count();
+            }
         }
     }
     ExitCode::SUCCESS

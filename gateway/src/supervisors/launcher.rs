@@ -1,102 +1,127 @@
 //! Starting supervisors, and seeing each to its end.
 
 use std::collections::HashSet;
+use std::ffi::OsString;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use isoexec_protocol::{
-    AsyncChannel, Boot, Channel, Context, Create, Host, Kind, Reply, Request, Result, Role, RuntimeDir,
-    Status, Uuid,
+    AsyncChannel, Boot, Channel, Context, Create, Created, Failure, Host, IsolatorKind, Kind, Preparation,
+    Result, Role, RuntimeDir, Uuid, call, new_id,
 };
+use isoexec_supervisor::probe::extract_bwrap;
 use rustix::process::Pid;
-use tokio::sync::Notify;
-use tokio_util::sync::CancellationToken;
+use tokio::sync::{Notify, SetOnce};
 
-use super::link::Peer;
-use super::{Link, Process, lock, unexpected};
+use super::link::Link;
+use super::peer::Peer;
+use super::process::Process;
+use crate::lock;
 
 /// For a supervisor to make its namespaces and shell. It has no socket yet, by which a hang would be noticed.
-const BOOT_PATIENCE: Duration = Duration::from_secs(120);
+const BOOT_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct Launcher {
     pub host: Host,
-    pub(super) runtime_dir: Arc<RuntimeDir>,
+    pub runtime_dir: Arc<RuntimeDir>,
+    /// What sessions' variables are chosen from.
+    environment: Vec<(OsString, OsString)>,
     /// The extracted bubblewrap, which every supervisor shares.
-    bwrap: Option<Arc<OwnedFd>>,
+    bwrap: OnceLock<OwnedFd>,
     /// The supervisors of sessions and spares that are being watched.
     watched: Mutex<HashSet<Uuid>>,
     /// Told when a supervisor may have left something behind.
-    pub(super) litter: Notify,
+    pub litter: Notify,
 }
 
 /// A supervisor that is being watched.
 pub struct Supervisor {
     pub process: Process,
-    /// Why it ended, if that was a crash.
-    crash: OnceLock<String>,
-    settled: CancellationToken,
+    /// Set once it has ended and been reaped: to why, if that was a crash.
+    crash: SetOnce<Option<String>>,
 }
 
 impl Supervisor {
     /// Waits until it has ended and been reaped, and says why if it crashed.
     pub async fn ended(&self) -> Option<&str> {
-        self.settled.cancelled().await;
-        self.crash.get().map(String::as_str)
+        self.crash.wait().await.as_deref()
     }
 }
 
-/// A supervisor that has been sent its [`Boot`]. Until it has a session, dropping this ends it.
+/// A supervisor that has been sent its [`Boot`]. Unless it is told to keep a session, dropping this ends it.
 pub struct Launched {
     pub id: Uuid,
     pub link: Link,
     pub supervisor: Arc<Supervisor>,
-}
-
-/// What a supervisor says of its new session.
-pub struct Begun {
-    pub status: Status,
-    pub warnings: Vec<String>,
-    pub namespace_time: Duration,
+    has_booted: bool,
 }
 
 impl Launcher {
-    pub fn new(host: Host, bwrap: Option<Arc<OwnedFd>>) -> Arc<Self> {
-        let runtime_dir = Arc::new(host.runtime_dir.clone());
-        Arc::new(Self { host, runtime_dir, bwrap, watched: Mutex::default(), litter: Notify::new() })
+    pub fn new(host: Host, environment: Vec<(OsString, OsString)>) -> Arc<Self> {
+        Arc::new(Self {
+            runtime_dir: Arc::new(host.runtime_dir.clone()),
+            host,
+            environment,
+            bwrap: OnceLock::new(),
+            watched: Mutex::default(),
+            litter: Notify::new(),
+        })
     }
 
-    /// Starts a supervisor for `id`, and does not wait for it. Holds the thread until the child has run `exec`,
-    /// a fraction of a millisecond: less than handing the job to another, which could not be had when PIDs run out.
-    pub fn launch(self: &Arc<Self>, id: Uuid, role: Role) -> Result<Launched> {
+    /// Starts a supervisor for a new session, and does not wait for it.
+    pub fn spare(self: &Arc<Self>, preparation: Preparation) -> Result<Launched> {
+        self.launch(new_id(), Role::Spare(preparation))
+    }
+
+    /// A connection, good for one request, to a supervisor that serves a closed session from its record.
+    pub async fn retained(self: &Arc<Self>, id: Uuid) -> Result<Link> {
+        let mut launched = self.launch(id, Role::Retained)?;
+        launched.link.reply().await.map(|()| launched.link)
+    }
+
+    /// Removes what crashed supervisors left.
+    pub async fn collect(self: &Arc<Self>) -> Result<()> {
+        self.launch(Uuid::nil(), Role::Collect)?.link.reply().await
+    }
+
+    /// Holds the thread until the child has run `exec`, a fraction of a millisecond: less than handing the job to
+    /// another, which could not be had when PIDs run out.
+    fn launch(self: &Arc<Self>, id: Uuid, role: Role) -> Result<Launched> {
+        let is_spare = matches!(role, Role::Spare(_));
+        let bwrap =
+            (is_spare && self.host.isolator == IsolatorKind::Bwrap).then(|| self.bwrap()).transpose()?;
         let (ours, theirs) = UnixStream::pair().cannot("make a socket pair")?;
         // Setting more than this, such as the directory, would make `spawn` copy the whole gateway with `fork`.
         let mut command = Command::new("/proc/self/exe");
         command.arg0("isoexec").arg("supervise").arg(id.to_string()).env_remove("EXECD_ACCESS_TOKEN");
-        let mut child = command
-            .stdin(OwnedFd::from(theirs))
-            .stdout(Stdio::null())
-            .spawn()
-            .cannot("start a supervisor")?;
-        let process =
-            Process::open(Pid::from_child(&child)).cannot("watch a supervisor").inspect_err(|_| {
-                let _ = child.kill().and_then(|()| child.wait());
-            })?;
-        let supervisor = self.watch(id, process, matches!(role, Role::Spare(_)));
+        command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
+        let mut child = command.spawn().cannot("start a supervisor")?;
+        let process = match Process::open(Pid::from_child(&child)) {
+            Ok(process) => process,
+            Err(error) => {
+                child.kill().and_then(|()| child.wait()).cannot("end a supervisor")?;
+                return Err(error).cannot("watch a supervisor");
+            }
+        };
+        let supervisor = self.watch(id, process, is_spare);
         let channel = Channel::new(ours);
-        let bwrap: Vec<_> = self.bwrap.iter().map(|executable| executable.as_fd()).collect();
-        channel.send_with(&Boot { host: self.host.clone(), role }, &bwrap)?;
-        let peer = Peer { runtime_dir: self.runtime_dir.clone(), id, entry: None };
-        Ok(Launched { id, link: Link::new(AsyncChannel::new(channel)?, peer), supervisor })
+        let boot = Boot { host: self.host.clone(), environment: self.environment.clone(), role };
+        channel.send_with(&boot, bwrap.map(AsFd::as_fd).as_slice())?;
+        let link = Link::new(AsyncChannel::new(channel)?, Peer::unwatched(self.runtime_dir.clone(), id));
+        Ok(Launched { id, link, supervisor, has_booted: false })
     }
 
-    /// Starts a supervisor for one job, and waits until it has done it or is ready for it.
-    pub async fn helper(self: &Arc<Self>, id: Uuid, role: Role) -> Result<Link> {
-        let mut launched = self.launch(id, role)?;
-        launched.link.reply().await.map(|_| launched.link)
+    fn bwrap(&self) -> Result<&OwnedFd> {
+        if let Some(extracted) = self.bwrap.get() {
+            return Ok(extracted);
+        }
+        let extracted = extract_bwrap().cannot("extract bwrap")?;
+        Ok(self.bwrap.get_or_init(|| extracted))
     }
 
     pub(super) fn is_watching(&self, id: Uuid) -> bool {
@@ -104,59 +129,85 @@ impl Launcher {
     }
 
     pub(super) fn watch(self: &Arc<Self>, id: Uuid, process: Process, has_socket: bool) -> Arc<Supervisor> {
-        let supervisor =
-            Arc::new(Supervisor { process, crash: OnceLock::new(), settled: CancellationToken::new() });
-        lock(&self.watched).extend(has_socket.then_some(id));
-        let (launcher, watched) = (self.clone(), supervisor.clone());
-        tokio::spawn(async move {
-            watched.process.ended().await;
-            let how = watched.process.reap();
-            let has_crashed = has_socket && std::fs::remove_file(launcher.runtime_dir.socket(id)).is_ok();
-            if has_crashed || how.is_some() {
-                let how = launcher.take_last_words(id).or(how).unwrap_or("was killed".into());
-                has_crashed.then(|| watched.crash.set(format!("its supervisor {how}")));
-                launcher.litter.notify_one();
-            }
-            has_socket.then(|| lock(&launcher.watched).remove(&id));
-            watched.settled.cancel();
-        });
+        let supervisor = Arc::new(Supervisor { process, crash: SetOnce::new() });
+        if has_socket {
+            lock(&self.watched).insert(id);
+        }
+        tokio::spawn(self.clone().see_out(id, supervisor.clone(), has_socket));
         supervisor
     }
 
-    pub(super) fn take_last_words(&self, id: Uuid) -> Option<String> {
-        let path = self.runtime_dir.last_words(id);
-        std::fs::read_to_string(&path).ok().inspect(|_| drop(std::fs::remove_file(&path)))
+    async fn see_out(self: Arc<Self>, id: Uuid, supervisor: Arc<Supervisor>, has_socket: bool) {
+        supervisor.process.ended().await;
+        let how = supervisor.process.reap();
+        let has_crashed = has_socket && std::fs::remove_file(self.runtime_dir.socket(id)).is_ok();
+        let mut crash = None;
+        if has_crashed || how.is_some() {
+            let how = self.take_last_words(id).or(how).unwrap_or("was killed".into());
+            crash = has_crashed.then(|| format!("its supervisor {how}"));
+            self.litter.notify_one();
+        }
+        self.relay_failures(id);
+        if has_socket {
+            lock(&self.watched).remove(&id);
+        }
+        supervisor.crash.set(crash).expect("a supervisor ends once");
     }
+
+    pub(super) fn take_last_words(&self, id: Uuid) -> Option<String> {
+        take_file(&self.runtime_dir.last_words(id))
+    }
+
+    /// Moves the failures that a supervisor has logged into this process's log.
+    pub(super) fn relay_failures(&self, id: Uuid) {
+        for error in take_file(&self.runtime_dir.failure_log(id)).unwrap_or_default().lines() {
+            tracing::warn!(session_id = %id, error, "a supervisor logged a failure");
+        }
+    }
+}
+
+/// Reads and removes a file, so that of several readers only one gets it.
+fn take_file(path: &Path) -> Option<String> {
+    let text = std::fs::read_to_string(path).ok()?;
+    std::fs::remove_file(path).is_ok().then_some(text)
 }
 
 impl Launched {
     /// Waits until a spare is ready.
-    pub async fn booted(&mut self) -> Result<()> {
-        match tokio::time::timeout(BOOT_PATIENCE, self.link.reply()).await {
-            Ok(Err(failure)) if failure.kind == Kind::NoSession => {
-                Err(Kind::Unavailable.because("a supervisor ended as it started"))
-            }
-            Ok(reply) => reply.map(drop),
-            Err(_) => {
+    pub(super) async fn booted(&mut self) -> Result<()> {
+        if !self.has_booted {
+            let Ok(reply) = tokio::time::timeout(BOOT_TIMEOUT, self.link.reply::<()>()).await else {
                 self.supervisor.process.kill();
-                Err(Kind::Unavailable.because("a supervisor did not start in time"))
-            }
+                return Err(Kind::Unavailable.because("a supervisor did not start in time"));
+            };
+            reply.map_err(|failure| if_gone(failure, "a supervisor ended as it started"))?;
+            self.has_booted = true;
         }
+        Ok(())
     }
 
-    /// Gives a spare that is ready its session.
-    pub async fn create(&mut self, create: Create) -> Result<Begun> {
-        match self.link.call(&Request::Create(create.into())).await {
-            Ok(Reply::Created { status, warnings, namespace_micros }) => Ok(Begun {
-                status: *status,
-                warnings,
-                namespace_time: Duration::from_micros(namespace_micros),
-            }),
-            Ok(other) => Err(unexpected(&other)),
-            Err(failure) if failure.kind == Kind::NoSession => {
-                Err(Kind::Unavailable.because(failure.message))
-            }
-            Err(failure) => Err(failure),
+    /// Gives a spare its session.
+    pub async fn create(&mut self, create: Create) -> Result<Created> {
+        self.booted().await?;
+        let created = self.link.call(call::create(create)).await;
+        created.map_err(|failure| if_gone(failure, "a supervisor ended while it was making the session"))
+    }
+
+    /// Lets the session outlive this process, and returns the connection to it.
+    pub fn keep(self) -> Option<AsyncChannel> {
+        self.link.keep_session()
+    }
+
+    /// Ends the supervisor and whatever session it has, and waits until it has cleared up.
+    pub fn end(self) -> impl Future<Output = ()> {
+        drop(self.link);
+        async move {
+            self.supervisor.ended().await;
         }
     }
+}
+
+/// The loss of a supervisor that no client knows of is no missing session, but a reason to try again.
+fn if_gone(failure: Failure, what: &str) -> Failure {
+    if failure.kind == Kind::NoSession { Kind::Unavailable.because(what) } else { failure }
 }

@@ -1,147 +1,109 @@
-//! A connection to a supervisor.
+//! A connection to a supervisor, which carries one call at a time.
 
-use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
 use isoexec_protocol::{
-    AsyncChannel, Channel, ChannelError, Context, Failure, Frame, Kind, Reply, Request, Result, RuntimeDir,
-    Uuid,
+    Answer, AsyncChannel, Call, ChannelError, Failure, Frame, Kind, Outcome, Piece, Reply, Request, Result,
+    RunEvent, RunSpec, Stream, call,
 };
-use tokio::time::{sleep, timeout};
 
-use super::table::Entry;
-
-/// A request may rightly take minutes, but a supervisor's event loop never stalls. So a long wait is checked by
-/// asking for a greeting on another connection, which has this long to come.
-const PATIENCE: Duration = Duration::from_secs(4);
-const CHECK_AFTER: Duration = Duration::from_secs(1);
+use super::peer::Peer;
 
 pub struct Link {
     channel: AsyncChannel,
-    peer: Peer,
-}
-
-/// Who is at the other end.
-#[derive(Clone)]
-pub(super) struct Peer {
-    pub runtime_dir: Arc<RuntimeDir>,
-    pub id: Uuid,
-    /// Its entry in the gateway's table, which takes the connection back and knows why it may have gone.
-    pub entry: Option<Arc<Entry>>,
-}
-
-/// The failure of a reply that the request does not allow.
-pub fn unexpected(reply: &Reply) -> Failure {
-    let debug = format!("{reply:?}");
-    let name = debug.split(|c: char| !c.is_alphanumeric()).next().unwrap_or_default();
-    Kind::Internal.because(format!("the supervisor gave an unexpected reply: {name}"))
-}
-
-fn is_absent(error: &io::Error) -> bool {
-    matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused)
-}
-
-/// Resolves only when the supervisor of `id` has stopped answering.
-async fn hung(runtime_dir: &RuntimeDir, id: Uuid) {
-    loop {
-        sleep(CHECK_AFTER).await;
-        let socket = runtime_dir.connect(id).ok();
-        if let Some(Ok(mut probe)) = socket.map(|socket| AsyncChannel::new(Channel::new(socket)))
-            && timeout(PATIENCE, probe.greet_supervisor()).await.is_err()
-        {
-            return;
-        }
-    }
-}
-
-impl Peer {
-    pub async fn connect(self) -> Result<Link> {
-        let socket = match self.runtime_dir.connect(self.id) {
-            Err(error) if is_absent(&error) => return Err(self.explain(ChannelError::Closed).await),
-            socket => socket.cannot("connect to the session's supervisor")?,
-        };
-        let mut channel = AsyncChannel::new(Channel::new(socket))?;
-        match timeout(PATIENCE, channel.greet_supervisor()).await.unwrap_or(Err(ChannelError::TimedOut)) {
-            Ok(()) => Ok(Link { channel, peer: self }),
-            Err(error) => Err(self.explain(error).await),
-        }
-    }
-
-    async fn watched<T>(
-        &self,
-        work: impl Future<Output = Result<T, ChannelError>>,
-    ) -> Result<T, ChannelError> {
-        tokio::select! {
-            biased;
-            result = work => result,
-            () = hung(&self.runtime_dir, self.id) => Err(ChannelError::TimedOut),
-        }
-    }
-
-    async fn explain(&self, error: ChannelError) -> Failure {
-        match (error, &self.entry) {
-            (ChannelError::Closed, Some(entry)) => entry.why_gone().await,
-            (ChannelError::Closed, None) => {
-                Kind::NoSession.because(format!("the supervisor of session {} has gone", self.id))
-            }
-            (ChannelError::TimedOut, _) => {
-                Kind::Unavailable.because("the session's supervisor does not answer; deleting it still works")
-            }
-            (other, _) => other.into(),
-        }
-    }
+    peer: Arc<Peer>,
+    /// Whether a request has been sent, and nothing has come back yet.
+    is_unanswered: bool,
 }
 
 impl Link {
-    pub(super) fn new(channel: AsyncChannel, peer: Peer) -> Self {
-        Self { channel, peer }
+    pub(super) fn new(channel: AsyncChannel, peer: Arc<Peer>) -> Self {
+        Self { channel, peer, is_unanswered: false }
     }
 
-    /// Connects to the supervisor of `id` by its socket.
-    pub async fn connect(runtime_dir: &RuntimeDir, id: Uuid) -> Result<Self> {
-        Peer { runtime_dir: Arc::new(runtime_dir.clone()), id, entry: None }.connect().await
+    pub async fn to(peer: Arc<Peer>) -> Result<Self> {
+        Ok(Self::new(peer.channel().await?, peer))
     }
 
     /// Sends a request and waits for its first reply.
-    pub async fn call(&mut self, request: &Request) -> Result<Reply> {
-        self.send(request).await?;
+    pub async fn call<A: Answer>(&mut self, call: Call<A>) -> Result<A> {
+        self.send(&call).await?;
         self.reply().await
     }
 
-    /// Makes a request that has only one reply.
-    pub async fn ask(mut self, request: &Request) -> Result<Reply> {
-        let reply = self.call(request).await?;
+    /// Makes a call that has only one reply, and is done with the connection.
+    pub async fn ask<A: Answer>(mut self, call: Call<A>) -> Result<A> {
+        let answer = self.call(call).await?;
         self.finish();
-        Ok(reply)
+        Ok(answer)
+    }
+
+    /// Makes a call whose answer comes in pieces, gives each but the last to `take`, and returns the last.
+    pub async fn gather<Item: Answer, End: Answer>(
+        mut self,
+        call: Call<Piece<Item, End>>,
+        mut take: impl FnMut(Item),
+    ) -> Result<End> {
+        self.send(&call).await?;
+        loop {
+            match self.reply().await? {
+                Piece::More(item) => take(item),
+                Piece::Last(end) => {
+                    self.finish();
+                    return Ok(end);
+                }
+            }
+        }
+    }
+
+    /// Carries out a foreground run, and gives `output` each piece that it prints.
+    pub async fn run(
+        &mut self,
+        run: RunSpec,
+        mut output: impl FnMut(Stream, &[u8]) -> Result<()>,
+    ) -> Result<Outcome> {
+        self.call(call::start_run(run, 0)).await?;
+        let mut announced = Stream::Stdout;
+        loop {
+            match self.run_event().await? {
+                Frame::Message(RunEvent::Output { stream, .. }) => announced = stream,
+                Frame::Data(bytes) => output(announced, &bytes)?,
+                Frame::Message(RunEvent::Finished { outcome, .. }) => return Ok(outcome),
+                Frame::Message(RunEvent::Gap { .. }) => {
+                    return Err(Kind::Internal.because("some output was lost"));
+                }
+            }
+        }
     }
 
     /// The last reply has been read, so the connection can serve another request.
     pub fn finish(self) {
-        if let Some(entry) = self.peer.entry {
-            entry.keep_idle(self.channel);
-        }
+        self.peer.keep_idle(self.channel);
     }
 
-    pub(super) fn into_channel(self) -> AsyncChannel {
-        self.channel
+    /// Lets the session that this connection created outlive it, and returns the connection.
+    pub(super) fn keep_session(self) -> Option<AsyncChannel> {
+        // Sending fails only if the supervisor has crashed, which its watcher reports.
+        self.channel.send_now(&Request::Keep).is_ok().then_some(self.channel)
     }
 
-    pub async fn send(&mut self, request: &Request) -> Result<()> {
-        let sent = self.peer.watched(self.channel.send(request)).await;
+    /// Starts a call. One that has a body goes on with [`Link::send_data`].
+    pub async fn send<A>(&mut self, call: &Call<A>) -> Result<()> {
+        self.is_unanswered = true;
+        let sent = self.peer.unless_hung(self.channel.send(&call.request)).await;
         self.after_sending(sent).await
     }
 
     /// Sends part of a request's body. It must not be empty.
     pub async fn send_data(&mut self, bytes: &[u8]) -> Result<()> {
-        let sent = self.peer.watched(self.channel.send_data(bytes)).await;
+        let sent = self.peer.unless_hung(self.channel.send_data(bytes)).await;
         self.after_sending(sent).await
     }
 
-    /// Ends a request's body and waits for the reply.
-    pub async fn end_data(&mut self) -> Result<Reply> {
+    /// Ends a request's body and waits until the request is done.
+    pub async fn end_data(&mut self) -> Result<()> {
         self.send_data(&[]).await?;
         self.reply().await
     }
@@ -150,16 +112,14 @@ impl Link {
     async fn after_sending(&mut self, sent: Result<(), ChannelError>) -> Result<()> {
         match sent {
             Ok(()) => Ok(()),
-            Err(ChannelError::Closed) => {
-                Err(self.reply().await.map_or_else(|failure| failure, |reply| unexpected(&reply)))
-            }
+            Err(ChannelError::Closed) => self.reply::<()>().await.and(Err(ChannelError::Closed.into())),
             Err(error) => Err(self.peer.explain(error).await),
         }
     }
 
-    pub async fn reply(&mut self) -> Result<Reply> {
+    pub(super) async fn reply<A: Answer>(&mut self) -> Result<A> {
         match self.frame().await? {
-            Frame::Message(reply) => Ok(reply),
+            Frame::Message(answer) => Ok(answer),
             Frame::Data(_) => Err(ChannelError::Unexpected { expected: "a reply", got: "data" }.into()),
         }
     }
@@ -168,33 +128,71 @@ impl Link {
     pub async fn data(&mut self) -> Result<Option<Bytes>> {
         match self.frame().await? {
             Frame::Data(bytes) => Ok(Some(bytes)),
-            Frame::Message(Reply::Done) => Ok(None),
-            Frame::Message(other) => Err(unexpected(&other)),
+            Frame::Message(()) => Ok(None),
         }
     }
 
-    /// The next frame, however long a stopped supervisor takes over it. May be cancelled.
-    pub async fn frame_without_limit(&mut self) -> Result<Frame<Reply>> {
+    /// A run's next event or its data, however long a stopped supervisor takes over it. May be cancelled.
+    pub async fn run_event(&mut self) -> Result<Frame<RunEvent>> {
         let received = self.channel.receive_frame().await;
-        self.judge(received).await
+        self.typed(received).await
     }
 
-    async fn frame(&mut self) -> Result<Frame<Reply>> {
-        let received = self.peer.watched(self.channel.receive_frame()).await;
-        self.judge(received).await
+    async fn frame<A: Answer>(&mut self) -> Result<Frame<A>> {
+        let received = self.peer.unless_hung(self.channel.receive_frame()).await;
+        self.typed(received).await
     }
 
-    async fn judge(&self, received: Result<Frame<Reply>, ChannelError>) -> Result<Frame<Reply>> {
+    async fn typed<A: Answer>(&mut self, received: Result<Frame<Reply>, ChannelError>) -> Result<Frame<A>> {
+        let was_unanswered = std::mem::take(&mut self.is_unanswered);
         match received {
-            Ok(Frame::Message(Reply::Failed(failure))) => Err(failure),
-            Ok(frame) => Ok(frame),
-            Err(error) => Err(self.peer.explain(error).await),
+            Ok(Frame::Message(reply)) => A::of(reply).map(Frame::Message),
+            Ok(Frame::Data(bytes)) => Ok(Frame::Data(bytes)),
+            Err(error) => Err(Box::pin(self.explain(error, was_unanswered)).await),
         }
+    }
+
+    async fn explain(&self, error: ChannelError, was_unanswered: bool) -> Failure {
+        // A supervisor that hangs up on a request without a word, and serves on, could not read that request.
+        if was_unanswered && matches!(error, ChannelError::Closed) && self.peer.is_serving().await {
+            return Kind::outdated("this request");
+        }
+        self.peer.explain(error).await
     }
 }
 
 impl AsFd for Link {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.channel.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use isoexec_protocol::{Channel, RuntimeDir, Watched, new_id};
+    use rustix::net::{SocketFlags, accept_with};
+    use tokio::io::Interest;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_supervisor_that_cannot_read_a_request_is_a_conflict_that_says_so() {
+        let scratch = tempfile::tempdir().unwrap();
+        let runtime_dir = Arc::new(RuntimeDir(scratch.path().into()));
+        std::fs::create_dir(runtime_dir.sessions()).unwrap();
+        let id = new_id();
+        let listener = Watched::new(runtime_dir.listen(id).unwrap(), Interest::READABLE).unwrap();
+        // Like the first release, it closes a connection whose request it cannot decode.
+        tokio::spawn(async move {
+            let accept = |listener: &_| Ok(accept_with(listener, SocketFlags::CLOEXEC)?);
+            while let Ok(socket) = listener.async_io(Interest::READABLE, accept).await {
+                let mut channel = AsyncChannel::new(Channel::new(socket)).unwrap();
+                channel.greet_client().await.unwrap();
+                channel.receive::<()>().await.unwrap_err();
+            }
+        });
+        let link = Link::to(Peer::unwatched(runtime_dir, id)).await.unwrap();
+        let failure = link.ask(call::inspect()).await.unwrap_err();
+        assert!(failure.kind == Kind::Conflict && failure.message.contains("earlier release"), "{failure:?}");
     }
 }

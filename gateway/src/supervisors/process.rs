@@ -1,22 +1,21 @@
 //! A supervisor's process, held by a pidfd so that its number can never come to mean another.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 
-use isoexec_protocol::{is_pending, watch};
+use isoexec_protocol::{Watched, is_pending};
 use rustix::event::PollFlags;
 use rustix::process::{self, Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
 use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
 
 pub struct Process {
     pub pid: u32,
-    pidfd: AsyncFd<OwnedFd>,
+    pidfd: Watched,
 }
 
 impl Process {
     pub fn open(pid: Pid) -> io::Result<Self> {
-        let pidfd = watch(process::pidfd_open(pid, PidfdFlags::empty())?, Interest::READABLE)?;
+        let pidfd = Watched::new(process::pidfd_open(pid, PidfdFlags::empty())?, Interest::READABLE)?;
         Ok(Self { pid: pid.as_raw_nonzero().get().unsigned_abs(), pidfd })
     }
 
@@ -29,6 +28,7 @@ impl Process {
     }
 
     pub fn kill(&self) {
+        // This fails only if the process has ended already.
         let _ = process::pidfd_send_signal(self.pidfd.get_ref(), Signal::KILL);
     }
 

@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use isoexec_protocol::{
-    Context, Death, DeathReason, Host, Kind, Record, Records, Request, Result, Role, Time, Uuid,
-};
+use isoexec_protocol::{Context, Death, DeathReason, Host, Kind, Result, Time, Uuid, call};
+use isoexec_supervisor::record::{Record, Records};
 use rustix::fs::{FlockOperation, flock};
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
-use super::{Launcher, lock};
+use super::launcher::Launcher;
+use crate::lock;
 use crate::metrics::Metrics;
 
 const RETRY_AFTER: Duration = Duration::from_secs(5);
@@ -47,7 +47,9 @@ pub fn mark_lost(host: &Host, id: Uuid, detail: &str) -> Result<Option<Record>> 
     record.closed_at.get_or_insert(Time::now());
     record.death = Some(Death { reason: DeathReason::SupervisorLost, detail: detail.into() });
     // On a full disk the old record stands, and the next gateway starts the retention anew.
-    let _ = records.save(&record, false);
+    if let Err(error) = records.save(&record, false) {
+        tracing::warn!(session_id = %id, %error, "cannot record that a supervisor was lost");
+    }
     Ok(Some(record))
 }
 
@@ -77,7 +79,7 @@ impl Retention {
 
     /// Drops a closed session's uppers now.
     pub async fn purge(&self, id: Uuid) -> Result<()> {
-        self.launcher.helper(id, Role::Retained).await?.ask(&Request::Delete { purge: true }).await?;
+        self.launcher.retained(id).await?.ask(call::delete(true)).await?;
         self.edit(|due| due.retain(|(_, other)| *other != id));
         Ok(())
     }
@@ -88,7 +90,9 @@ impl Retention {
             let next = lock(&self.due).first().copied();
             match next.map(|(at, id)| (at.since(Time::now()), at, id)) {
                 None => self.added.notified().await,
-                Some((wait, ..)) if !wait.is_zero() => drop(timeout(wait, self.added.notified()).await),
+                Some((wait, ..)) if !wait.is_zero() => {
+                    timeout(wait, self.added.notified()).await.unwrap_or_default()
+                }
                 Some((_, at, id)) => {
                     self.edit(|due| due.remove(&(at, id)));
                     match self.purge(id).await {
@@ -106,7 +110,7 @@ impl Retention {
     /// Collects at the start and after every crash. Never returns.
     pub async fn collect(&self) {
         loop {
-            if let Err(failure) = self.launcher.helper(Uuid::nil(), Role::Collect).await {
+            if let Err(failure) = self.launcher.collect().await {
                 tracing::warn!(error = failure.message, "cannot collect what crashes left");
                 sleep(RETRY_AFTER).await;
                 continue;

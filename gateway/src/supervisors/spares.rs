@@ -1,27 +1,28 @@
 //! The pool of spares: supervisors started ahead of their sessions.
 //!
 //! It follows demand. It grows when a create finds no spare ready, shrinks when none comes for a while, and
-//! prepares its spares for the shapes and workspaces that the last creates had.
+//! prepares its spares for what the last creates asked for.
 
 use std::collections::VecDeque;
 use std::fs::File;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use isoexec_protocol::{Context, Create, Guess, Kind, Result, Role, Shape, Workspace, is_pending, new_id};
+use futures_util::future::join_all;
+use isoexec_protocol::{Context, Create, Created, Kind, Preparation, Result, Shape, is_pending};
 use rustix::event::PollFlags;
 use tokio::sync::{Notify, RwLock};
 use tokio::time::{sleep, timeout};
 
-use super::launcher::Begun;
-use super::{Launched, Launcher, lock};
+use super::launcher::{Launched, Launcher};
+use crate::lock;
 use crate::metrics::Metrics;
 
 const MOST_UNDER_BURST: usize = 32;
 const CREATES_REMEMBERED: usize = 8;
 const SHRINK_AFTER: Duration = Duration::from_secs(5);
 /// After a create: long enough for its first run to have the CPUs to themselves.
-const COURTESY: Duration = Duration::from_millis(2);
+const REFILL_DELAY: Duration = Duration::from_millis(2);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
 pub struct Spares {
@@ -42,10 +43,37 @@ pub struct Spares {
 #[derive(Default)]
 struct Pool {
     /// Oldest first.
-    spares: VecDeque<(Guess, Launched)>,
+    spares: VecDeque<(Preparation, Launched)>,
     target: usize,
-    /// What would have been the right guess for each of the last creates.
-    recent: VecDeque<Guess>,
+    /// The fullest preparation that would have served each of the last creates.
+    recent: VecDeque<Preparation>,
+}
+
+/// How much of a preparation is of use on the way to another, best first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Fit {
+    Whole,
+    Shell,
+    Namespace,
+    /// The spare must throw all of it away.
+    Wrong,
+}
+
+fn shape_of(preparation: &Preparation) -> Option<&Shape> {
+    match preparation {
+        Preparation::Nothing | Preparation::Namespace => None,
+        Preparation::Shell(shape) => Some(shape),
+        Preparation::Session(spec) => Some(&spec.shape),
+    }
+}
+
+fn fit(prepared: &Preparation, wanted: &Preparation) -> Fit {
+    match prepared {
+        _ if prepared == wanted => Fit::Whole,
+        Preparation::Shell(shape) if shape_of(wanted) == Some(shape) => Fit::Shell,
+        Preparation::Nothing | Preparation::Namespace => Fit::Namespace,
+        _ => Fit::Wrong,
+    }
 }
 
 /// Whether a spare has said that it is ready, or has ended, and that has not been read yet.
@@ -53,48 +81,38 @@ fn has_spoken(spare: &Launched) -> bool {
     is_pending(&spare.link, PollFlags::IN)
 }
 
-/// A right guess is better than none, and none is better than one that must be undone.
-fn misfit<T: PartialEq>(guess: &Option<T>, wanted: Option<&T>) -> u8 {
-    match guess {
-        None => 1,
-        Some(guess) if Some(guess) == wanted => 0,
-        Some(_) => 2,
+/// Asks for a refill once a create is over, however it ends. Sooner, making another spare would compete with it.
+struct RefillAfter<'a>(&'a Notify);
+
+impl Drop for RefillAfter<'_> {
+    fn drop(&mut self) {
+        self.0.notify_one();
     }
 }
 
 impl Spares {
-    pub fn new(
-        launcher: Arc<Launcher>,
-        metrics: Arc<Metrics>,
-        floor: usize,
-        usual: Shape,
-    ) -> Result<Arc<Self>> {
-        let mount_table = File::open("/proc/self/mountinfo").cannot("watch the mount table")?;
-        let pool = Mutex::new(Pool { target: floor, ..Pool::default() });
-        Ok(Arc::new(Self {
+    pub fn new(launcher: Arc<Launcher>, metrics: Arc<Metrics>, floor: usize, usual: Shape) -> Result<Self> {
+        Ok(Self {
             launcher,
             metrics,
             floor,
             usual,
-            pool,
+            pool: Mutex::new(Pool { target: floor, ..Pool::default() }),
             taken: Notify::new(),
             bursts: RwLock::new(()),
-            mount_table,
-        }))
+            mount_table: File::open("/proc/self/mountinfo").cannot("watch the mount table")?,
+        })
     }
 
     /// Makes a session in the best spare, or else in a new supervisor.
-    pub async fn create(&self, create: &Create) -> Result<(Launched, Begun)> {
-        let created = self.create_in_any(create).await;
-        // Only now, so that making another spare does not compete with it.
-        self.taken.notify_one();
-        created
-    }
-
-    async fn create_in_any(&self, create: &Create) -> Result<(Launched, Begun)> {
-        let shape = &create.spec.shape;
+    pub async fn create(&self, create: &Create) -> Result<(Launched, Created)> {
+        let _refill = RefillAfter(&self.taken);
+        let wanted = match create.parent.is_none() && create.spec.can_be_prepared() {
+            true => Preparation::Session(create.spec.clone().into()),
+            false => Preparation::Shell(create.spec.shape.clone()),
+        };
         // A spare that failed, or was killed while it waited, must not fail the request.
-        if let Some(mut spare) = self.best(shape, create.foreseeable())
+        if let Some(mut spare) = self.take_best(wanted)
             && spare.booted().await.is_ok()
         {
             match self.create_in(spare, create).await {
@@ -102,52 +120,48 @@ impl Spares {
                 created => return created,
             }
         }
-        let mut fresh = self.launcher.launch(new_id(), Role::Spare(shape.clone().into()))?;
-        fresh.booted().await?;
-        self.create_in(fresh, create).await
+        self.create_in(self.launcher.spare(Preparation::Nothing)?, create).await
     }
 
-    async fn create_in(&self, mut spare: Launched, create: &Create) -> Result<(Launched, Begun)> {
-        let begun = spare.create(create.clone()).await;
-        if begun.as_ref().is_err_and(|failure| failure.kind == Kind::Unavailable) {
-            // What it lacked for the session, it may also lack for clearing up.
-            let (supervisor, launcher) = (spare.supervisor.clone(), self.launcher.clone());
-            tokio::spawn(async move {
-                supervisor.ended().await;
-                launcher.litter.notify_one();
-            });
+    async fn create_in(&self, mut spare: Launched, create: &Create) -> Result<(Launched, Created)> {
+        match spare.create(create.clone()).await {
+            Ok(created) => Ok((spare, created)),
+            Err(failure) => {
+                if failure.kind == Kind::Unavailable {
+                    // What the supervisor lacked for the session, it may also lack for clearing up.
+                    let launcher = self.launcher.clone();
+                    tokio::spawn(async move {
+                        spare.end().await;
+                        launcher.litter.notify_one();
+                    });
+                }
+                Err(failure)
+            }
         }
-        Ok((spare, begun?))
     }
 
-    fn best(&self, shape: &Shape, workspace: Option<&Workspace>) -> Option<Launched> {
+    fn take_best(&self, wanted: Preparation) -> Option<Launched> {
         let mut pool = lock(&self.pool);
         // A spare has a copy of the mounts, and would see what lies under a new one.
         if is_pending(&self.mount_table, PollFlags::PRI) {
             pool.spares.clear();
         }
-        if pool.recent.len() == CREATES_REMEMBERED {
-            pool.recent.pop_front();
-        }
-        pool.recent.push_back(Guess { shape: Some(shape.clone()), workspace: workspace.cloned() });
-        // A namespace that has left the network cannot return to it.
-        let can_serve =
-            |guess: &Guess| guess.shape.as_ref().is_none_or(|own| own.share_net || !shape.share_net);
-        let mut ranked: Vec<_> = (pool.spares.iter().enumerate())
-            .filter(|(_, (guess, _))| can_serve(guess))
-            .map(|(index, (guess, _))| {
-                (misfit(&guess.shape, Some(shape)), misfit(&guess.workspace, workspace), index)
-            })
-            .collect();
+        let mut ranked: Vec<_> =
+            pool.spares.iter().map(|(prepared, _)| fit(prepared, &wanted)).zip(0..).collect();
         ranked.sort_unstable();
         // Mounting a workspace is quicker than waiting for a spare; starting a shell is not.
-        let mut same_shell = ranked.iter().take_while(|(for_shape, ..)| *for_shape == ranked[0].0);
-        let ready = same_shell.find(|(.., index)| has_spoken(&pool.spares[*index].1));
+        let mut worth_taking = ranked.iter().take_while(|(fit, _)| *fit <= ranked[0].0.max(Fit::Shell));
+        let ready = worth_taking.find(|(_, index)| has_spoken(&pool.spares[*index].1));
         if ready.is_none() {
             self.metrics.spare_misses.inc();
             pool.target = (pool.target + usize::from(self.floor > 0)).min(MOST_UNDER_BURST.max(self.floor));
         }
-        let spare = ready.or(ranked.first()).and_then(|&(.., index)| pool.spares.remove(index));
+        let spare = ready.or(ranked.first()).and_then(|&(_, index)| pool.spares.remove(index));
+
+        if pool.recent.len() == CREATES_REMEMBERED {
+            pool.recent.pop_front();
+        }
+        pool.recent.push_back(wanted);
         self.metrics.spares.set(pool.spares.len().try_into().unwrap_or(0));
         if self.is_low(&pool) {
             self.taken.notify_one();
@@ -163,9 +177,9 @@ impl Spares {
     pub async fn refill(&self) {
         loop {
             drop(self.bursts.write().await);
-            while let Some(guess) = self.next_guess() {
-                match self.launcher.launch(new_id(), Role::Spare(guess.clone())) {
-                    Ok(spare) => lock(&self.pool).spares.push_back((guess, spare)),
+            while let Some(preparation) = self.next_preparation() {
+                match self.launcher.spare(preparation.clone()) {
+                    Ok(spare) => lock(&self.pool).spares.push_back((preparation, spare)),
                     Err(failure) => {
                         tracing::debug!(error = failure.message, "cannot start a spare");
                         sleep(RETRY_AFTER).await;
@@ -182,47 +196,50 @@ impl Spares {
                 pool.spares.drain(..excess);
             }
             if !self.is_low(&lock(&self.pool)) {
-                sleep(COURTESY).await;
+                sleep(REFILL_DELAY).await;
             }
         }
     }
 
-    /// What to prepare next, if the pool lacks any: the guess that it has fewest of for how often it was right.
-    fn next_guess(&self) -> Option<Guess> {
+    /// What to prepare next, if the pool lacks any: what it has fewest of for how likely that is to be asked for.
+    fn next_preparation(&self) -> Option<Preparation> {
         let Pool { spares, target, recent } = &mut *lock(&self.pool);
-        // What came only once may never come again, as when each session has a uid or a directory of its own.
-        let recurs =
-            |is_like: &dyn Fn(&Guess) -> bool| recent.iter().filter(|other| is_like(other)).count() > 1;
-        let likely = |seen: &Guess| Guess {
-            shape: (seen.shape.clone())
-                .filter(|shape| *shape == self.usual || recurs(&|other| other.shape == seen.shape)),
-            workspace: seen.workspace.clone().filter(|_| recurs(&|other| other.workspace == seen.workspace)),
-        };
-        let mut wanted: Vec<_> = recent.iter().rev().map(likely).collect();
-        wanted.extend(wanted.is_empty().then(|| self.usual.clone().into()));
+        let likely = likely(recent, &self.usual);
         if recent.len() == CREATES_REMEMBERED {
-            spares.retain(|(guess, _)| {
-                wanted.iter().any(|want| {
-                    misfit(&guess.shape, want.shape.as_ref()) < 2
-                        && misfit(&guess.workspace, want.workspace.as_ref()) < 2
-                })
-            });
+            spares.retain(|(prepared, _)| likely.iter().any(|wanted| fit(prepared, wanted) != Fit::Wrong));
         }
         self.metrics.spares.set(spares.len().try_into().unwrap_or(0));
 
-        let supply = |want: &&Guess| {
-            let have = spares.iter().filter(|(guess, _)| guess == *want).count();
-            have * 1000 / wanted.iter().filter(|other| other == want).count()
+        let supply = |wanted: &&Preparation| {
+            let have = spares.iter().filter(|(prepared, _)| prepared == *wanted).count();
+            have * 1000 / likely.iter().filter(|other| other == wanted).count()
         };
-        wanted.iter().min_by_key(supply).filter(|_| spares.len() < *target).cloned()
+        likely.iter().min_by_key(supply).filter(|_| spares.len() < *target).cloned()
     }
 
     /// Ends every spare, and waits until they have cleared up.
     pub async fn dismiss(&self) {
         let spares = std::mem::take(&mut lock(&self.pool).spares);
-        let supervisors: Vec<_> = spares.into_iter().map(|(_, spare)| spare.supervisor).collect();
-        for supervisor in supervisors {
-            supervisor.ended().await;
-        }
+        join_all(spares.into_iter().map(|(_, spare)| spare.end())).await;
     }
+}
+
+/// What the next creates may need, latest first and each as often as it is likely.
+fn likely(recent: &VecDeque<Preparation>, usual: &Shape) -> Vec<Preparation> {
+    // What came only once may never come again, as when each session has a uid or a directory of its own.
+    let recurs =
+        |is_like: &dyn Fn(&Preparation) -> bool| recent.iter().filter(|other| is_like(other)).count() > 1;
+    let worth_preparing = |seen: &Preparation| match shape_of(seen) {
+        _ if recurs(&|other| other == seen) => seen.clone(),
+        Some(shape) if shape == usual || recurs(&|other| shape_of(other) == Some(shape)) => {
+            Preparation::Shell(shape.clone())
+        }
+        _ => Preparation::Namespace,
+    };
+    let mut likely: Vec<_> = recent.iter().rev().map(worth_preparing).collect();
+    // A prepared session serves nothing but its own spec, so one shell is kept for a fork or another workspace.
+    if likely.iter().all(|preparation| matches!(preparation, Preparation::Session(_))) {
+        likely.push(Preparation::Shell(likely.first().and_then(shape_of).unwrap_or(usual).clone()));
+    }
+    likely
 }

@@ -1,18 +1,16 @@
 //! Messages about what a session changed.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 
-use crate::{BytePath, FileKind};
+use crate::{BytePath, FileKind, Time};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum ArtifactRequest {
-    /// Answered by `Reply::Changes`.
     Changes,
-    /// Answered by `Reply::Content`, whose size is that of the files before compression.
     Diff,
-    /// Followed by a byte stream. Answered by `Reply::Done`.
     Apply,
-    /// Answered by `Reply::Committed`.
     Commit(Commit),
 }
 
@@ -55,4 +53,33 @@ pub enum Strategy {
 pub struct Committed {
     pub committed: u64,
     pub skipped: Vec<BytePath>,
+}
+
+/// How many of a commit's changes are staged.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Progress {
+    pub done: u64,
+    pub total: u64,
+}
+
+/// What a session's own commits did to its workspace, so that changes can still be told against the original.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ledger {
+    /// When the session first saw the workspace, on the clock that stamps files.
+    pub began: Time,
+    /// When its commits started and ended. A change stamped within one is its own.
+    pub commits: Vec<(Time, Time)>,
+    /// Whether another session committed before one of its own commits did.
+    pub stale: bool,
+    /// Paths that the original lacked. What lies beneath one is not listed.
+    pub added: BTreeSet<BytePath>,
+    /// Paths of the original that were removed or replaced whole.
+    pub removed: BTreeSet<(BytePath, FileKind)>,
+}
+
+impl Ledger {
+    /// The same history for an upper that starts anew, against the workspace as it is now.
+    pub fn for_empty_upper(&self) -> Self {
+        Self { began: self.began, commits: self.commits.clone(), stale: self.stale, ..Self::default() }
+    }
 }

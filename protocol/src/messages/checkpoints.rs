@@ -7,19 +7,11 @@ use crate::{BytePath, Ledger, Time};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum CheckpointRequest {
-    /// Answered by `Reply::Checkpoint`.
     Take,
-    /// Keeps a checkpoint, or the present state, for forks to borrow while this connection lasts.
-    /// Answered by `Reply::Checkpoint`.
     Offer(Option<Uuid>),
-    /// From a fork to its parent. Answered by a `Reply::LentVolume` for each volume, then `Reply::LentShell`.
-    /// The layers last until the connection closes.
     Borrow(Uuid),
-    /// Answered by `Reply::Checkpoints`.
     List,
-    /// Answered by `Reply::Done`.
     Delete(Uuid),
-    /// To a checkpoint, or to the session as created. Answered by `Reply::Done`.
     Rollback(Option<Uuid>),
 }
 
@@ -29,9 +21,17 @@ pub struct Checkpoint {
     pub created_at: Time,
 }
 
-/// What a fork needs to show one of its parent's private directories.
+/// A part of a parent's manifest on its way to a fork. The shell's state comes last.
+#[derive(Debug)]
+pub enum Lent {
+    /// The plan, as the JSON that a record holds.
+    Plan(String),
+    Chain(LentChain),
+}
+
+/// The chain of one volume. It comes with a mount of each layer that is in memory.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct LentVolume {
+pub struct LentChain {
     pub dest: BytePath,
     /// Names, oldest first.
     pub layers: Vec<String>,

@@ -4,32 +4,16 @@ use serde::{Deserialize, Serialize};
 
 use crate::{BytePath, Time};
 
-/// Answered by `Reply::Done` unless it says otherwise.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum FileRequest {
-    /// Answered by `Reply::Files`, in the order asked.
     Info(Vec<BytePath>),
-    /// Answered by `Reply::Files`.
-    Search {
-        path: BytePath,
-        pattern: String,
-    },
-    /// Answered by `Reply::Files`.
-    List {
-        path: BytePath,
-        depth: u64,
-    },
-    /// Answered by `Reply::Content`.
-    Download {
-        path: BytePath,
-        part: Part,
-    },
-    /// Followed by a byte stream. A stream that does not end changes nothing.
+    Search { path: BytePath, pattern: String },
+    List { path: BytePath, depth: u64 },
+    Download { path: BytePath, part: Part },
     Upload(BytePath, Permissions),
     Remove(Vec<BytePath>),
     Move(Vec<(BytePath, BytePath)>),
     SetPermissions(Vec<(BytePath, Permissions)>),
-    /// Answered by `Reply::Replaced`.
     Replace(Vec<(BytePath, Replacement)>),
     MakeDirectories(Vec<(BytePath, Permissions)>),
     RemoveDirectories(Vec<BytePath>),
@@ -85,4 +69,12 @@ pub enum FileKind {
     Directory,
     Symlink,
     Other,
+}
+
+/// Announces data, which `Reply::Done` follows.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Content {
+    pub size: u64,
+    /// The first byte and the length, if they are known.
+    pub range: Option<(u64, u64)>,
 }

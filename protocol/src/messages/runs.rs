@@ -7,19 +7,12 @@ use crate::Time;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum RunRequest {
-    /// Answered by `Reply::Run`, and for a foreground run by its events with ids above `after`.
     Start { run: Box<RunSpec>, after: u64 },
-    /// Answered like `Start`, for a durable run.
     Follow { id: Uuid, after: u64 },
-    /// Answered by `Reply::Run`.
     Status(Uuid),
-    /// Answered by `Reply::Runs`.
     List,
-    /// Answered by `Reply::Done`.
     Interrupt { id: Uuid, signal: i32 },
-    /// Answered by `Reply::Log`.
     Log { id: Uuid, cursor: u64 },
-    /// Followed by a byte stream. Answered by `Reply::Done`.
     Input { id: Uuid, close: bool },
 }
 
@@ -40,6 +33,14 @@ pub struct RunSpec {
     /// Whether output is passed on as it arrives, and not in whole lines.
     pub raw: bool,
     pub merge_stderr: bool,
+}
+
+/// Announces a stretch of a log as data, which `Reply::Done` follows.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LogSpan {
+    pub next_cursor: u64,
+    /// How many bytes after the cursor are no longer kept.
+    pub skipped: u64,
 }
 
 /// The id of the event that opens a stream. Output is numbered on from it.

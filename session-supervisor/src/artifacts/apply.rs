@@ -12,7 +12,7 @@ use rustix::fs::{self, AtFlags, FileType, Mode, OFlags};
 use rustix::io::Errno;
 
 use super::Overlay;
-use super::members::{self, Member, What};
+use super::members::{self, EntryKind, Member};
 use crate::files::{About, Draft, Files, Last};
 use crate::layers::Layer;
 use crate::transfer::Inflow;
@@ -58,23 +58,24 @@ struct Unpacker<'a> {
 
 impl Unpacker<'_> {
     fn absolute(&self, path: &Path) -> PathBuf {
-        tree::join(&self.overlay.volume.dest, path)
+        tree::join(&self.overlay.volume.plan.dest, path)
     }
 
     /// Refuses members that would leave the workspace through a link, meet a read-only mount or outgrow `room`.
     /// Returns the deletions.
-    fn check(&self, archive: &File, mut room: u64, limit: u64) -> Result<Vec<(PathBuf, What)>> {
-        let (mut deletions, mut is_link) = (Vec::new(), HashMap::new());
+    fn check(&self, archive: &File, mut room: u64, limit: u64) -> Result<Vec<(PathBuf, EntryKind)>> {
+        let mut deletions = Vec::new();
+        let mut is_link = HashMap::new();
         members::for_each(archive, limit, |member| {
-            let bytes = if member.what == What::Directory { 1 } else { member.stored };
+            let bytes = if member.kind == EntryKind::Directory { 1 } else { member.stored };
             room = room
                 .checked_sub(bytes.div_ceil(DISK_BLOCK_BYTES).saturating_mul(DISK_BLOCK_BYTES))
                 .ok_or_else(|| {
                     Kind::TooLarge.because("the archive unpacks past the room that the size limit leaves")
                 })?;
             self.files.check_writable(&self.absolute(&member.path))?;
-            let target = if let What::HardLink(target) = &member.what { target.parent() } else { None };
-            let holder = if member.what == What::Opaque { &member.path } else { member.parent() };
+            let target = if let EntryKind::HardLink(target) = &member.kind { target.parent() } else { None };
+            let holder = if member.kind == EntryKind::Opaque { &member.path } else { member.parent() };
             for directory in [Some(holder), target].into_iter().flatten() {
                 if directory.ancestors().any(|ancestor| is_link.get(ancestor) == Some(&true)) {
                     let path = &member.path;
@@ -87,10 +88,14 @@ impl Unpacker<'_> {
                     self.files.resolve_writable(&self.absolute(directory), Last::Follow)?;
                 }
             }
-            match member.what {
-                What::Whiteout | What::Opaque => deletions.push((member.path, member.what)),
-                What::Directory => drop(is_link.insert(member.path, false)),
-                What::Symlink(_) => drop(is_link.insert(member.path, true)),
+            match member.kind {
+                EntryKind::Whiteout | EntryKind::Opaque => deletions.push((member.path, member.kind)),
+                EntryKind::Directory => {
+                    is_link.insert(member.path, false);
+                }
+                EntryKind::Symlink(_) => {
+                    is_link.insert(member.path, true);
+                }
                 _ => {}
             }
             Ok(())
@@ -98,11 +103,11 @@ impl Unpacker<'_> {
         Ok(deletions)
     }
 
-    fn delete(&self, path: &Path, what: &What) -> Result<()> {
+    fn delete(&self, path: &Path, what: &EntryKind) -> Result<()> {
         let workspace = self.files.resolve(&self.absolute(Path::new("")), Last::Keep)?;
         let delete = || {
             let workspace = workspace.open(OFlags::PATH)?;
-            if *what == What::Whiteout {
+            if *what == EntryKind::Whiteout {
                 return tree::open_parent(workspace, path)
                     .and_then(|(parent, name)| tree::remove_all(parent, name));
             }
@@ -114,10 +119,13 @@ impl Unpacker<'_> {
 
     fn unpack(&mut self, mut member: Member<'_>) -> Result<()> {
         // The workspace keeps its own mode, whatever directory the archive was made from.
-        if matches!(member.what, What::Whiteout | What::Opaque) || member.path.as_os_str().is_empty() {
+        if matches!(member.kind, EntryKind::Whiteout | EntryKind::Opaque)
+            || member.path.as_os_str().is_empty()
+        {
             return Ok(());
         }
-        let (path, rights) = (member.path.clone(), self.files.rights());
+        let path = member.path.clone();
+        let rights = self.files.rights();
         let place = self.files.resolve_writable(&self.absolute(&path), Last::Keep)?;
         let (parent, name) = place.made_parent().about("unpack", &path)?;
         // As with tar, only root gets the archive's owners.
@@ -127,12 +135,12 @@ impl Unpacker<'_> {
         attributes.xattrs.retain(|(name, _)| {
             !["security.", "trusted."].iter().any(|space| name.to_string_lossy().starts_with(space))
         });
-        let unpacked = match member.what.clone() {
-            What::Directory => {
+        let unpacked = match member.kind.clone() {
+            EntryKind::Directory => {
                 self.directories.push((place.path.clone(), attributes));
                 make_directory(&parent, name)
             }
-            What::File => Draft::new(&parent).and_then(|draft| {
+            EntryKind::File => Draft::new(&parent).and_then(|draft| {
                 member.write_to(&draft.file)?;
                 attributes.give(&draft.file)?;
                 if tree::if_present(Meta::at(&parent, name))?.is_some_and(|old| old.is_dir()) {
@@ -140,14 +148,14 @@ impl Unpacker<'_> {
                 }
                 draft.publish(name)
             }),
-            What::HardLink(target) if target == path => Ok(()),
-            What::HardLink(target) => {
+            EntryKind::HardLink(target) if target == path => Ok(()),
+            EntryKind::HardLink(target) => {
                 let target = self.files.resolve(&self.absolute(&target), Last::Keep)?;
                 let (from, old_name) = target.parent().about("link to", &target.path)?;
                 tree::remove_all(&parent, name)
                     .and_then(|()| Ok(fs::linkat(from, old_name, &parent, name, AtFlags::empty())?))
             }
-            What::Symlink(target) => tree::remove_all(&parent, name)
+            EntryKind::Symlink(target) => tree::remove_all(&parent, name)
                 .and_then(|()| Ok(fs::symlinkat(target, &parent, name)?))
                 .and_then(|()| attributes.give_at(&parent, name, FileType::Symlink)),
             _ => tree::remove_all(&parent, name)
@@ -175,6 +183,7 @@ fn make_directory(parent: &OwnedFd, name: &OsStr) -> io::Result<()> {
     match tree::if_present(Meta::at(parent, name))? {
         Some(old) if old.is_dir() && old.mode & 0o700 == 0o700 => Ok(()),
         Some(old) if old.is_dir() => {
+            // If the directory is not the session's to change, writing in it will say so.
             let _ = fs::chmod(
                 tree::path_of(&tree::open(parent, name, OFlags::PATH)?),
                 Mode::from_raw_mode(old.mode | 0o700),

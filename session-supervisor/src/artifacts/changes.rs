@@ -12,9 +12,9 @@ use rustix::fs::FileType;
 use rustix::io::Errno;
 
 use super::{Overlay, is_foreign, is_ours};
+use crate::id_map::IdMap;
 use crate::layers::stack::{Dir, Part, Stack};
 use crate::tree::{self, Attributes, Meta};
-use crate::view::owners::Exchange;
 
 /// Where the session's version of an entry lies.
 #[derive(Debug, Clone)]
@@ -85,7 +85,7 @@ pub struct Changes {
     pub renamed: Vec<PathBuf>,
     /// The layers, topmost first, and last the workspace.
     roots: Vec<OwnedFd>,
-    owners: Exchange,
+    owners: IdMap,
 }
 
 impl Changes {
@@ -141,7 +141,7 @@ impl Changes {
 
     /// From here on, owners stay as the session sees them.
     pub fn keep_owners(&mut self) {
-        self.owners = Exchange::default();
+        self.owners = IdMap::default();
     }
 }
 
@@ -193,7 +193,8 @@ struct Level {
 
 impl Walk<'_> {
     fn top(&mut self) -> io::Result<()> {
-        let (path, view) = (PathBuf::new(), self.stack.find(Path::new(""))?);
+        let path = PathBuf::new();
+        let view = self.stack.find(Path::new(""))?;
         let source = Source { root: 0, path: path.clone(), meta: Meta::of(&view.parts[0].directory)? };
         let action = Action::Directory { source, is_changed: false, is_opaque: false };
         self.list.push(Change {
@@ -204,7 +205,8 @@ impl Walk<'_> {
             is_in_merged: true,
         });
         let present = Some(self.base.try_clone()?);
-        let (is_merged, is_outdated) = (true, !self.is_intact(present.as_ref())?);
+        let is_merged = true;
+        let is_outdated = !self.is_intact(present.as_ref())?;
         self.directory(&Level {
             path,
             view,
@@ -220,7 +222,8 @@ impl Walk<'_> {
         if level.path.as_os_str().len() >= libc::PATH_MAX as usize {
             return Err(Errno::NAMETOOLONG.into());
         }
-        let (ledger, shown) = (&self.overlay.ledger, level.view.entries()?);
+        let ledger = &self.overlay.ledger;
+        let shown = level.view.entries()?;
         let removed = self.removed_from(&level.path);
         let mut names: Vec<OsString> = shown.keys().chain(removed.keys()).cloned().collect();
         if let Some(present) = level.present.as_ref().filter(|_| level.replaces) {

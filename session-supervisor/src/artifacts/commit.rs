@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use isoexec_protocol::{
-    BytePath, Channel, Commit, Committed, Context, Failure, Kind, Ledger, Reply, Result, Strategy,
+    BytePath, Channel, Commit, Committed, Context, Failure, Kind, Ledger, Progress, Reply, Result, Strategy,
 };
 
 use super::Overlay;
@@ -16,7 +16,8 @@ use super::conflicts::{is_conflict, is_in_place};
 use super::install::{Installer, was_interrupted};
 use super::plain::make_plain;
 use super::stamps::Turn;
-use crate::layers::{Stage, Volume};
+use crate::layers::LayerStore;
+use crate::storage::Volume;
 use crate::tree::{self, Meta};
 
 /// The oldest of more commits than this count as someone else's, which errs toward reporting a conflict.
@@ -27,7 +28,7 @@ const MAX_CONFLICTS_NAMED: usize = 1000;
 pub struct Committing<'a> {
     pub overlay: Overlay,
     pub request: &'a Commit,
-    pub stage: &'a Stage,
+    pub store: &'a LayerStore,
     pub client: &'a Channel,
     /// What the size limit leaves.
     pub room: u64,
@@ -62,15 +63,15 @@ struct Choice<'a> {
 }
 
 impl Committing<'_> {
-    pub fn run(&mut self, patience: Duration) -> Result<Committed> {
+    pub fn run(&mut self) -> Result<Committed> {
         let base = self.overlay.cannot("open", self.overlay.base())?;
-        let workspace = self.overlay.volume.dest.clone();
-        if !self.overlay.cannot("find", self.overlay.volume.is_in_place())? {
+        let workspace = self.overlay.base.path.clone();
+        if !self.overlay.cannot("find", self.overlay.base.is_in_place())? {
             return Err(Kind::Stale.because(format!(
                 "the workspace {workspace:?} was removed or moved; the diff still has the changes"
             )));
         }
-        let turn = Turn::take(&self.overlay.stamps, &workspace, patience)?;
+        let turn = Turn::take(&self.overlay.stamps, &workspace)?;
         self.overlay.ledger.stale = self.overlay.is_stale();
         let mut changes = Changes::of(&self.overlay)?;
         if !changes.renamed.is_empty() {
@@ -110,10 +111,7 @@ impl Committing<'_> {
                  would take it over its size limit; commit them with reset_upper_after"
             )));
         }
-        let mut volume = self.overlay.volume.clone();
-        if volume.root().is_none() {
-            volume = self.overlay.cannot("mount", volume.mounted(self.stage))?;
-        }
+        let volume = self.overlay.volume.clone().mounted(self.store)?;
         self.written.rebuilt = true;
         for (root, path) in std::iter::repeat(volume.root()).flatten().zip(&changes.renamed) {
             make_plain(root, path)
@@ -127,7 +125,7 @@ impl Committing<'_> {
         let Some(paths) = &self.request.paths else { return Ok(None) };
         let mut selected = Vec::new();
         for asked in paths {
-            let inside = asked.strip_prefix(&self.overlay.volume.dest).unwrap_or(asked);
+            let inside = asked.strip_prefix(&*self.overlay.volume.plan.dest).unwrap_or(asked);
             let path: PathBuf = inside.iter().filter(|name| *name != ".").collect();
             if path.is_absolute() || path.iter().any(|name| name == "..") {
                 return Err(Kind::Invalid.because(format!("paths: {asked:?} is outside the workspace")));
@@ -177,7 +175,8 @@ impl Committing<'_> {
         base: &OwnedFd,
         selected: Option<&[PathBuf]>,
     ) -> io::Result<Choice<'c>> {
-        let (mut choice, strategy) = (Choice::default(), self.request.strategy);
+        let mut choice = Choice::default();
+        let strategy = self.request.strategy;
         for change in &changes.list {
             let is_dir = matches!(change.action, Action::Directory { .. });
             let stays_dir = is_dir && change.present.is_some_and(|present| present.is_dir());
@@ -218,12 +217,13 @@ impl Committing<'_> {
     }
 
     fn write(&mut self, changes: &Changes, choice: &Choice<'_>, base: &OwnedFd, turn: &Turn) -> Result<()> {
-        let now = || self.stage.file_time().cannot("read the clock");
+        let now = || self.store.file_time().cannot("read the clock");
         let started = now()?;
         let total = choice.steps.len() as u64;
         let progress = |done: usize| {
             if done.is_multiple_of(256) {
-                let _ = self.client.send(&Reply::Progress { done: done as u64, total });
+                // A commit that has begun goes on without its client.
+                let _ = self.client.send(&Reply::Progress(Progress { done: done as u64, total }));
             }
         };
         let mut ledger = self.overlay.ledger.clone();
@@ -271,9 +271,10 @@ impl Committing<'_> {
     fn reset(&mut self, mut changes: Changes, left: &[PathBuf]) -> Result<()> {
         self.reread_root()?;
         let overlay = &self.overlay;
-        let mut successor =
-            overlay.cannot("mount a new upper on", overlay.volume.restarted(self.stage, Vec::new()))?;
-        let began = self.stage.file_time().cannot("read the clock")?;
+        let successor =
+            overlay.cannot("make a new upper for", overlay.volume.restarted(self.store, Vec::new()))?;
+        let mut successor = successor.mounted(self.store)?;
+        let began = self.store.file_time().cannot("read the clock")?;
 
         let needed: HashSet<&Path> = left.iter().flat_map(|path| path.ancestors()).collect();
         changes.keep_owners();
@@ -297,7 +298,9 @@ impl Committing<'_> {
 fn enter(ledger: &mut Ledger, step: &Change) {
     let path = BytePath::from(&step.path);
     match (&step.action, step.present) {
-        (Action::Delete { .. }, _) if !step.was_original => drop(ledger.added.remove(&path)),
+        (Action::Delete { .. }, _) if !step.was_original => {
+            ledger.added.remove(&path);
+        }
         (Action::Directory { .. }, Some(present)) if present.is_dir() => {}
         (Action::Put(_), Some(present)) if !present.is_dir() => {}
         (_, Some(present)) if step.was_original => {
@@ -308,12 +311,15 @@ fn enter(ledger: &mut Ledger, step: &Change) {
         }
         _ if step.was_original || step.path.ancestors().any(|above| ledger.added.contains(&above.into())) => {
         }
-        _ => drop(ledger.added.insert(path)),
+        _ => {
+            ledger.added.insert(path);
+        }
     }
 }
 
 fn conflict(mut paths: Vec<BytePath>) -> Failure {
-    let (count, first) = (paths.len(), &paths[..paths.len().min(5)]);
+    let count = paths.len();
+    let first = &paths[..paths.len().min(5)];
     let message = format!(
         "{count} path(s) changed in the workspace since the session began, so nothing was written: {first:?}"
     );

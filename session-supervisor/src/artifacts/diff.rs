@@ -9,7 +9,7 @@ use std::path::Path;
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use isoexec_protocol::{Channel, Context, Kind, Reply, Result};
+use isoexec_protocol::{Channel, Content, Context, Kind, Reply, Result};
 use rustix::fs::FileType;
 use tar::{Builder, EntryType, GnuExtSparseHeader, GnuSparseHeader, Header};
 
@@ -40,7 +40,7 @@ pub fn send(overlay: &Overlay, limit: u64, client: &Channel) -> Result<Reply> {
             "the diff holds {size} bytes, over the limit of {limit}; commit instead, or raise --isolation-diff-max-bytes"
         )));
     }
-    client.send(&Reply::Content { size, range: None })?;
+    client.send(&Reply::Content(Content { size, range: None }))?;
     // The reader is nearly always on the same machine or network, so time counts for more than size.
     let gzip = io::BufWriter::with_capacity(
         CHUNK_BYTES,
@@ -73,7 +73,8 @@ fn new_header(kind: EntryType, mode: u32, (uid, gid): (u32, u32), modified: i64)
 
 /// `LENGTH KEY=VALUE` and a line break, where the length counts its own digits.
 fn pax_record(key: &str, value: &[u8]) -> Vec<u8> {
-    let (rest, digits) = (key.len() + value.len() + 3, |number: usize| number.to_string().len());
+    let rest = key.len() + value.len() + 3;
+    let digits = |number: usize| number.to_string().len();
     [format!("{} {key}=", rest + digits(rest + digits(rest))).as_bytes(), value, b"\n"].concat()
 }
 

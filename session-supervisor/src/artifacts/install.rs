@@ -15,6 +15,7 @@ use rustix::fs::{self, FileType, RenameFlags};
 use rustix::io::Errno;
 
 use super::changes::{Action, Change, Changes};
+use crate::log::OrLog;
 use crate::tree::{self, Linker, Meta};
 
 /// Commits to a workspace take turns, so one name serves, and the next commit clears what a crash left.
@@ -176,6 +177,6 @@ impl<'a> Installer<'a> {
 
 impl Drop for Installer<'_> {
     fn drop(&mut self) {
-        let _ = tree::remove_all(self.target, STAGING);
+        tree::remove_all(self.target, STAGING).or_log("remove a commit's staging directory");
     }
 }

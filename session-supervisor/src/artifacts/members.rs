@@ -26,7 +26,7 @@ const MAX_HEADER_BYTES: u64 = 4 << 20;
 const MAX_HOLE_BYTES: u64 = 1 << 40;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum What {
+pub enum EntryKind {
     File,
     Directory,
     Symlink(PathBuf),
@@ -41,7 +41,7 @@ pub enum What {
 pub struct Member<'a> {
     /// Relative, with no `..`.
     pub path: PathBuf,
-    pub what: What,
+    pub kind: EntryKind,
     pub attributes: Attributes,
     /// The bytes of its content, without holes.
     pub stored: u64,
@@ -210,9 +210,18 @@ impl<'a> Member<'a> {
         };
         let name = find("GNU.sparse.name").map_or_else(|| entry.path_bytes().into_owned(), <[u8]>::to_vec);
         let target = entry.link_name_bytes().unwrap_or_default().into_owned();
-        let (kind, size) = (header.entry_type(), mapped_size.unwrap_or(entry.size()));
+        let kind = header.entry_type();
+        let size = mapped_size.unwrap_or(entry.size());
         let meaning = meaning(&name, kind, target);
-        Ok(meaning.map(|(path, what)| Self { path, what, attributes, stored, content: entry, size, holes }))
+        Ok(meaning.map(|(path, what)| Self {
+            path,
+            kind: what,
+            attributes,
+            stored,
+            content: entry,
+            size,
+            holes,
+        }))
     }
 
     /// The directory that holds it.
@@ -227,7 +236,9 @@ impl<'a> Member<'a> {
             &mut self.content,
         );
         match self.holes {
-            Holes::None => drop(io::copy(&mut content, &mut file)?),
+            Holes::None => {
+                io::copy(&mut content, &mut file)?;
+            }
             Holes::Filled => {
                 let mut offset = 0;
                 // One read gives either part of a hole or part of the data.
@@ -251,24 +262,26 @@ impl<'a> Member<'a> {
     }
 }
 
-fn meaning(name: &[u8], kind: EntryType, target: Vec<u8>) -> Result<(PathBuf, What)> {
+fn meaning(name: &[u8], kind: EntryType, target: Vec<u8>) -> Result<(PathBuf, EntryKind)> {
     let path = confined(name)?;
     let last = path.file_name().unwrap_or_default().as_bytes();
     let what = match (last.strip_prefix(WHITEOUT_PREFIX.as_bytes()), kind) {
         (Some(_), _) if last == OPAQUE_NAME.as_bytes() => {
-            return Ok((path.parent().unwrap_or(&path).into(), What::Opaque));
+            return Ok((path.parent().unwrap_or(&path).into(), EntryKind::Opaque));
         }
         (Some(b"" | b"." | b".."), _) => {
             return Err(refusal(format_args!("has a whiteout that leaves the workspace: {path:?}")));
         }
-        (Some(hidden), _) => return Ok((path.with_file_name(OsStr::from_bytes(hidden)), What::Whiteout)),
-        (None, EntryType::Directory) => What::Directory,
-        (None, EntryType::Regular) if name.ends_with(b"/") => What::Directory,
+        (Some(hidden), _) => {
+            return Ok((path.with_file_name(OsStr::from_bytes(hidden)), EntryKind::Whiteout));
+        }
+        (None, EntryType::Directory) => EntryKind::Directory,
+        (None, EntryType::Regular) if name.ends_with(b"/") => EntryKind::Directory,
         (None, _) if last.is_empty() => return Err(refusal("has a member with no name")),
-        (None, EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse) => What::File,
-        (None, EntryType::Symlink) => What::Symlink(BytePath::from_bytes(target).0),
-        (None, EntryType::Link) => What::HardLink(confined(&target)?),
-        (None, EntryType::Fifo) => What::Fifo,
+        (None, EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse) => EntryKind::File,
+        (None, EntryType::Symlink) => EntryKind::Symlink(BytePath::from_bytes(target).0),
+        (None, EntryType::Link) => EntryKind::HardLink(confined(&target)?),
+        (None, EntryType::Fifo) => EntryKind::Fifo,
         (None, EntryType::Char | EntryType::Block) => {
             return Err(refusal(format_args!("has a device: {path:?}")));
         }

@@ -16,22 +16,24 @@ pub mod stamps;
 
 use std::io;
 use std::path::PathBuf;
+use std::sync::Arc;
 
-use isoexec_protocol::{Channel, Context, Ledger, Reply, Result, Time};
+use isoexec_protocol::{Channel, Context, Kind, Ledger, Reply, Result, Time};
 
 use self::changes::Changes;
 pub use self::commit::{Committing, Written};
-use crate::layers::Volume;
+use crate::id_map::IdMap;
+use crate::storage::{Base, Volume};
 use crate::transfer::Batches;
 use crate::tree;
-use crate::view::owners::Exchange;
 
 /// An overlay workspace at one moment, for a thread to work on.
 pub struct Overlay {
     pub volume: Volume,
+    base: Arc<Base>,
     pub ledger: Ledger,
     /// From the owners in its layers to those that the workspace should get.
-    pub owners: Exchange,
+    pub owners: IdMap,
     /// The places in it where something else is mounted, relative to it.
     pub mount_points: Vec<PathBuf>,
     /// Where commits leave their stamps.
@@ -39,13 +41,25 @@ pub struct Overlay {
 }
 
 impl Overlay {
+    pub fn new(volume: Volume, mount_points: Vec<PathBuf>, stamps: PathBuf) -> Result<Self> {
+        let base = volume.base.clone().ok_or_else(|| Kind::Internal.because("a workspace has no base"))?;
+        Ok(Self {
+            ledger: (*volume.ledger).clone(),
+            owners: volume.plan.owners(),
+            base,
+            volume,
+            mount_points,
+            stamps,
+        })
+    }
+
     fn base(&self) -> io::Result<std::os::fd::OwnedFd> {
-        tree::open_dir(&self.volume.base.as_ref().ok_or(io::ErrorKind::NotFound)?.directory, "")
+        tree::open_dir(&self.base.directory, "")
     }
 
     /// Whether another session has committed to the workspace since this one began.
     pub fn is_stale(&self) -> bool {
-        stamps::is_stale(&self.stamps, &self.volume.dest, &self.ledger)
+        stamps::is_stale(&self.stamps, &self.base.path, &self.ledger)
     }
 
     pub fn send_changes(&self, client: &Channel) -> Result<Reply> {
@@ -59,7 +73,7 @@ impl Overlay {
     }
 
     fn cannot<T>(&self, verb: &str, result: io::Result<T>) -> Result<T> {
-        result.cannot(format_args!("{verb} {:?}", self.volume.dest))
+        result.cannot(format_args!("{verb} {:?}", self.base.path))
     }
 }
 

@@ -15,7 +15,8 @@ use crate::tree::{self, Attributes, Linker, Meta};
 /// `root` is the mounted overlay, to which nothing else writes meanwhile.
 pub fn make_plain(root: &OwnedFd, path: &Path) -> io::Result<()> {
     let (parent, name) = tree::open_parent(root, path)?;
-    let (times, spare) = (Attributes::of_dir(&parent)?.times, tree::temporary_name());
+    let times = Attributes::of_dir(&parent)?.times;
+    let spare = tree::temporary_name();
     let rebuild = || {
         tree::ensure_dir(&parent, &spare, 0o700)?;
         let top = tree::open_dir(&parent, &spare)?;

@@ -15,6 +15,8 @@ use rustix::fs::{FlockOperation, flock};
 use rustix::io::Errno;
 use sha2::{Digest, Sha256};
 
+/// For the commits ahead of this one.
+const TURN_TIMEOUT: Duration = Duration::from_secs(600);
 const TIME_BYTES: usize = size_of::<u64>();
 
 fn path(stamps: &Path, directory: &Path, suffix: &str) -> PathBuf {
@@ -35,7 +37,7 @@ pub struct Turn(Vec<File>);
 
 impl Turn {
     /// Waits for commits above, at and beneath `workspace`.
-    pub fn take(stamps: &Path, workspace: &Path, patience: Duration) -> Result<Self> {
+    pub fn take(stamps: &Path, workspace: &Path) -> Result<Self> {
         let open = |directory: &Path, suffix| {
             let file = File::options()
                 .write(true)
@@ -44,7 +46,7 @@ impl Turn {
                 .open(path(stamps, directory, suffix))?;
             file.write_all_at(directory.as_os_str().as_bytes(), TIME_BYTES as u64).map(|()| file)
         };
-        let deadline = Instant::now() + patience;
+        let deadline = Instant::now() + TURN_TIMEOUT;
         let mut files = vec![open(workspace, "at").cannot("open a commit stamp")?];
         // Always from the root down, so that two commits cannot each hold what the other waits for.
         for directory in workspace.ancestors().collect::<Vec<_>>().into_iter().rev() {

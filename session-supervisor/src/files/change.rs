@@ -9,8 +9,8 @@ use rustix::io::Errno;
 
 use super::resolve::Place;
 use super::{About, Files, Last, names_a_directory};
+use crate::database::Database;
 use crate::tree::{self, Meta};
-use crate::view::account::Database;
 
 impl Files {
     pub(super) fn remove(&self, path: &Path) -> Result<()> {
@@ -31,8 +31,8 @@ impl Files {
     }
 
     pub(super) fn rename(&self, from: &Path, to: &Path) -> Result<()> {
-        let (source, dest) =
-            (self.resolve_writable(from, Last::Keep)?, self.resolve_writable(to, Last::Keep)?);
+        let source = self.resolve_writable(from, Last::Keep)?;
+        let dest = self.resolve_writable(to, Last::Keep)?;
         let (parent, name) = source.parent().about("move", from)?;
         if !Meta::at(&parent, name).about("move", from)?.is_dir() && names_a_directory(to) {
             return Err(Errno::ISDIR).about("move a file to", to);
@@ -42,12 +42,14 @@ impl Files {
     }
 
     pub(super) fn set_permissions(&self, path: &Path, permissions: &Permissions) -> Result<()> {
-        let (place, owner) = (self.resolve_writable(path, Last::Follow)?, self.owner(permissions)?);
+        let place = self.resolve_writable(path, Last::Follow)?;
+        let owner = self.owner(permissions)?;
         give(&place, permissions.mode, owner).about("set the permissions of", path)
     }
 
     pub(super) fn make_directory(&self, path: &Path, permissions: &Permissions) -> Result<()> {
-        let (place, owner) = (self.resolve_writable(path, Last::Follow)?, self.owner(permissions)?);
+        let place = self.resolve_writable(path, Last::Follow)?;
+        let owner = self.owner(permissions)?;
         let make = || {
             let (parent, name) = place.made_parent()?;
             match tree::ensure_dir(parent, name, 0o755)? {

@@ -40,10 +40,8 @@ impl<'a> Listing<'a> {
         let (owner, group) = self.names.entry((meta.uid, meta.gid)).or_insert_with(|| {
             let ((users, groups), rights) = (self.files.databases(), self.files.rights);
             let shown = |id, real, own| if id == real { own } else { id };
-            let (uid, gid) = (
-                shown(meta.uid, rights.real_ids().0, rights.uid),
-                shown(meta.gid, rights.real_ids().1, rights.gid),
-            );
+            let uid = shown(meta.uid, rights.real_ids().0, rights.uid);
+            let gid = shown(meta.gid, rights.real_ids().1, rights.gid);
             let or_number = |name: Option<&str>, id: u32| name.map_or_else(|| id.to_string(), str::to_owned);
             (or_number(users.name(uid), uid), or_number(groups.name(gid), gid))
         });

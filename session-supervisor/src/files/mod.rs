@@ -19,10 +19,10 @@ use rustix::io::Errno;
 
 pub use self::resolve::Last;
 pub use self::write::Draft;
+use crate::database::{Database, GROUPS, USERS};
 use crate::layers::usage::Allowance;
 use crate::rights::Rights;
 use crate::sandbox::Sandbox;
-use crate::view::account::Database;
 
 /// A mount that the file routes serve.
 #[derive(Debug, Clone)]
@@ -50,7 +50,8 @@ pub struct Files {
 
 impl Files {
     pub fn new(sandbox: &Sandbox, mounts: Vec<Served>, rights: Rights) -> Self {
-        let (root, mount_namespace) = (sandbox.root(), sandbox.mount_namespace.clone());
+        let root = sandbox.root();
+        let mount_namespace = sandbox.mount_namespace.clone();
         Self { root, mount_namespace, mounts, rights, databases: OnceCell::new() }
     }
 
@@ -74,7 +75,8 @@ impl Files {
                 | FileRequest::Move(_)
                 | FileRequest::SetPermissions(_)
         );
-        let (_turn, done) = (alters_a_file.then(take_turn), |()| Reply::Done);
+        let _turn = alters_a_file.then(take_turn);
+        let done = |()| Reply::Done;
         match request {
             FileRequest::Info(paths) => self.info(&paths, client),
             FileRequest::Search { path, pattern } => self.search(&path, &pattern, client),
@@ -102,10 +104,10 @@ impl Files {
         }
     }
 
-    /// The session's users and groups.
+    /// The session's users and groups. Where it may not read their names, ids go by number.
     fn databases(&self) -> &(Database, Database) {
-        self.databases
-            .get_or_init(|| (Database::read(&self.root, "passwd"), Database::read(&self.root, "group")))
+        let read = |path| Database::read(&self.root, path).unwrap_or_default();
+        self.databases.get_or_init(|| (read(USERS), read(GROUPS)))
     }
 }
 

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
 use std::path::Path;
 
-use isoexec_protocol::{Channel, Kind, Part, Reply, Result};
+use isoexec_protocol::{Channel, Content, Kind, Part, Reply, Result};
 use rustix::fs::OFlags;
 
 use super::resolve::Place;
@@ -30,7 +30,7 @@ impl Files {
             Part::Bytes { first, last } => first..size.min(last.saturating_add(1)),
             Part::Tail(length) => size.saturating_sub(length)..size,
             Part::Lines { skip, limit } => {
-                client.send(&Reply::Content { size, range: None })?;
+                client.send(&Reply::Content(Content { size, range: None }))?;
                 let mut out = Outflow::buffered(client);
                 let copied = copy_lines(BufReader::with_capacity(CHUNK_BYTES, file), skip, limit, &mut out);
                 return copied.and_then(|()| out.flush()).about("read", path);
@@ -41,7 +41,8 @@ impl Files {
                 Kind::BadRange.because(format!("the range lies outside the {size} bytes of {path:?}"))
             );
         }
-        client.send(&Reply::Content { size, range: Some((range.start, range.end - range.start)) })?;
+        client
+            .send(&Reply::Content(Content { size, range: Some((range.start, range.end - range.start)) }))?;
         Ok(client.send_file(&file, range)?)
     }
 }
@@ -54,7 +55,9 @@ fn copy_lines(mut from: impl BufRead, skip: u64, limit: u64, to: &mut impl Write
         }
     }
     // Held back until more text shows that they are not at an end.
-    let (mut lines, mut owes_newline, mut carriage_returns) = (0, false, 0);
+    let mut lines = 0;
+    let mut owes_newline = false;
+    let mut carriage_returns = 0;
     while lines < limit {
         let buffer = from.fill_buf()?;
         if buffer.is_empty() {

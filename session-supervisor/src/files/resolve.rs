@@ -125,10 +125,14 @@ impl Files {
     fn expand(&self, bound: &Served, rest: &Path, last: Last) -> Result<PathBuf, &'static str> {
         let names =
             |path: &Path| path.iter().filter(|name| *name != ".").map(OsStr::to_owned).collect::<Vec<_>>();
-        let (mut ahead, mut at, mut links) = (VecDeque::<OsString>::from(names(rest)), bound.dest.clone(), 0);
+        let mut ahead = VecDeque::<OsString>::from(names(rest));
+        let mut at = bound.dest.clone();
+        let mut links = 0;
         while let Some(name) = ahead.pop_front() {
             if name == ".." {
-                (at != bound.dest && at.pop()).then_some(()).ok_or("leaves its mount")?;
+                if at == bound.dest || !at.pop() {
+                    return Err("leaves its mount");
+                }
                 continue;
             }
             let target = tree::open(&self.root, tree::relative(&at), OFlags::PATH)
@@ -136,7 +140,9 @@ impl Files {
             match target {
                 Ok(target) if last == Last::Follow || !ahead.is_empty() => {
                     links += 1;
-                    (links <= MAX_LINKS).then_some(()).ok_or("has too many links")?;
+                    if links > MAX_LINKS {
+                        return Err("has too many links");
+                    }
                     let mut target = target.as_path();
                     if target.is_absolute() {
                         (target, at) = (

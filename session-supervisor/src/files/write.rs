@@ -15,6 +15,7 @@ use xattr::FileExt;
 use super::read::open_regular;
 use super::resolve::Place;
 use super::{About, Files, Last, names_a_directory, take_turn};
+use crate::log::OrLog;
 use crate::transfer::{CHUNK_BYTES, Inflow};
 use crate::tree::{self, Attributes, Meta};
 
@@ -57,7 +58,8 @@ impl<'a> Draft<'a> {
 impl Drop for Draft<'_> {
     fn drop(&mut self) {
         if let Some(name) = &self.name {
-            let _ = fs::unlinkat(self.directory, name, AtFlags::empty());
+            tree::remove_all(self.directory, name)
+                .or_log(format_args!("remove the unfinished upload {name}"));
         }
     }
 }
@@ -84,11 +86,13 @@ impl Write for Metered<'_> {
 
 impl Files {
     pub(super) fn upload(&self, path: &Path, permissions: &Permissions, client: &mut Channel) -> Result<()> {
-        let (place, owner) = (self.resolve_writable(path, Last::Follow)?, self.owner(permissions)?);
+        let place = self.resolve_writable(path, Last::Follow)?;
+        let owner = self.owner(permissions)?;
         if names_a_directory(path) {
             return Err(Errno::ISDIR).about("write", path);
         }
-        let (mut inflow, mut turn) = (Inflow::new(client), None);
+        let mut inflow = Inflow::new(client);
+        let mut turn = None;
         let fill = |to: &mut dyn Write| {
             while let Some(chunk) = inflow.next_chunk()? {
                 to.write_all(&chunk)?;
@@ -162,7 +166,9 @@ fn rewrite(
 
 /// Copies with every `old` replaced by `new`, and counts them.
 fn copy_replacing(from: &mut impl Read, text: &Replacement, to: &mut impl Write) -> io::Result<u64> {
-    let (finder, mut window, mut count) = (Finder::new(&text.old), Vec::new(), 0);
+    let finder = Finder::new(&text.old);
+    let mut window = Vec::new();
+    let mut count = 0;
     loop {
         let has_ended = from.take(CHUNK_BYTES.max(text.old.len()) as u64).read_to_end(&mut window)? == 0;
         let mut copied = 0;
@@ -193,7 +199,8 @@ mod tests {
     fn a_match_across_two_reads_is_found() {
         for shift in 0..4 {
             let content = format!("{}abcabc.ab", "x".repeat(CHUNK_BYTES - shift));
-            let (text, mut copy) = (Replacement { old: "abc".into(), new: "-".into() }, Vec::new());
+            let text = Replacement { old: "abc".into(), new: "-".into() };
+            let mut copy = Vec::new();
             assert_eq!(copy_replacing(&mut content.as_bytes(), &text, &mut copy).unwrap(), 2);
             assert_eq!(copy, content.replace("abc", "-").as_bytes());
         }

@@ -10,11 +10,8 @@ use rustix::io::Errno;
 use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountFlags};
 
 use super::messages::Step;
-use crate::mounts::{self, HARMLESS, READ_ONLY, Reach};
+use crate::mounts::{self, HARMLESS, KERNEL_CONTROLS, READ_ONLY, Reach};
 use crate::tree::{self, Attributes, Meta};
-
-/// Through these, uid 0 could reconfigure or stop the machine with no capability at all.
-pub const KERNEL_CONTROLS: [&str; 4] = ["sys", "sysrq-trigger", "irq", "bus"];
 
 pub struct Root {
     pub directory: OwnedFd,
@@ -48,7 +45,6 @@ impl Root {
         let mut next =
             || detached.next().ok_or_else(|| Kind::Internal.because("a step came without its mount"));
         let changed = steps.iter().try_for_each(|step| match step {
-            Step::Withdraw => mounts::withdraw(next()?).cannot("unmount a workspace"),
             Step::Detach(dest) => self.detach(dest).cannot(format_args!("unmount {dest:?}")),
             Step::Attach(dest) => self.attach(&next()?, dest).map_err(|error| {
                 let is_unsuitable = tree::has_errno(&error, &[Errno::NOTDIR, Errno::ISDIR, Errno::LOOP]);

@@ -38,8 +38,6 @@ pub enum Call {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Step {
     Detach(BytePath),
-    /// Detaches the mount that comes with it, wherever a rename has taken it, if it is still there.
-    Withdraw,
     /// Makes the mount point if there is none.
     Attach(BytePath),
 }

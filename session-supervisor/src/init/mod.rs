@@ -23,19 +23,35 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{self, DumpableBehavior, PidfdFlags};
 use rustix::thread::UnshareFlags;
 
-pub use self::attach::KERNEL_CONTROLS;
 use self::attach::Root;
 use self::messages::{Answer, Call, Exit};
 use crate::procfs::Procfs;
 
 /// Runs `init` in the namespaces that bwrap has made.
-pub fn main() -> ExitCode {
-    run(|| Ok(())).into()
+///
+/// # Safety
+/// It closes every descriptor above 2, so it must be the first thing that `main` does.
+pub unsafe fn main() -> ExitCode {
+    // SAFETY: nothing has opened a descriptor yet.
+    unsafe { run(|| Ok(())) }.into()
 }
 
-/// Runs `init` once `enter` has carried out the mount plan, and returns its exit code.
-pub fn run(enter: impl FnOnce() -> Result<()>) -> u8 {
-    match Init::start(enter) {
+/// Runs `init` once `enter` has made the base mounts, and returns its exit code.
+///
+/// # Safety
+/// Once `enter` has returned, no code that will still run in this process may own a descriptor above 2.
+pub unsafe fn run(enter: impl FnOnce() -> Result<()>) -> u8 {
+    let start = || {
+        // Everything below, and above all signalling every process, is safe only in a namespace of our own.
+        if !process::getpid().is_init() {
+            return Err(Kind::Internal.because("init must be PID 1 of a new namespace"));
+        }
+        enter()?;
+        // SAFETY: the caller vouches for the descriptors.
+        unsafe { crate::process::start_clean(c"isoexec-init") }.cannot("drop what init inherited")?;
+        Init::start()
+    };
+    match start() {
         Ok(init) => {
             init.serve();
             0
@@ -58,13 +74,7 @@ struct Init {
 }
 
 impl Init {
-    fn start(enter: impl FnOnce() -> Result<()>) -> Result<Self> {
-        // Everything below, and above all signalling every process, is safe only in a namespace of our own.
-        if !process::getpid().is_init() {
-            return Err(Kind::Internal.because("init must be PID 1 of a new namespace"));
-        }
-        enter()?;
-        crate::process::start_clean(c"isoexec-init");
+    fn start() -> Result<Self> {
         process::set_dumpable_behavior(DumpableBehavior::NotDumpable).cannot("become undumpable")?;
 
         let supervisor =
@@ -97,6 +107,7 @@ impl Init {
             }
             let [called, child_ended] = watched.map(|source| !source.revents().is_empty());
             if child_ended {
+                // Only the wake-up matters, since one signal may stand for many children.
                 let _ = self.child_signals.read_signal();
                 self.reap(libc::WNOHANG);
             }
@@ -135,7 +146,7 @@ impl Init {
                 return cpu_ms;
             }
             Call::KillAll => {
-                // `start` made sure that this is PID 1, so "all" is the session.
+                // `run` made sure that this is PID 1, so "all" is the session. It fails only if none is left.
                 let _ = nix::sys::signal::kill(nix::unistd::Pid::from_raw(-1), Signal::SIGKILL);
                 self.frozen.clear();
                 self.reap(0);
@@ -150,6 +161,7 @@ impl Init {
     fn reap(&mut self, flags: libc::c_int) {
         while let Some((pid, exit)) = wait(flags) {
             if let Some(waiter) = self.waiting.remove(&pid) {
+                // The supervisor may have stopped waiting.
                 let _ = waiter.send(&exit);
             }
         }

@@ -11,9 +11,9 @@ use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use crate::procfs::Procfs;
 
 /// For killed processes to go. One that frees hundreds of gigabytes, or sleeps on a dead mount, takes longer.
-const KILL_PATIENCE: Duration = Duration::from_secs(20);
+const KILL_TIMEOUT: Duration = Duration::from_secs(20);
 /// For a process to stop. One that sleeps in the kernel longer, as the parent of a `vfork` does, is as good as stopped.
-const STOP_PATIENCE: Duration = Duration::from_millis(500);
+const FREEZE_TIMEOUT: Duration = Duration::from_millis(500);
 
 fn send(pid: u32, signal: i32) {
     // SAFETY: takes no pointer. A pid from `/proc` is positive, so this reaches one process.
@@ -23,7 +23,8 @@ fn send(pid: u32, signal: i32) {
 /// Stops the processes that `wanted` picks and adds them to `seen`, until a pass finds no more. Stopped, they
 /// can neither fork nor free a pid for another to fork into, so this ends even for a fork bomb.
 fn stop_all(procfs: &Procfs, seen: &mut HashSet<u32>, wanted: impl Fn(u32) -> bool) -> Result<Vec<u32>> {
-    let (mut stopped, deadline) = (Vec::new(), Instant::now() + KILL_PATIENCE);
+    let mut stopped = Vec::new();
+    let deadline = Instant::now() + KILL_TIMEOUT;
     loop {
         let before = stopped.len();
         for pid in procfs.pids().cannot("list processes")? {
@@ -48,7 +49,9 @@ pub fn signal_run(procfs: &Procfs, shell: u32, tags: &RangeInclusive<u64>, signa
         pids.into_iter().for_each(|pid| send(pid, signal));
         return Ok(0);
     }
-    let (mut seen, mut cpu_ms, deadline) = (HashSet::new(), 0, Instant::now() + KILL_PATIENCE);
+    let mut seen = HashSet::new();
+    let mut cpu_ms = 0;
+    let deadline = Instant::now() + KILL_TIMEOUT;
     // A fork that was under way when its parent was stopped shows only in the next round.
     loop {
         let victims = stop_all(procfs, &mut seen, belongs)?;
@@ -73,7 +76,8 @@ fn ends_by(pid: u32, deadline: Instant) -> bool {
 /// Carries out `Call::Freeze`. What was stopped already is not added to `frozen`, and so stays stopped.
 pub fn freeze(procfs: &Procfs, except: Option<u32>, frozen: &mut Vec<u32>) -> Result<()> {
     let is_still = |pid| procfs.thread_states(pid).all(|state| matches!(state, 'T' | 't' | 'Z' | 'X'));
-    let (mut seen, deadline) = (except.into_iter().collect(), Instant::now() + STOP_PATIENCE);
+    let mut seen = except.into_iter().collect();
+    let deadline = Instant::now() + FREEZE_TIMEOUT;
     loop {
         let stopping = stop_all(procfs, &mut seen, |pid| !is_still(pid))?;
         if stopping.is_empty() {

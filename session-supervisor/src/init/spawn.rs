@@ -21,6 +21,7 @@ pub fn spawn(request: &Spawn, fds: Vec<OwnedFd>) -> Result<u32> {
     let forked = unsafe { crate::fork::fork_as((!request.is_job).then_some(MAIN_SHELL_PID)) };
     let Some(child) = forked.cannot("start a shell")? else {
         let Err(failure) = become_shell(request, fds);
+        // If this fails too, the exit code below tells.
         let _ = complain.write_all(&isoexec_protocol::encode(&failure).unwrap_or_default());
         // SAFETY: ends the copy without running anything that belongs to the original.
         unsafe { libc::_exit(127) }
@@ -44,7 +45,8 @@ fn become_shell(request: &Spawn, fds: Vec<OwnedFd>) -> Result<Infallible> {
         rustix::io::write(next_fd()?, b"0").cannot("join the session's cgroup")?;
     }
     if request.is_job {
-        let (input, output) = (next_fd()?, next_fd()?);
+        let input = next_fd()?;
+        let output = next_fd()?;
         rustix::stdio::dup2_stdin(input)
             .and_then(|()| rustix::stdio::dup2_stdout(&output))
             .and_then(|()| rustix::stdio::dup2_stderr(&output))
@@ -68,7 +70,8 @@ fn become_shell(request: &Spawn, fds: Vec<OwnedFd>) -> Result<Infallible> {
     isoexec_seccomp::install(&request.seccomp).cannot("install the seccomp filter")?;
 
     let program = CString::new(request.program.as_bytes()).cannot("name the shell")?;
-    let (arguments, environment) = (c_strings(&request.arguments)?, c_strings(&request.environment)?);
+    let arguments = c_strings(&request.arguments)?;
+    let environment = c_strings(&request.environment)?;
     nix::unistd::execve(&program, &arguments, &environment).cannot(format_args!("run {:?}", request.program))
 }
 

@@ -6,15 +6,25 @@ mod native;
 use std::io;
 use std::os::fd::OwnedFd;
 
-use isoexec_bwrap::Plan;
+use isoexec_bwrap::BaseMounts;
+use isoexec_protocol::{IsolatorKind, Kind, Result};
 use rustix::process::Pid;
 
-pub use self::bwrap::Bwrap;
-pub use self::native::Native;
+use self::bwrap::Bwrap;
+use self::native::Native;
 
-/// A way to carry out a [`Plan`].
+/// A way to make the namespaces and their [`BaseMounts`].
 pub trait Isolator {
-    /// Starts `isoexec init` as PID 1 under `plan`, with `socket` as its standard input and no environment.
+    /// Starts `isoexec init` as PID 1 over `base`, with `socket` as its standard input and no environment.
     /// The child ends when `init` does. If that is at once, it says why on `complaints`.
-    fn start(&self, plan: &Plan, socket: OwnedFd, complaints: OwnedFd) -> io::Result<Pid>;
+    fn start(&self, base: &BaseMounts, socket: OwnedFd, complaints: OwnedFd) -> io::Result<Pid>;
+}
+
+/// `bwrap` is the extracted executable, which that isolator needs.
+pub fn choose(kind: IsolatorKind, bwrap: Option<OwnedFd>) -> Result<Box<dyn Isolator>> {
+    match (kind, bwrap) {
+        (IsolatorKind::Native, _) => Ok(Box::new(Native)),
+        (IsolatorKind::Bwrap, Some(executable)) => Ok(Box::new(Bwrap(executable))),
+        (IsolatorKind::Bwrap, None) => Err(Kind::Internal.because("bwrap was not passed")),
+    }
 }

@@ -1,11 +1,11 @@
-//! Isolation by direct system calls: the same plan as bubblewrap's, without its process or its two pivots.
+//! Isolation by direct system calls: the same mounts as bubblewrap's, without its process or its two pivots.
 
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
-use isoexec_bwrap::{Plan, Segment};
+use isoexec_bwrap::{BaseMounts, Segment};
 use isoexec_protocol::{Context, Result};
 use rustix::mount::MountFlags;
 use rustix::process::{Pid, Signal, set_parent_process_death_signal};
@@ -19,17 +19,23 @@ use crate::tree;
 pub struct Native;
 
 impl Isolator for Native {
-    fn start(&self, plan: &Plan, socket: OwnedFd, complaints: OwnedFd) -> io::Result<Pid> {
+    fn start(&self, base: &BaseMounts, socket: OwnedFd, complaints: OwnedFd) -> io::Result<Pid> {
+        if !crate::process::has_one_thread()? {
+            return Err(io::Error::new(io::ErrorKind::WouldBlock, "the supervisor has started a thread"));
+        }
         let own = File::open("/proc/self/ns/pid")?;
         mounts::unshare(UnshareFlags::NEWPID)?;
-        // SAFETY: a supervisor has one thread until its sandbox stands, and the copy ends in `_exit` just below.
+        // SAFETY: the process has one thread, as checked above, and the copy ends in `_exit` just below.
         let Some(child) = unsafe { crate::fork::fork_as(None) }.transpose() else {
             let prepare = || {
                 rustix::stdio::dup2_stdin(socket)?;
                 rustix::stdio::dup2_stderr(complaints)?;
-                crate::process::retitle(b"isoexec\0init")
+                // SAFETY: the copy has one thread, and `init` reads neither its arguments nor its environment.
+                unsafe { crate::process::retitle(b"isoexec\0init") }
             };
-            let code = crate::init::run(|| prepare().cannot("become init").and_then(|()| enter(plan)));
+            let become_init = || prepare().cannot("become init").and_then(|()| enter(base));
+            // SAFETY: the copy never returns to the code that owns the supervisor's descriptors.
+            let code = unsafe { crate::init::run(become_init) };
             // SAFETY: ends the copy without running anything that belongs to the original.
             unsafe { libc::_exit(code.into()) }
         };
@@ -39,14 +45,14 @@ impl Isolator for Native {
     }
 }
 
-/// Carries out the plan in the calling process, which is PID 1. Its parent's mounts are private already.
-fn enter(plan: &Plan) -> Result<()> {
+/// Makes the namespaces and mounts in the calling process, which is PID 1. Its parent's mounts are private already.
+fn enter(base: &BaseMounts) -> Result<()> {
     set_parent_process_death_signal(Some(Signal::KILL)).cannot("follow the supervisor")?;
     mounts::unshare(UnshareFlags::NEWNS | UnshareFlags::NEWUTS | UnshareFlags::NEWIPC)
         .cannot("make namespaces")?;
-    rustix::system::sethostname(Plan::HOSTNAME.as_bytes()).cannot("set the host name")?;
+    rustix::system::sethostname(BaseMounts::HOSTNAME.as_bytes()).cannot("set the host name")?;
 
-    for &segment in plan.segments() {
+    for &segment in base.segments() {
         let dest = Path::new(segment.dest());
         match segment {
             Segment::Root => tree::open_trusted_dir(dest)

@@ -37,7 +37,9 @@ pub fn merge(
     into: &Layer,
     files: Files,
 ) -> io::Result<()> {
-    let (stack, mut beneath, root) = (Stack::of(chain)?, Stack::of(beneath)?, into.upper()?);
+    let stack = Stack::of(chain)?;
+    let mut beneath = Stack::of(beneath)?;
+    let root = into.upper()?;
     beneath.0.extend(base.map(OwnedFd::try_clone).transpose()?);
     let mut merger = Merger { stack: &stack, beneath, root: &root, files, linker: Linker::default() };
     merger.fill(&stack.find(Path::new(""))?, Path::new(""), &root)?;

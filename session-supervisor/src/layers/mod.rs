@@ -7,21 +7,20 @@
 
 pub mod merge;
 pub mod stack;
-mod stage;
+mod store;
 pub mod usage;
-mod volume;
 
 use std::io;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use isoexec_protocol::{Records, Uuid};
-use rustix::fs::{self, AtFlags, FlockOperation, OFlags};
+use isoexec_protocol::Uuid;
+use rustix::fs::{self, FlockOperation, OFlags};
 use rustix::io::Errno;
 
-pub use self::stage::{Pool, Stage, disk_pool};
-pub use self::volume::{Base, Volume};
+pub use self::store::{LayerStore, Pool, disk_pool};
+use crate::log::OrLog;
 use crate::mounts::{self, Reach};
 use crate::{threads, tree};
 
@@ -83,22 +82,28 @@ impl Layer {
     }
 
     pub fn unpin(&self, session: Uuid) {
-        let _ = fs::unlinkat(self.directory(), format!("{PIN_PREFIX}{session}"), AtFlags::empty());
+        tree::remove_all(self.directory(), format!("{PIN_PREFIX}{session}"))
+            .or_log(format_args!("unpin {:?}", self.path));
     }
 }
 
 impl Drop for Layer {
     fn drop(&mut self) {
-        let (path, directory, place) = (std::mem::take(&mut self.path), self.directory.take(), self.place);
+        let path = std::mem::take(&mut self.path);
+        let directory = self.directory.take();
+        let place = self.place;
         if place == Place::Memory && !*self.was_lent.get_mut() && threads::is_exiting() {
             return;
         }
         threads::later(move || {
             drop(directory);
-            // What this leaves, the collector takes.
-            let _ = remove_if_unused(&path, |_| true);
+            match remove_if_unused(&path, |_| true) {
+                // A borrowed layer's own directory is a mount point here, and goes with its owner's tmpfs.
+                Err(error) if place == Place::Borrowed && tree::has_errno(&error, &[Errno::BUSY]) => {}
+                removed => removed.or_log(format_args!("remove {path:?}")),
+            }
             if place == Place::Borrowed && !threads::is_exiting() {
-                let _ = mounts::detach(&path).and_then(|()| std::fs::remove_dir(&path));
+                mounts::remove(&path).or_log(format_args!("unmount {path:?}"));
             }
         });
     }
@@ -106,21 +111,23 @@ impl Drop for Layer {
 
 /// Removes a layer unless it is locked, or pinned by a session that `has_record`.
 fn remove_if_unused(path: &Path, has_record: impl Fn(Uuid) -> bool) -> io::Result<()> {
-    let directory = tree::open_trusted_dir(path)?;
-    fs::flock(&directory, FlockOperation::NonBlockingLockExclusive)?;
-    let entries = tree::entries(&directory)?;
+    let Some(directory) = tree::if_present(tree::open_trusted_dir(path))? else { return Ok(()) };
+    match fs::flock(&directory, FlockOperation::NonBlockingLockExclusive) {
+        Err(Errno::WOULDBLOCK) => return Ok(()),
+        locked => locked?,
+    }
+    let Some(entries) = tree::if_present(tree::entries(&directory))? else { return Ok(()) };
     let mut pins =
         entries.iter().filter_map(|(name, _)| name.to_str()?.strip_prefix(PIN_PREFIX)?.parse().ok());
     if pins.any(has_record) {
         return Ok(());
     }
     entries.iter().try_for_each(|(name, _)| tree::remove_all(&directory, name))?;
-    std::fs::remove_dir(path)
+    tree::if_present(std::fs::remove_dir(path)).map(drop)
 }
 
 /// Removes the layers on disk that crashes left behind. An entry that is not named like a layer is not ours.
-pub fn collect(upper_root: &Path) -> io::Result<()> {
-    let records = Records::under(upper_root);
+pub fn collect(upper_root: &Path, has_record: impl Fn(Uuid) -> bool) -> io::Result<()> {
     let is_layer = |name: &str| {
         name.split_once('.')
             .is_some_and(|(id, number)| id.parse::<Uuid>().is_ok() && number.parse::<u64>().is_ok())
@@ -128,11 +135,11 @@ pub fn collect(upper_root: &Path) -> io::Result<()> {
     for entry in std::fs::read_dir(disk_pool(upper_root))? {
         let entry = entry?;
         if entry.file_type()?.is_dir() && entry.file_name().to_str().is_some_and(is_layer) {
-            // In doubt, a record is there.
-            let removed = remove_if_unused(&entry.path(), |id| records.path(id).try_exists().unwrap_or(true));
-            // One that is in use is no failure. A want of descriptors is worth another try.
-            if removed.as_ref().is_err_and(|error| tree::has_errno(error, &[Errno::MFILE, Errno::NFILE])) {
-                return removed;
+            let path = entry.path();
+            match remove_if_unused(&path, &has_record) {
+                // A want of descriptors is worth another try at the whole collection.
+                Err(error) if tree::has_errno(&error, &[Errno::MFILE, Errno::NFILE]) => return Err(error),
+                removed => removed.or_log(format_args!("remove {path:?}")),
             }
         }
     }

@@ -60,7 +60,8 @@ impl Stack {
 
     /// The directory `name` in `parent`. It has no parts if no layer shows a directory there.
     pub fn enter(&self, parent: &Dir, name: &OsStr) -> io::Result<Dir> {
-        let (mut parts, mut name) = (Vec::new(), name.to_owned());
+        let mut parts = Vec::new();
+        let mut name = name.to_owned();
         // A caller may have added the directory beneath the stack as a last part.
         for part in parent.parts.iter().filter(|part| part.layer < self.0.len()) {
             let directory = match tree::open_dir(&part.directory, &name) {
@@ -70,8 +71,8 @@ impl Stack {
                 }
                 opened => opened?,
             };
-            let (is_opaque, redirect) =
-                (mark(&directory, OPAQUE)?.is_some_and(|y| y == "y"), mark(&directory, REDIRECT)?);
+            let is_opaque = mark(&directory, OPAQUE)?.is_some_and(|y| y == "y");
+            let redirect = mark(&directory, REDIRECT)?;
             parts.push(Part { layer: part.layer, path: part.path.join(&name), directory });
             match redirect {
                 _ if is_opaque => return Ok(Dir { parts, origin: None }),

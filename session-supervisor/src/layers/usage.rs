@@ -14,6 +14,8 @@ use crate::tree;
 pub struct Gauge {
     bytes: AtomicU64,
     top_bytes: AtomicU64,
+    /// What the top's file system had free.
+    free_bytes: AtomicU64,
     /// Sealed layers never change, so these are measured again only when they are other ones.
     sealed: Mutex<(Vec<String>, u64)>,
 }
@@ -29,8 +31,19 @@ impl Gauge {
         self.top_bytes.load(Ordering::Relaxed)
     }
 
+    /// Notes what the file system of `top` has free, as a measurement does.
+    pub fn note_free_space(&self, top: &Layer) {
+        self.free_bytes.store(free_bytes(top), Ordering::Relaxed);
+    }
+
+    /// The most that the volume can hold now, if nothing else has freed room on its file system.
+    pub fn upper_bound(&self, top: &Layer) -> u64 {
+        self.bytes() + self.free_bytes.load(Ordering::Relaxed).saturating_sub(free_bytes(top))
+    }
+
     /// Walks the layers. `sealed` must name each once.
     pub fn measure(&self, sealed: &[Arc<Layer>], top: &Arc<Layer>) -> io::Result<u64> {
+        self.note_free_space(top);
         let names: Vec<_> = sealed.iter().map(|layer| layer.name()).collect();
         let mut known = locked(&self.sealed);
         if known.0 != names {
@@ -41,6 +54,10 @@ impl Gauge {
         self.bytes.store(known.1 + top_bytes, Ordering::Relaxed);
         Ok(known.1 + top_bytes)
     }
+}
+
+fn free_bytes(layer: &Layer) -> u64 {
+    rustix::fs::fstatvfs(layer.directory()).map_or(0, |space| space.f_bfree.saturating_mul(space.f_frsize))
 }
 
 /// How much may still be written to a mount.
@@ -57,9 +74,13 @@ impl Allowance {
     pub fn admit(&self, bytes: u64, freed: u64) -> io::Result<()> {
         let used = self.used.as_ref().map_or(0, |gauge| gauge.bytes());
         let fits = self.limit == 0 || used.saturating_sub(freed).saturating_add(bytes) <= self.limit;
-        let refusal =
-            || io::Error::new(io::ErrorKind::FileTooLarge, format!("over the limit of {} bytes", self.limit));
-        fits.then_some(()).ok_or_else(refusal)
+        if !fits {
+            return Err(io::Error::new(
+                io::ErrorKind::FileTooLarge,
+                format!("over the limit of {} bytes", self.limit),
+            ));
+        }
+        Ok(())
     }
 
     pub fn spend(&self, bytes: u64) {
@@ -71,7 +92,8 @@ impl Allowance {
 
 /// A file with several names, in one layer or in several, counts once.
 fn allocated(layers: &[Arc<Layer>]) -> io::Result<u64> {
-    let (mut bytes, mut seen) = (0, HashSet::new());
+    let mut bytes = 0;
+    let mut seen = HashSet::new();
     for layer in layers {
         tree::walk(&layer.upper()?, &mut |meta| {
             if meta.is_dir() || meta.links < 2 || seen.insert(meta.inode) {

@@ -40,7 +40,7 @@ fn open_pipe() -> io::Result<(OwnedFd, OwnedFd)> {
 impl Runner {
     /// Starts `spec` from the session's present state. With input to give, `run.input` is left open.
     pub async fn start_job(&self, run: &Run, spec: &RunSpec) -> Result<Job> {
-        drop(self.settling.lock().await);
+        self.until_settled().await;
         let tag = self.background_tag.get() + 1;
         self.background_tag.set(tag);
         let job = self.spawn_job(run, spec, tag).await;
@@ -53,13 +53,13 @@ impl Runner {
     async fn spawn_job(&self, run: &Run, spec: &RunSpec, tag: u64) -> Result<Job> {
         let (launcher, state, [start_name, state_name, code_name]) =
             (&self.launcher, self.state(), file_names(tag));
-        let mut restore = Script::new(launcher.dialect);
+        let mut restore = Script::new(launcher.plan.dialect);
         restore.raw("BASH_ARGV0=bash; cd -- ").word(&state.directory).raw(" || cd -- ");
         restore
             .word(self.workspace.as_os_str().as_encoded_bytes())
             .raw("\n")
-            .restore(&state, &launcher.environment);
-        let mut start = Script::new(launcher.dialect);
+            .restore(&state, &launcher.plan.environment);
+        let mut start = Script::new(launcher.plan.dialect);
         start
             .builtin(&format!(". {CONTROL}/{state_name} >/dev/null 2>&1\n{{\n"))
             .settings(spec, &self.workspace);

@@ -3,6 +3,8 @@
 //! Most runs only start programs, and saving the state after them would cost more than running them. This knows
 //! a small, plain part of the shell's grammar, and takes everything else to change anything.
 
+use crate::shell_text::is_variable_name;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Effect {
     Nothing,
@@ -112,15 +114,13 @@ impl Reader<'_> {
             // `{name}>file` opens a descriptor for good.
             _ if word.ends_with(b"}") && matches!(self.rest.first(), Some(b'<' | b'>')) => return None,
             // Its options reach functions.
-            Some(b"export") if !assigned.is_some_and(isoexec_protocol::is_variable_name) => return None,
+            Some(b"export") if !assigned.is_some_and(is_variable_name) => return None,
             // `for name do ...` needs no separator.
             Some(b"for") if word == b"do" => self.command = None,
             Some(_) => {}
             None if self.defined.contains(&word) || is_in(CHANGE_ANYTHING, &word) => return None,
             None if is_in(LEADERS, &word) => {}
-            None if assigned.is_some_and(isoexec_protocol::is_variable_name) => {
-                self.effect = Effect::Variables
-            }
+            None if assigned.is_some_and(is_variable_name) => self.effect = Effect::Variables,
             None if is_in(CHANGE_VARIABLES, &word) => {
                 (self.effect, self.command) = (Effect::Variables, Some(word))
             }
@@ -132,14 +132,18 @@ impl Reader<'_> {
 
     /// The next word without its quotes, and whether it may expand to another.
     fn word(&mut self) -> Option<(Vec<u8>, bool)> {
-        let (mut word, mut expands, mut in_quotes) = (Vec::new(), false, false);
+        let mut word = Vec::new();
+        let mut expands = false;
+        let mut in_quotes = false;
         loop {
             self.rest = match self.rest {
                 [] if in_quotes => return None,
                 [b'`', ..] | [b'\\', b'\n', ..] | [b'$', b'(' | b'[' | b'\'' | b'\\', ..] => return None,
                 [b'$', b'{', rest @ ..] => {
                     let (name, rest) = rest.split_at(memchr::memchr(b'}', rest)?);
-                    isoexec_protocol::is_variable_name(name).then_some(())?;
+                    if !is_variable_name(name) {
+                        return None;
+                    }
                     expands = true;
                     &rest[1..]
                 }

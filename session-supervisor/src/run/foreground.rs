@@ -9,10 +9,11 @@ use tokio::time::{sleep, timeout};
 use super::effect::{Effect, Forecast};
 use super::lines::Lines;
 use super::script::Script;
-use super::shell::{PATIENCE, Report, Shell};
+use super::shell::{REPORT_TIMEOUT, Report, Shell};
 use super::tap::Tap;
 use super::{Launcher, Main, Run, Runner};
 use crate::init::messages::Call;
+use crate::log::OrLog;
 
 const FIFOS: [&str; 2] = ["out", "err"];
 
@@ -67,7 +68,7 @@ impl Runner {
         spec: &RunSpec,
         limit: Duration,
     ) -> Result<Outcome> {
-        if Self::shell_pid(main).is_none() {
+        if main.shell_pid().is_none() {
             self.replace_shell(main).await?;
         }
         main.open_taps(&self.launcher)?;
@@ -87,9 +88,11 @@ impl Runner {
         }
 
         let outlet = |stream, tap| Outlet { run, stream, is_raw: spec.raw, tap, lines: Lines::default() };
-        let (mut out, mut err) = (outlet(Stream::Stdout, out), outlet(Stream::Stderr, err));
+        let mut out = outlet(Stream::Stdout, out);
+        let mut err = outlet(Stream::Stderr, err);
         let mut deadline = std::pin::pin!(sleep(limit));
-        let (mut may_time_out, mut killed_cpu_ms) = (!limit.is_zero(), 0);
+        let mut may_time_out = !limit.is_zero();
+        let mut killed_cpu_ms = 0;
         let exit_code = loop {
             let has_room = run.has_room();
             tokio::select! {
@@ -122,23 +125,25 @@ impl Runner {
         }
         let usage = Usage { cpu_ms: shell.cpu_ms_used() + killed_cpu_ms, ..Usage::default() };
         main.taps = [out.close(forecast.may_leave_output).await, err.close(forecast.may_leave_output).await];
+        self.is_settled.send_replace(false);
         Ok(self.outcome(run, exit_code, usage, oom_kills))
     }
 
     /// Writes the run's files, and returns what to tell the shell.
     fn prepare(&self, tag: u64, spec: &RunSpec) -> Result<(Vec<u8>, Forecast)> {
-        let (launcher, state) = (&self.launcher, self.state.borrow());
+        let launcher = &self.launcher;
+        let state = self.state.borrow();
         launcher.write("run", spec.code.as_bytes())?;
         if let Some(stdin) = &spec.stdin {
             launcher.write("stdin", stdin)?;
         }
         let mut forecast = Forecast::of(&spec.code, &state.commands);
-        let setup = Script::setup(launcher.dialect, spec, forecast.may_trap, &state, &self.workspace);
+        let setup = Script::setup(launcher.plan.dialect, spec, forecast.may_trap, &state, &self.workspace);
         if let Some(setup) = &setup {
             launcher.write("setup", &setup.text)?;
             forecast.effect = forecast.effect.max(Effect::Variables);
         }
-        let mut command = Script::new(launcher.dialect);
+        let mut command = Script::new(launcher.plan.dialect);
         command.run(tag, spec, setup.is_some(), forecast.effect);
         Ok((command.text, forecast))
     }
@@ -147,7 +152,7 @@ impl Runner {
     pub async fn settle(&self, main: &mut Main, spec: &RunSpec) {
         if std::mem::take(&mut main.is_dumping)
             && let Some(shell) = &mut main.shell
-            && !matches!(timeout(PATIENCE, shell.next_report(&self.state)).await, Ok(Report::Dumped))
+            && !matches!(timeout(REPORT_TIMEOUT, shell.next_report(&self.state)).await, Ok(Report::Dumped))
         {
             self.drop_shell(main).await;
         }
@@ -157,12 +162,13 @@ impl Runner {
         if spec.stdin.is_some() {
             self.launcher.remove("stdin");
         }
+        self.is_settled.send_replace(true);
     }
 
     /// Replaces a lost shell before the next run has to wait for that. If it fails, that run tries again.
     pub async fn revive(&self, main: &mut Main) {
-        if Self::shell_pid(main).is_none() {
-            let _ = self.replace_shell(main).await;
+        if main.shell_pid().is_none() {
+            self.replace_shell(main).await.or_log("start a new shell");
         }
     }
 }

@@ -3,35 +3,31 @@
 //! That directory is `/dev/shell`. The session sees it read-only, which still lets it open the FIFOs there, so
 //! nothing that a run removes or fills can take it away.
 
-use std::collections::BTreeMap;
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
 use std::rc::Rc;
+use std::sync::Arc;
 
-use isoexec_protocol::{Context, Host, Kind, Result};
-use rustix::fs::{self, AtFlags, FileType, Mode, OFlags};
+use isoexec_protocol::{Context, Host, Result};
+use rustix::fs::{self, FileType, Mode, OFlags};
 
-use super::script::Dialect;
 use crate::cgroup::Cgroup;
 use crate::init::messages::Spawn;
-use crate::rights::Rights;
+use crate::log::OrLog;
+use crate::plan::{Dialect, ShellPlan};
 use crate::sandbox::{Sandbox, Spawned};
 use crate::tree;
-use crate::view::account::Account;
 
 pub const CONTROL: &str = "/dev/shell";
 
 pub struct Launcher {
+    // Before `cgroup`, which can be removed only once the sandbox has taken its processes with it.
     pub sandbox: Rc<Sandbox>,
-    pub dialect: Dialect,
-    pub environment: BTreeMap<OsString, OsString>,
-    pub rights: Rights,
-    pub cgroup: Option<Cgroup>,
+    pub plan: Arc<ShellPlan>,
+    cgroup: Option<Cgroup>,
     host: Rc<Host>,
-    program: PathBuf,
     control: OwnedFd,
 }
 
@@ -39,14 +35,12 @@ impl Launcher {
     pub fn new(
         host: Rc<Host>,
         sandbox: Rc<Sandbox>,
-        account: Account,
+        plan: Arc<ShellPlan>,
         cgroup: Option<Cgroup>,
     ) -> Result<Self> {
-        let Account { rights, environment, .. } = account;
-        let (program, dialect) = find_shell(&environment)?;
         tree::ensure_dir(&sandbox.dev, "shell", 0o755).cannot("make /dev/shell")?;
         let control = tree::open_dir(&sandbox.dev, "shell").cannot("open /dev/shell")?;
-        let launcher = Self { sandbox, dialect, environment, rights, cgroup, host, program, control };
+        let launcher = Self { sandbox, plan, cgroup, host, control };
         launcher.write_library("prelude", include_str!("prelude.bash"), include_str!("prelude.sh"))?;
         Ok(launcher)
     }
@@ -58,7 +52,7 @@ impl Launcher {
     }
 
     fn write_library(&self, name: &str, for_bash: &str, for_sh: &str) -> Result<()> {
-        let text = if self.dialect == Dialect::Bash { for_bash } else { for_sh };
+        let text = if self.plan.dialect == Dialect::Bash { for_bash } else { for_sh };
         // bash is slow to read even comments.
         let code =
             text.lines().map(str::trim_start).filter(|line| !line.is_empty() && !line.starts_with('#'));
@@ -68,28 +62,28 @@ impl Launcher {
     /// Starts a shell that reads `script` from the control directory. A job has its input and output in `stdio`.
     pub async fn spawn(&self, script: &str, tag: u64, stdio: &[BorrowedFd<'_>]) -> Result<Spawned> {
         // By its whole path, or bash would look for itself along `PATH`.
-        let mut arguments = vec![self.program.to_string_lossy().into_owned()];
-        if self.dialect == Dialect::Bash {
+        let mut arguments = vec![self.plan.program.to_string_lossy().into_owned()];
+        if self.plan.dialect == Dialect::Bash {
             arguments.extend(["--noprofile".into(), "--norc".into()]);
         }
         arguments.push(format!("{CONTROL}/{script}"));
         let pair = |(name, value): (&OsString, &OsString)| [name.as_bytes(), b"=", value.as_bytes()].concat();
-        let mut environment: Vec<_> = self.environment.iter().map(pair).collect();
-        if self.dialect == Dialect::Bash
+        let mut environment: Vec<_> = self.plan.environment.iter().map(pair).collect();
+        if self.plan.dialect == Dialect::Bash
             && stdio.is_empty()
-            && !self.environment.contains_key(OsStr::new("SHELL"))
+            && self.plan.environment.value("SHELL").is_none()
         {
             // Without it bash loads libc's user database as it starts. The prelude takes the export back.
             environment.extend([
-                [b"SHELL=", self.program.as_os_str().as_bytes()].concat(),
+                [b"SHELL=", self.plan.program.as_os_str().as_bytes()].concat(),
                 b"__isoexec_lent=SHELL".to_vec(),
             ]);
         }
         let request = Spawn {
-            program: (&self.program).into(),
+            program: self.plan.program.clone(),
             arguments,
             environment,
-            rights: self.rights,
+            rights: self.plan.rights,
             seccomp: self.host.seccomp.clone(),
             open_files: self.host.open_files,
             tag,
@@ -110,7 +104,7 @@ impl Launcher {
     }
 
     pub fn remove(&self, name: &str) {
-        let _ = fs::unlinkat(&self.control, name, AtFlags::empty());
+        tree::remove_all(&self.control, name).or_log(format_args!("remove {CONTROL}/{name}"));
     }
 
     /// Makes a new FIFO and opens it without blocking.
@@ -130,19 +124,4 @@ impl Launcher {
     pub fn oom_kills(&self) -> u64 {
         self.cgroup.as_ref().map_or(0, Cgroup::oom_kills)
     }
-}
-
-fn find_shell(environment: &BTreeMap<OsString, OsString>) -> Result<(PathBuf, Dialect)> {
-    let path = environment.get(OsStr::new("PATH")).cloned().unwrap_or_default();
-    let directories =
-        || ["/bin", "/usr/bin"].map(PathBuf::from).into_iter().chain(std::env::split_paths(&path));
-    let find = |name| {
-        let mut candidates = directories().map(|directory| directory.join(name));
-        candidates.find(|file| {
-            file.is_absolute() && file.is_file() && fs::access(file, fs::Access::EXEC_OK).is_ok()
-        })
-    };
-    let bash = find("bash").map(|bash| (bash, Dialect::Bash));
-    bash.or_else(|| Some((find("sh")?, Dialect::Posix)))
-        .ok_or_else(|| Kind::Unavailable.because("the image has neither bash nor sh"))
 }

@@ -45,7 +45,8 @@ mod tests {
     use super::*;
 
     fn events(pieces: &[&[u8]]) -> Vec<Vec<u8>> {
-        let (mut lines, mut events) = (Lines::default(), Vec::new());
+        let mut lines = Lines::default();
+        let mut events = Vec::new();
         for piece in pieces {
             lines.buffer.extend(*piece);
             events.extend(std::iter::from_fn(|| lines.next_event()));

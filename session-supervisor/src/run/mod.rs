@@ -18,10 +18,10 @@ mod tap;
 
 use std::cell::{Cell, RefCell};
 use std::path::{Path, PathBuf};
-use std::rc::Rc;
+use std::sync::Arc;
 
 use isoexec_protocol::{Context, Outcome, Reason, Result, ShellState, Time, Usage};
-use tokio::sync::Mutex;
+use tokio::sync::watch;
 
 pub use self::background::Job;
 pub use self::launcher::Launcher;
@@ -30,6 +30,7 @@ pub use self::registry::{Admission, Registry};
 use self::shell::{SharedState, Shell};
 use self::tap::Tap;
 use crate::init::messages::Call;
+use crate::log::OrLog;
 
 /// Foreground tags fall from here, since a shell can only lower its limit. Background tags rise from here.
 /// Any number is high enough if no session has that many runs.
@@ -37,10 +38,8 @@ const FIRST_TAG: u64 = 1 << 40;
 
 pub struct Runner {
     pub launcher: Launcher,
-    /// Foreground runs queue for this, in order.
-    pub main: Mutex<Main>,
-    /// Held from before a run's end is told until its dump has come.
-    pub settling: Mutex<()>,
+    /// False from before a run's end is told until its dump has come.
+    is_settled: watch::Sender<bool>,
     state: SharedState,
     workspace: PathBuf,
     foreground_tag: Cell<u64>,
@@ -57,55 +56,67 @@ pub struct Main {
     is_dumping: bool,
 }
 
+impl Main {
+    /// The pid of the main shell, if there is one.
+    pub fn shell_pid(&self) -> Option<u32> {
+        self.shell.as_ref().filter(|shell| shell.is_alive()).map(Shell::pid)
+    }
+}
+
 impl Runner {
     /// Starts a shell that will wait for its workspace.
-    pub async fn start(launcher: Launcher) -> Result<Self> {
+    pub async fn start(launcher: Launcher) -> Result<(Self, Main)> {
         let mut main = Main { shell: Some(Shell::start(&launcher, FIRST_TAG).await?), ..Main::default() };
         main.open_taps(&launcher)?;
-        Ok(Self {
+        let runner = Self {
             launcher,
-            main: Mutex::new(main),
-            settling: Mutex::new(()),
+            is_settled: watch::Sender::new(true),
             state: RefCell::default(),
             workspace: "/".into(),
             foreground_tag: Cell::new(FIRST_TAG),
             background_tag: Cell::new(FIRST_TAG),
-        })
+        };
+        Ok((runner, main))
     }
 
     /// Waits until the shell has started.
-    pub async fn ready(&mut self) -> Result<()> {
-        match &mut self.main.get_mut().shell {
+    pub async fn ready(&self, main: &mut Main) -> Result<()> {
+        match &mut main.shell {
             Some(shell) => shell.ready(&self.state).await,
             None => Ok(()),
         }
     }
 
     /// Sends the shell into `workspace`, or for a fork into its parent's state. Says whether it can write there.
-    pub async fn begin(&mut self, workspace: &Path, inherited: Option<ShellState>) -> Result<bool> {
+    pub async fn begin(
+        &mut self,
+        main: &mut Main,
+        workspace: &Path,
+        inherited: Option<Arc<ShellState>>,
+    ) -> Result<bool> {
         let is_fork = inherited.is_some();
-        let state = inherited.unwrap_or_else(|| script::initial_state(&self.launcher.environment, workspace));
-        (self.workspace, self.state) = (workspace.into(), RefCell::new(Rc::new(state)));
-        let mut main = self.main.lock().await;
+        let initial = || Arc::new(script::initial_state(&self.launcher.plan.environment, workspace));
+        self.state.replace(inherited.unwrap_or_else(initial));
+        self.workspace = workspace.into();
         match main.shell.as_mut().filter(|shell| shell.is_alive()) {
             Some(shell) => shell.enter(&self.launcher, &self.state, workspace, is_fork).await,
-            None => self.replace_shell(&mut main).await,
+            None => self.replace_shell(main).await,
         }
     }
 
-    pub fn state(&self) -> Rc<ShellState> {
+    pub fn state(&self) -> Arc<ShellState> {
         self.state.borrow().clone()
     }
 
-    /// The pid of the main shell, if there is one.
-    pub fn shell_pid(main: &Main) -> Option<u32> {
-        main.shell.as_ref().filter(|shell| shell.is_alive()).map(Shell::pid)
+    /// Waits until the state is that after the last foreground run that has ended.
+    async fn until_settled(&self) {
+        self.is_settled.subscribe().wait_for(|is_settled| *is_settled).await.expect("the sender is here");
     }
 
     /// Whether anything but the idle shell's directory could keep a volume's mount in use.
     pub fn has_other_users(&self, main: &Main) -> Result<bool> {
         let pids = self.launcher.sandbox.procfs.pids().cannot("list the session's processes")?;
-        Ok(pids.iter().any(|&pid| Some(pid) != Self::shell_pid(main))
+        Ok(pids.iter().any(|&pid| Some(pid) != main.shell_pid())
             || main.shell.as_ref().is_some_and(|shell| shell.is_alive() && shell.holds_files(&self.launcher)))
     }
 
@@ -120,7 +131,7 @@ impl Runner {
     }
 
     /// Starts a new shell in `state`.
-    pub async fn restart(&self, main: &mut Main, state: Rc<ShellState>) -> Result<()> {
+    pub async fn restart(&self, main: &mut Main, state: Arc<ShellState>) -> Result<()> {
         self.state.replace(state);
         self.replace_shell(main).await.map(drop)
     }
@@ -141,7 +152,7 @@ impl Runner {
         if let Some(shell) = main.shell.take().filter(Shell::is_alive) {
             // No process has the highest tag, so this kills the shell alone.
             let alone = Call::Signal { shell: shell.pid(), tags: u64::MAX..=u64::MAX, signal: libc::SIGKILL };
-            let _ = self.launcher.sandbox.call(alone).await;
+            self.launcher.sandbox.call_unless_lost(alone).await.or_log("kill the shell");
         }
     }
 

@@ -147,8 +147,8 @@ impl Run {
             Output::Passing(queue) => queue.push_back((id, stream, bytes.into())),
             Output::Nowhere => {}
             Output::Events(spool) => {
-                let (is_stderr, length) =
-                    (u8::from(stream == Stream::Stderr), u32::try_from(bytes.len()).unwrap_or(0));
+                let is_stderr = u8::from(stream == Stream::Stderr);
+                let length = u32::try_from(bytes.len()).unwrap_or(0);
                 spool.append(&[&id.to_le_bytes()[..], &[is_stderr], &length.to_le_bytes(), &bytes].concat());
             }
             Output::Log(spool) => spool.append(&bytes),
@@ -216,8 +216,9 @@ impl<'a> Reader<'a> {
     fn next_in(&mut self, spool: &Spool) -> io::Result<Option<(u64, Stream, Bytes)>> {
         loop {
             let mut header = self.buffer.get(..EVENT_HEADER_BYTES).unwrap_or(&[0; EVENT_HEADER_BYTES]);
-            let (id, is_stderr, length) =
-                (header.get_u64_le(), header.get_u8() != 0, header.get_u32_le() as usize);
+            let id = header.get_u64_le();
+            let is_stderr = header.get_u8() != 0;
+            let length = header.get_u32_le() as usize;
             let size = EVENT_HEADER_BYTES + length;
             if self.buffer.len() >= size {
                 self.offset.update(|offset| offset + size as u64);

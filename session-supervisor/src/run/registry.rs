@@ -9,7 +9,7 @@ use sha2::{Digest, Sha256};
 
 use super::record::{Output, Run};
 use super::spool::{Keep, Spool};
-use crate::layers::{Layer, Stage};
+use crate::layers::{Layer, LayerStore};
 
 const MAX_QUEUED: usize = 256;
 const MAX_BACKGROUND: usize = 64;
@@ -58,7 +58,7 @@ impl Registry {
         all.into_iter().map(|run| run.status()).collect()
     }
 
-    pub fn admit(&mut self, spec: &RunSpec, stage: &Stage) -> Result<Admission> {
+    pub fn admit(&mut self, spec: &RunSpec, store: &LayerStore) -> Result<Admission> {
         let fingerprint = match spec.durable {
             true => Some(Sha256::digest(isoexec_protocol::encode(spec)?).into()),
             false => None,
@@ -84,9 +84,9 @@ impl Registry {
         }
         let output = match spec {
             RunSpec { background: true, .. } => {
-                Output::Log(self.new_spool(stage, spec.id, Keep::BothEnds)?)
+                Output::Log(self.new_spool(store, spec.id, Keep::BothEnds)?)
             }
-            RunSpec { durable: true, .. } => Output::Events(self.new_spool(stage, spec.id, Keep::Tail)?),
+            RunSpec { durable: true, .. } => Output::Events(self.new_spool(store, spec.id, Keep::Tail)?),
             _ => Output::Passing(VecDeque::new()),
         };
         let run = Rc::new(Run::new(spec, fingerprint, output));
@@ -95,11 +95,11 @@ impl Registry {
         Ok(Admission::New(run))
     }
 
-    fn new_spool(&mut self, stage: &Stage, id: Uuid, keep: Keep) -> Result<Spool> {
+    fn new_spool(&mut self, store: &LayerStore, id: Uuid, keep: Keep) -> Result<Spool> {
         let home = match &self.spools {
             Some(home) => home,
             None => {
-                self.spools.insert(stage.new_layer(stage.roomiest_pool()).cannot("make a place for output")?)
+                self.spools.insert(store.new_layer(store.roomiest_pool()).cannot("make a place for output")?)
             }
         };
         Ok(Spool::new(home.clone(), id, keep))
@@ -136,6 +136,8 @@ impl Registry {
         } else {
             (self.plain.len() > MAX_PLAIN).then(|| self.plain.pop_front()).flatten()
         };
-        forgotten.inspect(|run| drop(self.by_id.remove(&run.status().id)));
+        if let Some(run) = forgotten {
+            self.by_id.remove(&run.status().id);
+        }
     }
 }

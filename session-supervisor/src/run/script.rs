@@ -5,10 +5,12 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use isoexec_protocol::{RunSpec, ShellState, is_variable_name, push_quoted};
+use isoexec_protocol::{RunSpec, ShellState};
 use memchr::memmem;
 
 use super::effect::Effect;
+use crate::plan::Dialect;
+use crate::shell_text::{is_variable_name, push_quoted};
 
 /// Starts the name of every variable and function of ours.
 pub const OURS: &[u8] = b"__isoexec";
@@ -17,12 +19,6 @@ const SHELLS_OWN: &str = "BASH BASHOPTS BASHPID BASH_ALIASES BASH_ARGC BASH_ARGV
     BASH_LINENO BASH_MONOSECONDS BASH_SOURCE BASH_SUBSHELL BASH_TRAPSIG BASH_VERSINFO BASH_VERSION BASH_XTRACEFD DIRSTACK \
     EPOCHREALTIME EPOCHSECONDS EUID FUNCNAME GROUPS HISTCMD LINENO PIPESTATUS PPID PWD RANDOM SECONDS SHELLOPTS \
     SRANDOM UID _";
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Dialect {
-    Bash,
-    Posix,
-}
 
 /// Shell text in the making. Whatever a user wrote goes in through [`Script::word`].
 pub struct Script {
@@ -225,7 +221,8 @@ pub fn named_lines(mut dump: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
 
 fn line_length(text: &[u8]) -> Option<usize> {
     // The quote that is open, and whether backslashes count in it.
-    let (mut open, mut at) = (None, 0);
+    let mut open = None;
+    let mut at = 0;
     loop {
         match (open, &text[at..]) {
             (_, []) => return None,

@@ -5,15 +5,14 @@ use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
-use isoexec_protocol::{Context, Kind, Result, ShellState, watch};
+use isoexec_protocol::{Context, Kind, Result, ShellState, Watched};
 use rustix::buffer::spare_capacity;
 use rustix::fs::OFlags;
 use rustix::pipe::fcntl_setpipe_size;
 use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
 
 use super::launcher::{CONTROL, Launcher};
 use super::script::{OURS, Script, named_lines, without_ours};
@@ -23,7 +22,7 @@ use crate::procfs::Stat;
 use crate::sandbox::Spawned;
 
 /// For the shell to do something of ours, which takes it microseconds unless it is wedged.
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const REPORT_TIMEOUT: Duration = Duration::from_secs(30);
 /// A longer record is dropped, and the state stays that of the last whole dump.
 const MAX_RECORD_BYTES: usize = 8 << 20;
 /// The shell reads its commands a byte at a time, so more than this is quicker read from a file.
@@ -32,7 +31,7 @@ const SHORT_BYTES: usize = 200;
 const OWN_DESCRIPTORS: usize = 4;
 
 /// The last whole dump.
-pub type SharedState = RefCell<Rc<ShellState>>;
+pub type SharedState = RefCell<Arc<ShellState>>;
 
 #[derive(Debug, Clone, Copy)]
 pub enum Report {
@@ -47,7 +46,7 @@ pub struct Shell {
     process: Spawned,
     /// `None` once it has been told that no more will come.
     commands: Option<OwnedFd>,
-    reports: AsyncFd<OwnedFd>,
+    reports: Watched,
     /// Read from `reports` and not yet understood.
     inbox: Vec<u8>,
     /// The records of the dump that is arriving; `None` after one that was too long.
@@ -69,9 +68,11 @@ impl Shell {
             std::io::Result::Ok(fifo)
         };
         let commands = fifo("commands", IDLE_PIPE_BYTES).cannot("make a FIFO")?;
-        let reports = fifo("reports", 4 * IDLE_PIPE_BYTES).and_then(|fifo| watch(fifo, Interest::READABLE));
+        let reports =
+            fifo("reports", 4 * IDLE_PIPE_BYTES).and_then(|fifo| Watched::new(fifo, Interest::READABLE));
         let reports = reports.cannot("make a FIFO")?;
-        let (process, commands) = (launcher.spawn("commands", tag, &[]).await?, Some(commands));
+        let process = launcher.spawn("commands", tag, &[]).await?;
+        let commands = Some(commands);
         let stat = launcher.sandbox.procfs.open_stat(process.pid).cannot("watch the shell")?;
         let shell = Self {
             process,
@@ -145,13 +146,14 @@ impl Shell {
         workspace: &Path,
         restore: bool,
     ) -> Result<bool> {
-        let (mut script, saved) = (Script::new(launcher.dialect), state.borrow().clone());
+        let mut script = Script::new(launcher.plan.dialect);
+        let saved = state.borrow().clone();
         if restore {
             // Later, they could take over the words of what it has yet to read.
             if !saved.commands.is_empty() {
                 self.prepare_to_save(launcher)?;
             }
-            script.restore(&saved, &launcher.environment).raw("\n");
+            script.restore(&saved, &launcher.plan.environment).raw("\n");
         }
         script.raw("__isoexec_enter ").word(&saved.directory);
         if saved.directory != workspace.as_os_str().as_bytes() {
@@ -160,7 +162,7 @@ impl Shell {
         if restore || script.text.len() > SHORT_BYTES {
             launcher.write("setup", &script.text)?;
             // If a state cannot be read back whole, the shell must still answer.
-            script = Script::new(launcher.dialect);
+            script = Script::new(launcher.plan.dialect);
             script.builtin(". /dev/shell/setup || __isoexec_enter /");
         }
         self.tell(&script.raw("\n").text)?;
@@ -168,7 +170,7 @@ impl Shell {
     }
 
     async fn status(&mut self, state: &SharedState) -> Result<u8> {
-        match tokio::time::timeout(PATIENCE, self.next_report(state)).await {
+        match tokio::time::timeout(REPORT_TIMEOUT, self.next_report(state)).await {
             Ok(Report::Status(code)) => Ok(code),
             Ok(Report::Exited(exit)) => {
                 Err(Kind::Unavailable.because(format!("the shell exited with {}", exit.code)))
@@ -228,7 +230,7 @@ impl Shell {
                         .take()
                         .into_iter()
                         .flatten()
-                        .for_each(|record| update(Rc::make_mut(&mut state), &record));
+                        .for_each(|record| update(Arc::make_mut(&mut state), &record));
                     return Some(Report::Dumped);
                 }
                 _ => self

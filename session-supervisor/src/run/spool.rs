@@ -8,9 +8,9 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use isoexec_protocol::Uuid;
-use rustix::fs::{AtFlags, unlinkat};
 
 use crate::layers::Layer;
+use crate::log::OrLog;
 use crate::tree;
 
 /// Output is dropped a segment at a time.
@@ -118,7 +118,8 @@ impl Spool {
 
     fn drop_segment(&mut self, index: usize) {
         if let Some(segment) = self.segments.remove(index) {
-            let _ = unlinkat(self.home.directory(), self.name(segment.start), AtFlags::empty());
+            let name = self.name(segment.start);
+            tree::remove_all(self.home.directory(), &name).or_log(format_args!("remove the output {name}"));
         }
     }
 

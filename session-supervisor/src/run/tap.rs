@@ -4,14 +4,14 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
-use isoexec_protocol::watch;
+use isoexec_protocol::Watched;
 use rustix::buffer::spare_capacity;
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 use rustix::pipe::fcntl_setpipe_size;
 use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
 
+use crate::log::OrLog;
 use crate::tree;
 
 /// Pipes count against their owner's quota by capacity, and over it the kernel gives uid 0 tiny ones. With a
@@ -21,7 +21,7 @@ const BUSY_PIPE_BYTES: usize = 512 << 10;
 
 /// A pipe that a run writes to.
 pub struct Tap {
-    reader: AsyncFd<OwnedFd>,
+    reader: Watched,
     /// Our own writing end. Without one, the event loop would take the first pause between writers for the end.
     keeper: Option<OwnedFd>,
     is_widened: bool,
@@ -32,7 +32,7 @@ impl Tap {
     pub fn new(reader: OwnedFd) -> io::Result<Self> {
         fcntl_setpipe_size(&reader, IDLE_PIPE_BYTES)?;
         let keeper = Some(open_writer(&reader)?);
-        Ok(Self { reader: watch(reader, Interest::READABLE)?, keeper, is_widened: false })
+        Ok(Self { reader: Watched::new(reader, Interest::READABLE)?, keeper, is_widened: false })
     }
 
     /// Resolves when there is something to take.
@@ -54,20 +54,22 @@ impl Tap {
         let pending = self.pending();
         if pending > IDLE_PIPE_BYTES / 2 && !self.is_widened {
             self.is_widened = true;
+            // Over the quota for pipes, a narrow one is only slower.
             let _ = fcntl_setpipe_size(self.reader.get_ref(), BUSY_PIPE_BYTES);
         }
         if pending > 0 {
             buffer.reserve(pending);
-            let _ = rustix::io::read(self.reader.get_ref(), spare_capacity(buffer));
+            rustix::io::read(self.reader.get_ref(), spare_capacity(buffer)).or_log("read a run's output");
         }
     }
 
     /// Appends what comes until the last writer has gone, within bounds. The tap cannot serve again.
     pub async fn linger(mut self, buffer: &mut Vec<u8>) {
-        const PATIENCE: Duration = Duration::from_millis(250);
+        const LINGER_TIMEOUT: Duration = Duration::from_millis(250);
         let most = buffer.len() + 2 * BUSY_PIPE_BYTES;
         self.keeper = None;
-        let _ = tokio::time::timeout(PATIENCE, async {
+        // What comes after the timeout is a server's output, and not the run's.
+        let _ = tokio::time::timeout(LINGER_TIMEOUT, async {
             while buffer.len() < most && self.read_more(buffer).await {}
         })
         .await;
@@ -82,7 +84,7 @@ impl Tap {
             return None;
         }
         if std::mem::take(&mut self.is_widened) {
-            let _ = fcntl_setpipe_size(self.reader.get_ref(), IDLE_PIPE_BYTES);
+            fcntl_setpipe_size(self.reader.get_ref(), IDLE_PIPE_BYTES).or_log("narrow a pipe");
         }
         self.keeper = Some(open_writer(self.reader.get_ref()).ok()?);
         Some(self)

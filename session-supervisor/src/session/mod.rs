@@ -1,328 +1,263 @@
-//! A session: its parts, and its life from create to delete.
-//!
-//! Runs, file calls and diffs share a session. Commit, checkpoint, rollback and fork have it alone.
+//! A session: its parts, and its life from create to delete. What each request does with it is in `requests`.
 
 mod activity;
-mod artifacts;
 mod checkpoints;
-mod create;
-mod foreseen;
-mod fork;
-mod quota;
-mod record;
-mod runs;
-mod sources;
-mod spare;
-mod workspaces;
+mod gate;
+mod life;
+mod live;
+mod recorder;
 
-use std::cell::{Cell, RefCell};
-use std::collections::VecDeque;
-use std::path::PathBuf;
+use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
 
 use isoexec_protocol::{
-    ChannelError, Context, Death, DeathReason, FileRequest, Host, Inspection, Kind, Reason, Reply, Result,
-    RunState, Spec, Status, Time, Uuid,
+    Context, Death, DeathReason, Failure, Host, Reason, Result, RunState, Status, Time, Uuid,
 };
-use tokio::sync::{Mutex, RwLock, Semaphore};
-use tokio_util::sync::CancellationToken;
+use tokio::sync::{Semaphore, watch};
 
 use self::activity::Activity;
 use self::checkpoints::Checkpoints;
-use self::record::Recorder;
-pub use self::spare::Spare;
-use self::workspaces::Workspace;
-use crate::client::Client;
-use crate::files::{Files, Served};
+use self::gate::Gate;
+pub use self::gate::Steady;
+use self::life::Life;
+pub use self::live::{Live, Still};
+pub use self::recorder::Intent;
+use self::recorder::Recorder;
 use crate::init::messages::Call;
-use crate::layers::{Stage, Volume};
-use crate::run::{Registry, Run, Runner};
-use crate::sandbox::Sandbox;
-use crate::view::private::Furniture;
-use crate::view::{Layout, View};
+use crate::layers::LayerStore;
+use crate::log::{self, OrLog};
+use crate::plan::Plan;
+use crate::run::{Main, Registry};
+use crate::storage::{Manifest, Storage};
+use crate::tree::{self, Root};
+use crate::view::Change;
 
-/// How long a request that needs the session alone waits for it.
-const PATIENCE: Duration = Duration::from_secs(600);
-const MAX_FILE_CALLS: usize = 64;
-const MAX_EVENTS: usize = 100;
+pub const MAX_TRANSFERS: usize = 64;
+
+pub type Share<'a> = gate::Share<'a, Main>;
+pub type Alone<'a> = gate::Alone<'a, Main>;
 
 pub struct Session {
-    id: Uuid,
-    host: Rc<Host>,
-    spec: Spec,
+    pub id: Uuid,
+    pub host: Rc<Host>,
+    pub plan: Arc<Plan>,
     created_at: Time,
-    stage: Arc<Stage>,
-    /// The overlay workspaces first, in the order of `workspaces`; then the private directories.
-    volumes: RefCell<Vec<Volume>>,
-    workspaces: Vec<Workspace>,
-    /// `None` for a closed session that is served from its record.
+    life: watch::Sender<Life>,
+    /// It guards the main shell. Storage is replaced only under [`Alone`].
+    pub gate: Gate<Main>,
+    storage: RefCell<Storage>,
+    /// `None` for a session that is served from its record.
     live: Option<Live>,
-    recorder: Option<Recorder>,
-
-    /// Foreground runs queue here with those who need the session alone, so that these do not wait at `access`,
-    /// where they would hold up every file call until the run ends.
-    turn: Mutex<()>,
-    access: RwLock<()>,
-    /// Held by whoever has the session alone, so that a delete can let them finish.
-    exclusive_work: Mutex<()>,
-    file_calls: Semaphore,
-    activity: Activity,
-    runs: RefCell<Registry>,
-    checkpoints: RefCell<Checkpoints>,
-    events: RefCell<VecDeque<(Time, String)>>,
-
-    death: RefCell<Option<Death>>,
-    /// What its runs end with, once nothing may run any more.
-    ending: Cell<Option<Reason>>,
-    /// Cancelled when the session has been deleted.
-    pub closed: CancellationToken,
+    /// `None` unless a workspace is persisted.
+    pub recorder: Option<Recorder>,
+    pub checkpoints: RefCell<Checkpoints>,
+    pub runs: RefCell<Registry>,
+    pub activity: Activity,
+    /// Bounds the threads that serve file calls and diffs. No one waits for it.
+    pub transfers: Semaphore,
 }
 
-/// What only a session with a namespace has.
-struct Live {
-    runner: Runner,
-    layout: Layout,
-    view: RefCell<View>,
-    /// When the view last changed, on the clock that stamps files.
-    shown_at: Cell<Time>,
-    furniture: Furniture,
-    served: Vec<Served>,
-}
-
-impl Live {
-    fn sandbox(&self) -> &Sandbox {
-        &self.runner.launcher.sandbox
-    }
-
-    /// Does `work` with every process but the idle `shell` stopped.
-    async fn frozen<T>(&self, shell: Option<u32>, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let result = match self.sandbox().call(Call::Freeze { except: shell }).await {
-            Ok(_) => work.await,
-            Err(failure) => Err(failure),
-        };
-        // This fails only if `init` has gone, and every process with it.
-        let _ = self.sandbox().call(Call::Thaw).await;
-        result
-    }
-
-    /// What is made anew in any volume that lacks it.
-    fn fixtures(&self) -> Vec<PathBuf> {
-        self.layout.dests().cloned().chain(self.furniture.paths()).collect()
-    }
-}
-
-/// What a session is put together from.
-struct Parts {
-    id: Uuid,
-    host: Rc<Host>,
-    spec: Spec,
-    created_at: Time,
-    stage: Arc<Stage>,
-    volumes: Vec<Volume>,
-    workspaces: Vec<Workspace>,
-    live: Option<Live>,
-    recorder: Option<Recorder>,
+/// A session that is ready for its first run, but has not begun.
+pub struct Parts {
+    pub plan: Arc<Plan>,
+    pub storage: Storage,
+    pub live: Live,
+    pub main: Main,
 }
 
 impl Session {
+    pub fn begin(id: Uuid, host: Rc<Host>, Parts { plan, storage, live, main }: Parts) -> Result<Self> {
+        let created_at = Time::now();
+        let recorder = Recorder::create(&host, id, &plan, created_at)?;
+        recorder.iter().try_for_each(|recorder| recorder.update(&storage))?;
+        let origin = Manifest { plan, chains: storage.sealed_chains(), shell: live.runner.state() };
+        let session = Self::new(id, host, created_at, Life::Active, storage, origin);
+        Ok(Self { gate: Gate::new(main), live: Some(live), recorder, ..session })
+    }
+
+    /// A closed session, from its record.
+    pub fn reopen(id: Uuid, host: Rc<Host>, intent: Intent) -> Result<Self> {
+        let recorder = Recorder::open(&host, id, intent)?;
+        let record = recorder.record();
+        crate::mounts::leave_container().cannot("make a mount namespace")?;
+        let root = Arc::new(Root::open("/".as_ref()).cannot("open the root")?);
+        let storage = Storage::reopen(Arc::new(LayerStore::mount(&host, id)?), root, &record.manifest)?;
+        recorder.adopt(&storage);
+        let origin =
+            Manifest { plan: record.manifest.plan, chains: Vec::new(), shell: record.manifest.shell };
+        let session = Self::new(id, host, record.created_at, Life::Retained(record.death), storage, origin);
+        Ok(Self { recorder: Some(recorder), ..session })
+    }
+
     fn new(
-        Parts { id, host, spec, created_at, stage, volumes, workspaces, live, recorder }: Parts,
-    ) -> Rc<Self> {
-        Rc::new(Self {
+        id: Uuid,
+        host: Rc<Host>,
+        created_at: Time,
+        life: Life,
+        storage: Storage,
+        origin: Manifest,
+    ) -> Self {
+        Self {
             id,
             host,
-            spec,
+            plan: origin.plan.clone(),
             created_at,
-            stage,
-            volumes: RefCell::new(volumes),
-            workspaces,
-            live,
-            recorder,
-            turn: Mutex::new(()),
-            access: RwLock::new(()),
-            exclusive_work: Mutex::new(()),
-            file_calls: Semaphore::new(MAX_FILE_CALLS),
-            activity: Activity::new(created_at),
+            life: watch::Sender::new(life),
+            gate: Gate::new(Main::default()),
+            storage: RefCell::new(storage),
+            live: None,
+            recorder: None,
+            checkpoints: RefCell::new(Checkpoints::new(origin)),
             runs: RefCell::default(),
-            checkpoints: RefCell::default(),
-            events: RefCell::default(),
-            death: RefCell::default(),
-            ending: Cell::new(None),
-            closed: CancellationToken::new(),
-        })
-    }
-
-    fn live(&self) -> Result<&Live> {
-        match (&self.live, self.ending.get(), &*self.death.borrow()) {
-            (Some(live), None, _) => Ok(live),
-            (.., Some(death)) => Err(Kind::Dead.because(format!("the session is dead: {}", death.detail))),
-            _ => Err(Kind::NoSession.because(format!("session {} has ended", self.id))),
+            activity: Activity::new(created_at),
+            transfers: Semaphore::new(MAX_TRANSFERS),
         }
     }
 
-    /// Waits to have the session alone, until the result is dropped.
-    async fn alone(&self, client: &Client) -> Result<impl Sized + use<'_>> {
-        crate::threads::keep_pace().await;
-        let access = tokio::select! {
-            biased;
-            access = async { (self.turn.lock().await, self.access.write().await) } => access,
-            () = client.closed() => return Err(ChannelError::Closed.into()),
-            () = tokio::time::sleep(PATIENCE) => return Err(Kind::Conflict.because("the session is busy; interrupt its run first")),
-        };
-        let work = self.exclusive_work.lock().await;
-        match self.closed.is_cancelled() {
-            true => Err(Kind::NoSession.because(format!("session {} has ended", self.id))),
-            false => Ok((access, work)),
-        }
+    /// Fails unless the session is active.
+    pub fn live(&self) -> Result<&Live> {
+        self.live.as_ref().filter(|_| *self.life.borrow() == Life::Active).ok_or_else(|| self.refusal())
     }
 
-    /// Adds to what `isoexec logs` shows.
-    fn note(&self, event: String) {
-        let mut events = self.events.borrow_mut();
-        if events.len() == MAX_EVENTS {
-            events.pop_front();
-        }
-        events.push_back((Time::now(), event));
+    /// The answer to a request that the session's state rules out.
+    pub fn refusal(&self) -> Failure {
+        self.life.borrow().refusal(self.id)
     }
 
-    fn files(&self) -> Result<Files> {
-        let live = self.live()?;
-        let mut mounts = live.served.clone();
-        for (workspace, volume) in self.workspaces.iter().zip(&*self.volumes.borrow()) {
-            let mount = mounts.iter_mut().filter(|mount| mount.dest == volume.dest);
-            mount.for_each(|mount| mount.allowance.used = Some(workspace.gauge.clone()));
-        }
-        Ok(Files::new(live.sandbox(), mounts, live.runner.launcher.rights))
+    /// What runs end with, once nothing may run any more.
+    pub fn ending(&self) -> Option<Reason> {
+        self.life.borrow().ends_runs_with()
     }
 
-    /// Shares the session with a thread that serves `client`.
-    async fn share<W>(&self, client: &mut Client, prepare: impl FnOnce() -> Result<W>) -> Result<Reply>
-    where
-        W: FnOnce(&mut isoexec_protocol::Channel) -> Result<Reply> + Send + 'static,
-    {
-        let too_many =
-            |_| Kind::TooMany.because(format!("a session serves {MAX_FILE_CALLS} file calls at once"));
-        let (_slot, _busy) = (self.file_calls.try_acquire().map_err(too_many)?, self.activity.hold());
-        let _access = self.access.read().await;
-        client.on_thread(prepare()?).await
+    /// The storage, which stays the session's for as long as the guard is held.
+    pub fn storage(&self, _guard: &impl Steady) -> Storage {
+        self.storage.borrow().clone()
     }
 
-    pub async fn serve_file(&self, request: FileRequest, client: &mut Client) -> Result<Reply> {
-        if matches!(request, FileRequest::Upload(..) | FileRequest::Replace(_)) {
-            self.measure_if_tight().await?;
-        }
-        self.share(client, || self.files().map(|files| move |client: &mut _| files.serve(request, client)))
-            .await
+    /// A look at the storage as it is now, which the next `await` may outdate.
+    pub fn peek<T>(&self, look: impl FnOnce(&Storage) -> T) -> T {
+        look(&self.storage.borrow())
     }
 
     /// The status, but for whether it is stale, which takes a look at the disk.
-    pub fn fresh_status(&self) -> Status {
+    pub fn status(&self) -> Status {
         Status {
             id: self.id,
-            spec: self.spec.clone(),
+            spec: self.plan.spec.clone(),
             supervisor_pid: std::process::id(),
             created_at: self.created_at,
             last_run_at: self.activity.last_run_at(),
             idle_since: self.activity.idle_since(),
             stale: false,
-            death: self.death.borrow().clone(),
+            death: self.life.borrow().death().cloned(),
         }
     }
 
-    pub fn status(&self) -> Status {
-        let (stamps, volumes) = (self.host.commits_dir(), self.volumes.borrow());
-        let is_stale =
-            |volume: &Volume| crate::artifacts::stamps::is_stale(&stamps, &volume.dest, &volume.ledger);
-        Status { stale: volumes[..self.workspaces.len()].iter().any(is_stale), ..self.fresh_status() }
+    /// Takes on and records storage whose mounts are the present ones, or that the session is not shown.
+    pub fn replace_storage(&self, _guard: &impl Exclusive, storage: Storage) -> Result<()> {
+        let recorded = self.record(&storage);
+        self.storage.replace(storage);
+        recorded
     }
 
-    pub async fn inspect(&self) -> Result<Inspection> {
-        let mut upper_bytes = 0;
-        for index in 0..self.workspaces.len() {
-            upper_bytes += self.measure(index).await?;
+    fn record(&self, storage: &Storage) -> Result<()> {
+        self.recorder.iter().try_for_each(|recorder| recorder.update(storage))
+    }
+
+    /// Mounts and records `storage`: the last step of a switch that may fail and leave the session as it was.
+    pub fn prepare_switch(&self, still: &Still<'_>, storage: Storage) -> Result<Switch> {
+        let storage = storage.mounted()?;
+        let change = still.live.view.borrow().change_to(still.live.layout.view(&storage))?;
+        self.record(&storage).map(|()| Switch { storage, change })
+    }
+
+    /// Shows the session other storage, and returns what it had. That must be kept until the shell has left it:
+    /// whoever lets go of an overlay last pays for its teardown.
+    pub async fn switch(&self, still: &Still<'_>, Switch { storage, change }: Switch) -> Result<Storage> {
+        let old = self.storage.replace(storage);
+        match change.apply(still.live.sandbox()).await {
+            Ok(view) => {
+                still.live.view.replace(view);
+                still.live.shown_at.set(old.store.file_time().unwrap_or_default());
+                Ok(old)
+            }
+            Err(failure) => {
+                // With a mount missing, the session might see what should be hidden.
+                self.die(DeathReason::SandboxLost, failure.message.clone()).await;
+                Err(failure)
+            }
         }
-        let processes = self.live().map_or(Ok(Vec::new()), |live| live.sandbox().procfs.describe());
-        let runs = self.runs.borrow();
-        Ok(Inspection {
-            status: self.status(),
-            processes: processes.cannot("list the session's processes")?,
-            queue: runs.unfinished().iter().map(|run| run.status()).collect(),
-            upper_bytes,
-            runs: runs.total,
-            cpu_ms: runs.cpu_ms,
-            events: self.events.borrow().iter().cloned().collect(),
-        })
     }
 
     /// Kills every process, and ends the runs with `reason`. Those that wait their turn go only if the session does.
-    async fn kill_all(&self, live: &Live, reason: Reason) -> Result<()> {
-        let is_doomed =
-            |run: &&Rc<Run>| self.ending.get().is_some() || run.status().state != RunState::Queued;
-        self.runs
-            .borrow()
-            .unfinished()
-            .iter()
-            .filter(is_doomed)
-            .for_each(|run| run.stop(libc::SIGKILL, reason));
-        live.sandbox().call(Call::KillAll).await.map(drop)
+    pub async fn kill_all(&self, live: &Live, reason: Reason) -> Result<()> {
+        for run in self.runs.borrow().unfinished() {
+            if self.ending().is_some() || run.status().state != RunState::Queued {
+                run.stop(libc::SIGKILL, reason);
+            }
+        }
+        live.sandbox().call_unless_lost(Call::KillAll).await
     }
 
-    /// After this, nothing runs in the session again.
-    async fn halt(&self, reason: Reason) {
-        let Some(live) = &self.live else { return };
-        let reason = *self.ending.get().get_or_insert(reason);
-        self.ending.set(Some(reason));
-        // If `init` is gone, so are they.
-        let _ = self.kill_all(live, reason).await;
-        live.sandbox().destroy();
-    }
-
-    /// Kills the session, which keeps its uppers until it is deleted.
-    async fn die(&self, reason: DeathReason, detail: String) {
-        if self.ending.get().is_none() {
-            self.note(format!("died: {detail}"));
-            self.death.replace(Some(Death { reason, detail }));
-            self.halt(if reason == DeathReason::UpperLimit {
-                Reason::UpperLimit
-            } else {
-                Reason::SessionEnded
-            })
-            .await;
+    /// Enters a state in which nothing runs, and returns once the processes are gone.
+    async fn halt(&self, life: Life) {
+        self.life.send_replace(life);
+        if let Some((live, reason)) = self.live.as_ref().zip(self.ending()) {
+            self.kill_all(live, reason).await.or_log("kill the session's processes");
+            live.sandbox().destroy();
         }
     }
 
-    async fn mourn_sandbox(&self) {
+    /// Kills an active session, which keeps its uppers until it is deleted.
+    pub async fn die(&self, reason: DeathReason, detail: String) {
+        if self.live().is_ok() {
+            log::event(format!("died: {detail}"));
+            self.halt(Life::Dead(Death { reason, detail })).await;
+        }
+    }
+
+    pub async fn note_sandbox_lost(&self) {
         self.die(DeathReason::SandboxLost, "its init process was killed".into()).await;
     }
 
     /// Deletes the session. When this returns, its processes are gone and what is persisted is on record.
     pub async fn delete(&self, purge: bool) -> Result<()> {
-        let _work = self.exclusive_work.lock().await;
-        if self.closed.is_cancelled() {
+        self.gate.shut().await;
+        if matches!(*self.life.borrow(), Life::Closing | Life::Closed) {
+            self.closed().await;
             return Ok(());
         }
-        self.halt(Reason::SessionEnded).await;
-        let recorded = self.recorder.as_ref().map_or(Ok(()), |recorder| recorder.close(purge));
-        if self.live.is_some() {
-            let _ = std::fs::remove_file(self.host.runtime_dir.socket(self.id));
+        self.halt(Life::Closing).await;
+        let mut recorded = Ok(());
+        match &self.recorder {
+            Some(recorder) if purge => recorded = recorder.purge(),
+            Some(recorder) => recorder.close(),
+            None => {}
         }
-        self.closed.cancel();
+        if self.live.is_some() {
+            let socket = self.host.runtime_dir.socket(self.id);
+            tree::if_present(std::fs::remove_file(&socket)).or_log(format_args!("remove {socket:?}"));
+        }
+        self.life.send_replace(Life::Closed);
         recorded
     }
 
-    /// Watches over a new session until it is deleted.
-    async fn watch(self: Rc<Self>) {
-        let Some(live) = &self.live else { return };
-        let lost = async {
-            live.sandbox().lost().await;
-            self.mourn_sandbox().await;
-        };
-        let idle = async {
-            self.activity.idle_for(Duration::from_secs(self.spec.idle_timeout_seconds)).await;
-            let _ = self.delete(false).await;
-        };
-        self.closed.run_until_cancelled(async { tokio::join!(lost, idle, self.enforce_limits()) }).await;
+    /// Resolves once the session has been deleted.
+    pub async fn closed(&self) {
+        self.life.subscribe().wait_for(|life| *life == Life::Closed).await.expect("the sender is here");
     }
 }
+
+/// Storage that is ready to be shown to the session.
+pub struct Switch {
+    storage: Storage,
+    change: Change,
+}
+
+/// A guard under which nothing else uses the session's storage.
+pub trait Exclusive: Steady {}
+
+impl Exclusive for Alone<'_> {}
+impl Exclusive for Still<'_> {}
+impl Steady for Still<'_> {}

@@ -77,12 +77,14 @@ impl Attributes {
 
     /// Gives them to the entry `name`, which is of the given `kind`.
     pub fn give_at(&self, directory: impl AsFd, name: impl AsRef<OsStr>, kind: FileType) -> io::Result<()> {
-        let (directory, name) = (directory.as_fd(), name.as_ref());
+        let directory = directory.as_fd();
+        let name = name.as_ref();
         if matches!(kind, FileType::RegularFile | FileType::Directory) {
             return self.give(&super::open_file(directory, name)?);
         }
         if let Some((uid, gid)) = self.owner {
-            let (uid, gid) = (Some(Uid::from_raw(uid)), Some(Gid::from_raw(gid)));
+            let uid = Some(Uid::from_raw(uid));
+            let gid = Some(Gid::from_raw(gid));
             fs::chownat(directory, name, uid, gid, AtFlags::SYMLINK_NOFOLLOW)?;
         }
         if kind != FileType::Symlink {

@@ -40,8 +40,8 @@ pub fn copy_entry(
 ) -> io::Result<()> {
     match meta.kind {
         FileType::RegularFile => {
-            let (mut source, mut copy) =
-                (super::open_file(from, name)?, super::create_file(to, new_name, 0o600)?);
+            let mut source = super::open_file(from, name)?;
+            let mut copy = super::create_file(to, new_name, 0o600)?;
             for range in data_ranges(&source, meta)? {
                 source.seek(io::SeekFrom::Start(range.start))?;
                 copy.seek(io::SeekFrom::Start(range.start))?;
@@ -61,7 +61,8 @@ pub fn copy_entry(
 /// Whether two files hold the same bytes.
 pub fn same_content(mut left: File, mut right: File) -> io::Result<bool> {
     const CHUNK: u64 = 256 << 10;
-    let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+    let mut ours = Vec::new();
+    let mut theirs = Vec::new();
     loop {
         ours.clear();
         theirs.clear();

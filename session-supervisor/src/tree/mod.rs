@@ -3,6 +3,7 @@
 mod attributes;
 mod copy;
 mod remove;
+mod root;
 
 use std::ffi::{OsStr, OsString};
 use std::io;
@@ -20,6 +21,7 @@ use rustix::io::Errno;
 pub use attributes::{Attributes, is_carried};
 pub use copy::{Linker, copy_entry, data_ranges, same_content};
 pub use remove::remove_all;
+pub use root::{Root, read_text};
 
 /// Starts the name of anything half-made that we put in a workspace. Such names are never changes.
 pub const TEMPORARY_PREFIX: &str = ".isoexec-tmp-";
@@ -90,7 +92,7 @@ pub fn join(base: &Path, rest: &Path) -> PathBuf {
 }
 
 /// A path that leads to whatever `fd` is open on, for calls that take no descriptor.
-pub fn path_of(fd: impl AsFd) -> String {
+pub fn path_of(fd: &impl AsFd) -> String {
     format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd())
 }
 

@@ -12,7 +12,8 @@ const DEEPEST: usize = 64;
 
 /// Removes the entry `name` and all beneath it. It is no error if there is none.
 pub fn remove_all(directory: impl AsFd, name: impl AsRef<OsStr>) -> io::Result<()> {
-    let (directory, name) = (directory.as_fd(), name.as_ref());
+    let directory = directory.as_fd();
+    let name = name.as_ref();
     match fs::unlinkat(directory, name, AtFlags::empty()) {
         Err(Errno::ISDIR) => {}
         other => return gone(other),

@@ -1,40 +1,25 @@
-//! What a session sees of the file system, beyond the base plan.
+//! What is mounted where in a session, beyond the isolator's base mounts.
 //!
 //! A [`Layout`] says what belongs where. The [`View`] remembers what is mounted, and has `init` make up the
 //! difference: from nothing to a spare, from a spare to a session, from one checkpoint to the next.
 
-pub mod account;
 mod layout;
-mod mount_table;
-mod originals;
-pub mod owners;
-pub mod private;
-pub mod sources;
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use isoexec_protocol::{Context, Result};
 use rustix::fs::OFlags;
 use rustix::mount::MountAttrFlags;
 
-pub use self::layout::{Blanks, Layout, Window};
-pub use self::mount_table::MountTable;
-pub use self::originals::Originals;
+pub use self::layout::{BindMount, Container, Layout};
 use crate::init::messages::Step;
 use crate::mounts::{self, HARMLESS, READ_ONLY, Reach};
+use crate::plan::Access;
 use crate::sandbox::Sandbox;
 use crate::tree;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Access {
-    Writable,
-    ReadOnly,
-    /// The node works, but its mode and owner cannot be changed.
-    Device,
-}
 
 /// One mount in the session.
 #[derive(Debug, Clone)]
@@ -79,20 +64,10 @@ pub struct Change {
 }
 
 impl View {
-    /// Whether anything is mounted on or beneath `path`.
-    pub fn reaches(&self, path: &Path) -> bool {
-        self.0.iter().any(|one| one.dest.starts_with(path))
-    }
-
-    /// Takes away `mount`, which was put at `dest` and has nothing beneath it, whatever has become of that path.
-    pub async fn withdraw(&mut self, dest: &Path, mount: OwnedFd, sandbox: &Sandbox) -> Result<()> {
-        self.0.retain(|one| one.dest != dest);
-        sandbox.mount(vec![(Step::Withdraw, Some(mount))]).await
-    }
-
     /// Prepares the change to `next`, and touches nothing.
-    pub fn plan(&self, next: View) -> Result<Change> {
-        let (old, new) = (&self.0, &next.0);
+    pub fn change_to(&self, next: View) -> Result<Change> {
+        let old = &self.0;
+        let new = &next.0;
         let differing =
             old.iter().filter(|one| !new.contains(one)).chain(new.iter().filter(|one| !old.contains(one)));
         let differing: Vec<_> = differing.map(|one| &one.dest).collect();
@@ -113,10 +88,6 @@ impl View {
 }
 
 impl Change {
-    pub fn is_empty(&self) -> bool {
-        self.steps.is_empty()
-    }
-
     /// No process of the session may run meanwhile, nor ever again if this fails.
     pub async fn apply(self, sandbox: &Sandbox) -> Result<View> {
         sandbox.mount(self.steps).await.map(|()| self.next)

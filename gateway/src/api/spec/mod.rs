@@ -1,12 +1,11 @@
-//! The body of a create. Either form of it becomes one [`Spec`].
+//! The body of a create. Either form of it becomes one [`Spec`](isoexec_protocol::Spec).
 
 mod echo;
 mod resolve;
 
 use std::fmt;
-use std::path::PathBuf;
 
-use isoexec_protocol::{self as protocol, EnvPolicy, Limits, Mode, Profile, Shape, Spec, UidMode, Upper};
+use isoexec_protocol::{Limits, Mode, UidMode};
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
@@ -154,39 +153,5 @@ impl Defaults {
         } else {
             DEFAULT_PERSIST_BYTES.min(self.upper_max_bytes)
         }
-    }
-}
-
-/// The shape of a flat body that names none of it.
-pub fn plain_shape(limits: Limits) -> Shape {
-    let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
-    Shape {
-        profile: Profile::Strict,
-        share_net: true,
-        env: EnvPolicy::Deny(Vec::new()),
-        uid,
-        gid,
-        uid_mode: UidMode::Setpriv,
-        limits,
-    }
-}
-
-/// The spec of a flat body that names only its workspace.
-pub fn plain_spec(path: PathBuf, mode: Mode, max_size_bytes: u64) -> Spec {
-    Spec {
-        shape: plain_shape(Limits::default()),
-        workspaces: vec![protocol::Workspace {
-            path,
-            mode,
-            upper: Upper::PreferDisk,
-            max_size_bytes,
-            own: false,
-        }],
-        extra_writable: Vec::new(),
-        binds: Vec::new(),
-        hide: Vec::new(),
-        devices: Vec::new(),
-        idle_timeout_seconds: 0,
-        run_timeout_seconds: 0,
     }
 }

@@ -3,15 +3,15 @@
 use std::fmt;
 use std::path::{Component, Path, PathBuf};
 
-use isoexec_protocol::{
-    self as protocol, EnvPolicy, Kind, Limits, Mode, Profile, Shape, Spec, Upper, is_variable_name,
-};
+use isoexec_protocol::{self as protocol, EnvPolicy, Kind, Limits, Mode, Profile, Shape, Spec, Upper};
+use isoexec_supervisor::shell_text::is_variable_name;
 
 use super::{
     Bind, DEFAULT_RETAIN_SECONDS, Defaults, EnvMode, EnvPassthrough, Persist, Retention, SessionLimits,
-    SessionSettings, Workspace, plain_shape,
+    SessionSettings, Workspace,
 };
 use crate::api::error::{Result, invalid};
+use crate::plain::plain_shape;
 use crate::settings::millicpus;
 
 const MAX_WORKSPACES: usize = 16;
@@ -82,10 +82,8 @@ impl SessionSettings {
             }
         };
         let is_open = is_wrapped && profile == Profile::Balanced;
-        let (mode, upper) = (
-            if is_open { Mode::Rw } else { Mode::Overlay },
-            if is_wrapped { Upper::Memory } else { Upper::PreferDisk },
-        );
+        let mode = if is_open { Mode::Rw } else { Mode::Overlay };
+        let upper = if is_wrapped { Upper::Memory } else { Upper::PreferDisk };
         let first = self
             .workspace
             .map(|workspace| workspace.resolve("workspace", mode, upper, defaults))
@@ -150,8 +148,8 @@ impl Workspace {
         default_upper: Upper,
         defaults: Defaults,
     ) -> Result<protocol::Workspace> {
-        let (path, mode) =
-            (absolute(format_args!("{field}.path"), &self.path)?, self.mode.unwrap_or(default_mode));
+        let path = absolute(format_args!("{field}.path"), &self.path)?;
+        let mode = self.mode.unwrap_or(default_mode);
         let most = defaults.upper_max_bytes;
         let (upper, max_size_bytes, needs_overlay) = match self.persist {
             None => (default_upper, most, false),

@@ -5,18 +5,24 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
-use isoexec_protocol::{Context, Kind, Record, Records, Reply, Request, Result, Status, Uuid};
+use isoexec_protocol::{Context, Kind, Result, Status, Uuid, call, ids_in};
+use isoexec_supervisor::record::{Record, Records};
 use tokio::time::{sleep, timeout};
 
-use super::{Entry, PATIENCE, Sessions, unknown};
-use crate::supervisors::{Link, Process, mark_lost};
+use super::{Entry, Table};
+use crate::supervisors::link::Link;
+use crate::supervisors::peer::{Peer, unknown};
+use crate::supervisors::process::Process;
+use crate::supervisors::retention::mark_lost;
 
+/// For a supervisor to say its status, or to exit if it has none any more.
+const ADOPT_TIMEOUT: Duration = Duration::from_secs(2);
 const SWEEP_PAUSE: Duration = Duration::from_secs(10);
 
-impl Sessions {
+impl Table {
     /// Adopts the supervisors that are running, and takes stock of the records of those that are not.
     pub async fn recover(self: &Arc<Self>) -> Result<()> {
-        self.adopt_strangers().await?;
+        self.clone().adopt_strangers().await?;
         self.take_stock(&mut HashSet::new())
     }
 
@@ -26,12 +32,15 @@ impl Sessions {
         loop {
             sleep(SWEEP_PAUSE).await;
             // A shortage that fails this sweep may spare the next.
-            let _ = self.take_stock(&mut settled);
+            if let Err(failure) = self.take_stock(&mut settled) {
+                tracing::debug!(error = failure.message, "cannot take stock of the records");
+            }
         }
     }
 
     /// Starts or resumes the retention of each record that is not watched or `settled` already.
     fn take_stock(self: &Arc<Self>, settled: &mut HashSet<Uuid>) -> Result<()> {
+        self.relay_orphaned_failures()?;
         let Some(upper_root) = &self.host().upper_root else { return Ok(()) };
         let ids = HashSet::from_iter(Records::under(upper_root).ids().cannot("list the records")?);
         settled.retain(|id| ids.contains(id));
@@ -53,11 +62,23 @@ impl Sessions {
         Ok(())
     }
 
+    /// Logs the failures of supervisors that ended unwatched.
+    fn relay_orphaned_failures(&self) -> Result<()> {
+        let runtime_dir = &self.host().runtime_dir;
+        for id in ids_in(&runtime_dir.sessions(), ".log").cannot("list the supervisors' logs")? {
+            if !self.launcher.is_watching(id) && !runtime_dir.socket(id).exists() {
+                self.launcher.relay_failures(id);
+            }
+        }
+        Ok(())
+    }
+
     fn retain(self: &Arc<Self>, record: Record) {
         self.retention.schedule(&record);
         // Gateways may share an upper root, and each lists only its own.
         if record.death.is_some() && record.runtime_dir == self.host().runtime_dir.0 {
-            let Record { id, spec, created_at, death, .. } = record;
+            let spec = record.spec().clone();
+            let Record { id, created_at, death, .. } = record;
             let status = Status {
                 id,
                 spec,
@@ -68,14 +89,19 @@ impl Sessions {
                 stale: false,
                 death,
             };
-            self.enter(id, Some(status), None, None).gone.cancel();
+            self.enter(id, Some(status), None, None).settle();
         }
     }
 
-    pub(super) async fn adopt_strangers(self: &Arc<Self>) -> Result<()> {
+    pub(super) async fn adopt_strangers(self: Arc<Self>) -> Result<()> {
         let ids = self.host().runtime_dir.ids().cannot("list the sessions' sockets")?;
         let strangers = ids.into_iter().filter(|&id| !self.launcher.is_watching(id));
-        stream::iter(strangers).for_each_concurrent(64, |id| async move { drop(self.adopt(id).await) }).await;
+        stream::iter(strangers)
+            .for_each_concurrent(64, async |id| {
+                // A stranger that cannot be adopted now is tried again when it is asked for.
+                self.adopt(id).await.ok();
+            })
+            .await;
         Ok(())
     }
 
@@ -85,20 +111,23 @@ impl Sessions {
         let process = match runtime_dir.connect(id).and_then(Process::behind) {
             Ok(process) => process,
             Err(error) if error.kind() == std::io::ErrorKind::ConnectionRefused => {
-                let _ = std::fs::remove_file(runtime_dir.socket(id));
-                self.launcher.litter.notify_one();
+                if std::fs::remove_file(runtime_dir.socket(id)).is_ok() {
+                    self.launcher.litter.notify_one();
+                }
                 return Err(unknown(id));
             }
             Err(error) if Kind::of(&error) == Kind::Internal => return Err(unknown(id)),
             Err(error) => return Err(error).cannot("reach the session's supervisor"),
         };
-        let ask = async { Link::connect(runtime_dir, id).await?.ask(&Request::Status).await };
-        let status = match timeout(PATIENCE, ask).await {
-            Ok(Ok(Reply::Status(status))) => Some(*status),
-            Ok(Err(failure)) if failure.kind == Kind::NoSession => {
-                // A spare, or one that is ending. That holds its record's lock for longer than its socket.
+        let ask = async {
+            Link::to(Peer::unwatched(self.launcher.runtime_dir.clone(), id)).await?.ask(call::status()).await
+        };
+        let status = match timeout(ADOPT_TIMEOUT, ask).await {
+            Ok(Ok(status)) => Some(status),
+            Ok(Err(failure)) if matches!(failure.kind, Kind::NoSession | Kind::Dead) => {
+                // This is a spare, or a supervisor that is ending, which holds its record's lock for longer than its socket.
                 if runtime_dir.connect(id).is_err() {
-                    let _ = timeout(PATIENCE, process.ended()).await;
+                    timeout(ADOPT_TIMEOUT, process.ended()).await.ok();
                 }
                 return Err(unknown(id));
             }

@@ -1,38 +1,35 @@
 //! The gateway's table of sessions. It is a cache: the sockets and the records are the truth.
 
 mod adopt;
-mod create;
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use isoexec_protocol::{
-    AsyncChannel, Death, DeathReason, Failure, Host, Kind, Reply, Request, Result, Role, Shape, Status, Time,
-    Uuid,
-};
+use futures_util::future::join_all;
+use isoexec_protocol::{Created, Death, DeathReason, Host, Kind, Result, Shape, Status, Time, Uuid, call};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use super::launcher::Supervisor;
-use super::link::Peer;
-use super::retention::Retention;
+use super::launcher::{Launched, Launcher, Supervisor};
+use super::link::Link;
+use super::peer::{Fate, Peer, unknown};
+use super::retention::{Retention, mark_lost};
 use super::spares::Spares;
-use super::{Launcher, Link, load_record, lock, mark_lost};
+use crate::lock;
 use crate::metrics::Metrics;
 
-const MAX_IDLE_CONNECTIONS: usize = 2;
 /// A list waits this long for fresh news, and otherwise tells what was last known.
-const LIST_PATIENCE: Duration = Duration::from_millis(250);
-/// For one supervisor to say something about itself, which takes it microseconds.
-const PATIENCE: Duration = Duration::from_secs(2);
+const LIST_TIMEOUT: Duration = Duration::from_millis(250);
+/// The same for one session's status, which takes its supervisor microseconds.
+const STATUS_TIMEOUT: Duration = Duration::from_secs(4);
 
-pub struct Sessions {
-    launcher: Arc<Launcher>,
-    spares: Arc<Spares>,
-    retention: Retention,
+pub struct Table {
+    pub launcher: Arc<Launcher>,
+    pub spares: Spares,
+    pub retention: Retention,
     metrics: Arc<Metrics>,
     entries: Mutex<HashMap<Uuid, Arc<Entry>>>,
     places: Arc<Semaphore>,
@@ -40,15 +37,14 @@ pub struct Sessions {
 }
 
 pub struct Entry {
-    id: Uuid,
-    seen: Mutex<Seen>,
+    pub peer: Arc<Peer>,
     /// `None` for a session that was found dead.
-    supervisor: Option<Arc<Supervisor>>,
-    idle: Mutex<Vec<AsyncChannel>>,
+    pub supervisor: Option<Arc<Supervisor>>,
+    /// Cancelled when the supervisor has gone, and `seen` and the record say what became of the session.
+    pub gone: CancellationToken,
+    seen: Mutex<Seen>,
     /// Whether a question about its status is still unanswered.
     is_asked: AtomicBool,
-    /// Cancelled when the supervisor has gone and `seen` says what became of the session.
-    gone: CancellationToken,
     place: Mutex<Option<OwnedSemaphorePermit>>,
 }
 
@@ -62,39 +58,35 @@ pub struct Seen {
     pub death: Option<Death>,
 }
 
-pub struct Created {
-    pub status: Status,
-    pub warnings: Vec<String>,
-}
-
-fn unknown(id: Uuid) -> Failure {
-    Kind::NoSession.because(format!("no session {id}"))
-}
-
 impl Entry {
-    pub(super) fn keep_idle(&self, channel: AsyncChannel) {
-        let mut idle = lock(&self.idle);
-        if idle.len() < MAX_IDLE_CONNECTIONS && !self.gone.is_cancelled() {
-            idle.push(channel);
-        }
-    }
-
-    /// What to tell a caller whose connection to the supervisor has closed.
-    pub(super) async fn why_gone(&self) -> Failure {
-        let has_gone = timeout(PATIENCE, self.gone.cancelled()).await.is_ok();
-        match &lock(&self.seen).death {
-            Some(death) if has_gone => Kind::Dead.because(format!("the session is dead: {}", death.detail)),
-            _ if has_gone || lock(&self.place).is_none() => unknown(self.id),
-            _ => Kind::Unavailable.because("the session's supervisor closed the connection"),
-        }
-    }
-
-    fn has_ended(&self) -> bool {
+    pub fn has_ended(&self) -> bool {
         self.supervisor.as_ref().is_none_or(|supervisor| supervisor.process.has_ended())
     }
+
+    fn settle(&self) {
+        let death = lock(&self.seen).death.clone();
+        self.peer.seal(death.map_or(Fate::Ended, |death| Fate::Died(death.detail)));
+        self.gone.cancel();
+    }
+
+    /// Asks the supervisor, and updates what is known.
+    async fn refresh(self: Arc<Self>) -> Result<()> {
+        let asked = async { Link::to(self.peer.clone()).await?.ask(call::status()).await }.await;
+        self.is_asked.store(false, Ordering::Relaxed);
+        match asked {
+            Ok(status) if !self.gone.is_cancelled() => {
+                let mut seen = lock(&self.seen);
+                seen.death = status.death.clone();
+                seen.status = Some(status);
+                Ok(())
+            }
+            Err(failure) if failure.kind == Kind::NoSession => Err(failure),
+            _ => Ok(()),
+        }
+    }
 }
 
-impl Sessions {
+impl Table {
     pub fn new(
         launcher: Arc<Launcher>,
         metrics: Arc<Metrics>,
@@ -113,7 +105,7 @@ impl Sessions {
         }))
     }
 
-    pub fn host(&self) -> &Host {
+    fn host(&self) -> &Host {
         &self.launcher.host
     }
 
@@ -134,8 +126,33 @@ impl Sessions {
         }
     }
 
-    pub async fn dismiss_spares(&self) {
-        self.spares.dismiss().await;
+    /// Places for `count` more sessions.
+    pub fn reserve(&self, count: u32) -> Result<OwnedSemaphorePermit> {
+        self.places.clone().try_acquire_many_owned(count).map_err(|_| {
+            Kind::TooMany.because(format!(
+                "this gateway serves at most {} sessions; delete some, or raise --max-sessions",
+                self.max_sessions
+            ))
+        })
+    }
+
+    /// Keeps and enters a new session, which `took` that long to make.
+    pub fn admit(
+        self: &Arc<Self>,
+        launched: Launched,
+        created: &Created,
+        took: Duration,
+        place: Option<OwnedSemaphorePermit>,
+    ) {
+        let Created { status, namespace_micros, .. } = created;
+        let entry = self.enter(launched.id, Some(status.clone()), Some(launched.supervisor.clone()), place);
+        if let Some(channel) = launched.keep() {
+            entry.peer.keep_idle(channel);
+        }
+        self.metrics.created.inc();
+        self.metrics.create_seconds.observe(took.as_secs_f64());
+        self.metrics.namespace_seconds.observe(Duration::from_micros(*namespace_micros).as_secs_f64());
+        tracing::info!(session_id = %status.id, supervisor_pid = status.supervisor_pid, "session created");
     }
 
     fn enter(
@@ -147,12 +164,11 @@ impl Sessions {
     ) -> Arc<Entry> {
         let death = status.as_ref().and_then(|status| status.death.clone());
         let entry = Arc::new(Entry {
-            id,
-            seen: Mutex::new(Seen { id, status, found_at: Time::now(), death }),
+            peer: Peer::watched(self.launcher.runtime_dir.clone(), id),
             supervisor,
-            idle: Mutex::default(),
-            is_asked: AtomicBool::new(false),
             gone: CancellationToken::new(),
+            seen: Mutex::new(Seen { id, status, found_at: Time::now(), death }),
+            is_asked: AtomicBool::new(false),
             place: Mutex::new(place),
         });
         let mut entries = lock(&self.entries);
@@ -165,16 +181,9 @@ impl Sessions {
     async fn see_out(self: Arc<Self>, entry: Arc<Entry>) {
         let Some(supervisor) = &entry.supervisor else { return };
         let crash = supervisor.ended().await;
-        let id = entry.id;
+        let id = entry.peer.id;
         lock(&entry.seen).death =
             crash.map(|detail| Death { reason: DeathReason::SupervisorLost, detail: detail.into() });
-        match crash {
-            Some(detail) => {
-                self.metrics.crashes.inc();
-                tracing::warn!(session_id = %id, detail, "session died");
-            }
-            None => self.forget(id),
-        }
         if lock(&entry.seen).status.as_ref().is_none_or(|status| status.spec.retention().is_some()) {
             match mark_lost(self.host(), id, crash.unwrap_or("its supervisor could not record its end")) {
                 Ok(record) => record.iter().for_each(|record| self.retention.schedule(record)),
@@ -183,24 +192,32 @@ impl Sessions {
                 }
             }
         }
-        entry.gone.cancel();
-        lock(&entry.idle).clear();
+        match crash {
+            Some(detail) => {
+                self.metrics.crashes.inc();
+                tracing::warn!(session_id = %id, detail, "session died");
+            }
+            None => self.forget(id),
+        }
+        entry.settle();
     }
 
-    fn forget(&self, id: Uuid) {
+    pub fn forget(&self, id: Uuid) {
         let mut entries = lock(&self.entries);
         if let Some(entry) = entries.remove(&id) {
             lock(&entry.place).take();
+            entry.peer.seal(Fate::Ended);
             tracing::info!(session_id = %id, "session ended");
         }
         self.metrics.sessions.set(entries.len().try_into().unwrap_or(0));
     }
 
-    fn known(&self, id: Uuid) -> Option<Arc<Entry>> {
+    pub fn known(&self, id: Uuid) -> Option<Arc<Entry>> {
         lock(&self.entries).get(&id).cloned()
     }
 
-    async fn find(self: &Arc<Self>, id: Uuid) -> Result<Arc<Entry>> {
+    /// The session's entry. One that another process started is adopted.
+    pub async fn find(self: &Arc<Self>, id: Uuid) -> Result<Arc<Entry>> {
         match self.known(id) {
             Some(entry) => Ok(entry),
             None if self.launcher.is_watching(id) => Err(unknown(id)),
@@ -208,114 +225,24 @@ impl Sessions {
         }
     }
 
-    async fn link_to(&self, entry: Arc<Entry>) -> Result<Link> {
-        let idle = lock(&entry.idle).pop();
-        let peer = Peer { runtime_dir: self.launcher.runtime_dir.clone(), id: entry.id, entry: Some(entry) };
-        match idle {
-            Some(channel) => Ok(Link::new(channel, peer)),
-            None => Box::pin(peer.connect()).await,
-        }
-    }
-
-    /// A connection to the session's supervisor.
-    pub async fn link(self: &Arc<Self>, id: Uuid) -> Result<Link> {
-        self.link_to(self.find(id).await?).await
-    }
-
-    /// A connection to whoever can serve the session's changes, even after it has ended.
-    pub async fn link_for_artifacts(self: &Arc<Self>, id: Uuid) -> Result<Link> {
-        let live = match self.find(id).await {
-            Ok(entry) if entry.has_ended() => Err(entry.why_gone().await),
-            Ok(entry) => self.link_to(entry).await,
-            Err(failure) => Err(failure),
-        };
-        match live {
-            Err(failure)
-                if matches!(failure.kind, Kind::NoSession | Kind::Dead) && self.is_retained(id)? =>
-            {
-                self.launcher.helper(id, Role::Retained).await
-            }
-            live => live,
-        }
-    }
-
-    fn is_retained(&self, id: Uuid) -> Result<bool> {
-        Ok(load_record(self.host(), id)?
-            .is_some_and(|record| record.expires_at().is_none_or(|at| at > Time::now())))
-    }
-
-    /// Asks the supervisor, and updates what is known.
-    async fn refresh(self: Arc<Self>, entry: Arc<Entry>) -> Result<()> {
-        let asked = async { self.link_to(entry.clone()).await?.ask(&Request::Status).await }.await;
-        entry.is_asked.store(false, Ordering::Relaxed);
-        match asked {
-            Ok(Reply::Status(status)) if !entry.gone.is_cancelled() => {
-                let mut seen = lock(&entry.seen);
-                (seen.death, seen.status) = (status.death.clone(), Some(*status));
-                Ok(())
-            }
-            Err(failure) if failure.kind == Kind::NoSession => Err(failure),
-            _ => Ok(()),
-        }
-    }
-
     /// The session's status, or the last known if its supervisor is slow to give one.
     pub async fn status(self: &Arc<Self>, id: Uuid) -> Result<Seen> {
         let entry = self.find(id).await?;
-        timeout(2 * PATIENCE, self.clone().refresh(entry.clone())).await.unwrap_or(Ok(()))?;
+        timeout(STATUS_TIMEOUT, entry.clone().refresh()).await.unwrap_or(Ok(()))?;
         Ok(lock(&entry.seen).clone())
     }
 
     pub async fn list(self: &Arc<Self>) -> Result<Vec<Seen>> {
-        timeout(
-            LIST_PATIENCE,
-            to_the_end({
-                let sessions = self.clone();
-                async move { sessions.adopt_strangers().await }
-            }),
-        )
-        .await
-        .unwrap_or(Ok(()))?;
+        // Tasks of their own, so that they go on for the next list if this one stops waiting.
+        if let Ok(Ok(adopted)) = timeout(LIST_TIMEOUT, tokio::spawn(self.clone().adopt_strangers())).await {
+            adopted?;
+        }
         let entries: Vec<_> = lock(&self.entries).values().cloned().collect();
-        // One that has not answered the last list delays no other.
+        // A supervisor that has not answered the last list delays no other.
         let worth_asking = entries
             .into_iter()
             .filter(|entry| !entry.gone.is_cancelled() && !entry.is_asked.swap(true, Ordering::Relaxed));
-        let asked: Vec<_> = worth_asking.map(|entry| tokio::spawn(self.clone().refresh(entry))).collect();
-        let _ = timeout(LIST_PATIENCE, futures_util::future::join_all(asked)).await;
+        timeout(LIST_TIMEOUT, join_all(worth_asking.map(|entry| tokio::spawn(entry.refresh())))).await.ok();
         Ok(lock(&self.entries).values().map(|entry| lock(&entry.seen).clone()).collect())
     }
-
-    /// Ends a session, whatever state its supervisor is in. With `purge`, one that has ended already loses its uppers.
-    pub async fn delete(self: &Arc<Self>, id: Uuid, purge: bool) -> Result<()> {
-        let entry = match self.find(id).await {
-            Err(failure) if failure.kind == Kind::NoSession && purge && self.is_retained(id)? => {
-                return self.retention.purge(id).await;
-            }
-            entry => entry?,
-        };
-        let asked = async { self.link_to(entry.clone()).await?.call(&Request::Delete { purge }).await };
-        match asked.await {
-            Ok(_) => {}
-            Err(failure) if failure.kind == Kind::NoSession => return Err(failure),
-            Err(_) => Box::pin(self.delete_by_force(&entry, purge)).await?,
-        }
-        self.forget(id);
-        Ok(())
-    }
-
-    async fn delete_by_force(&self, entry: &Entry, purge: bool) -> Result<()> {
-        entry.supervisor.iter().for_each(|supervisor| supervisor.process.kill());
-        let stuck = |_| Kind::Unavailable.because("the supervisor was killed but does not end");
-        timeout(Duration::from_secs(30), entry.gone.cancelled()).await.map_err(stuck)?;
-        if load_record(self.host(), entry.id)?.is_some() {
-            self.launcher.helper(entry.id, Role::Retained).await?.ask(&Request::Delete { purge }).await?;
-        }
-        Ok(())
-    }
-}
-
-/// Carries `work` through even if the caller stops waiting, so that no session is made and then not entered.
-async fn to_the_end<T: Send + 'static>(work: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
-    tokio::spawn(work).await.map_err(|_| Kind::Unavailable.because("the gateway is stopping"))?
 }

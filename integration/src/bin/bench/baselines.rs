@@ -6,7 +6,7 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use isoexec_bwrap::Plan;
+use isoexec_bwrap::BaseMounts;
 
 use crate::client::{BUFFER_BYTES, Result, pour};
 use crate::report::{Samples, time};
@@ -47,7 +47,7 @@ pub fn spawn() -> Result<f64> {
 pub fn bwrap(workspace: &Path) -> Result<f64> {
     let executable = isoexec_bwrap::extract()?;
     let (home, workspace) = (std::env::var("HOME")?, workspace.to_str().ok_or("the workspace is not UTF-8")?);
-    let mut arguments = Plan::for_image(Path::new("/")).arguments(&[]);
+    let mut arguments = BaseMounts::covering(|path| Path::new(path).is_dir()).arguments(&[]);
     arguments.pop();
     arguments.extend(["--dev", "/dev", "--proc", "/proc", "--tmpfs", "/var/tmp", "--tmpfs", "/dev/shm"]);
     for lower in [&home, workspace] {

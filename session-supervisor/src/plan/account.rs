@@ -1,0 +1,62 @@
+//! Who the session is: its ids, its name and its home.
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+
+use isoexec_protocol::{Context, Host, Result, Shape};
+use rustix::fs::OFlags;
+
+use crate::database::{Database, GROUPS, USERS};
+use crate::rights::Rights;
+use crate::tree::{Meta, Root};
+
+/// The home of a uid that has none in the root.
+pub const FALLBACK_HOME: &str = "/run/home";
+/// Some service accounts have one of these for a home. An overlay on it would show what is meant to be private.
+const NEVER_A_HOME: [&str; 5] = ["/", "/tmp", "/run", "/dev", "/var/tmp"];
+
+pub struct Account {
+    pub rights: Rights,
+    pub name: String,
+    /// Its home in the root, if it has one and an overlay can cover it.
+    pub own_home: Option<PathBuf>,
+    /// Files that the session gets in place of the root's, so that its ids have names.
+    pub databases: Vec<(&'static str, String)>,
+}
+
+impl Account {
+    pub fn resolve(host: &Host, root: &Root, shape: &Shape, daemon_home: Option<&OsStr>) -> Result<Self> {
+        let rights @ Rights { uid, gid, .. } = Rights::of(shape);
+        let users = Database::read(root, USERS).cannot(format_args!("read {USERS}"))?;
+        let groups = Database::read(root, GROUPS).cannot(format_args!("read {GROUPS}"))?;
+        let candidates = [daemon_home.map(Path::new), users.home(uid).map(Path::new)];
+        let own_home = candidates.into_iter().flatten().find_map(|home| own_home(host, root, rights, home));
+        let name = users.name(uid).map_or_else(|| users.new_name(uid), str::to_owned);
+
+        let mut account = Self { rights, name, own_home, databases: Vec::new() };
+        if users.name(uid).is_none() {
+            let home = account.home().to_str().filter(|home| !home.contains([':', '\n']));
+            let line = format!("{}:x:{uid}:{gid}::{}:/bin/sh", account.name, home.unwrap_or(FALLBACK_HOME));
+            account.databases.push((USERS, users.with_line(&line)));
+        }
+        if groups.name(gid).is_none() {
+            account.databases.push((GROUPS, groups.with_line(&format!("{}:x:{gid}:", groups.new_name(gid)))));
+        }
+        Ok(account)
+    }
+
+    pub fn home(&self) -> &Path {
+        self.own_home.as_deref().unwrap_or(Path::new(FALLBACK_HOME))
+    }
+}
+
+/// `candidate` free of links, if it can be the home. Another uid's may hold what its mode keeps from this one.
+fn own_home(host: &Host, root: &Root, rights: Rights, candidate: &Path) -> Option<PathBuf> {
+    let directory = root.follow(candidate, OFlags::PATH | OFlags::DIRECTORY).ok()?;
+    let home = root.place_of(&directory).ok()?;
+    let is_usable = host.overlay
+        && Meta::of(&directory).is_ok_and(|meta| meta.uid == rights.real_ids().0)
+        && !host.state.iter().any(|state| home.starts_with(state))
+        && !NEVER_A_HOME.iter().any(|shared| home == Path::new(shared));
+    is_usable.then_some(home)
+}

@@ -1,0 +1,188 @@
+//! The plan: all that a session is, resolved once from its spec into a value.
+//!
+//! Resolving reads the pristine root through a descriptor, and the daemon's environment from an argument. Whatever
+//! comes later reads the plan, and never this process's surroundings. A plan has two parts, since a spare can act on
+//! the first before it has a request: the [`ShellPlan`] follows from the spec's shape alone, and the rest from its paths.
+
+mod account;
+mod environment;
+mod mounts;
+mod private;
+mod shell;
+mod sources;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use isoexec_protocol::{BytePath, Spec};
+use serde::{Deserialize, Serialize};
+
+pub use self::environment::Environment;
+pub use self::mounts::Resolved;
+pub use self::private::{RESOLV_CONF, RUN, temporary_volumes};
+pub use self::shell::{Dialect, ShellPlan};
+pub use self::sources::Sources;
+use crate::id_map::IdMap;
+use crate::layers::Pool;
+
+/// Every path in it is free of links. It is stored and sent as JSON, so a new field needs a default.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Plan {
+    /// What was asked for.
+    pub spec: Spec,
+    /// `None` in a record, which is served without a shell and must not hold the daemon's variables.
+    pub shell: Option<Arc<ShellPlan>>,
+    /// The overlay workspaces in the spec's order, and then the private directories.
+    pub volumes: Vec<VolumePlan>,
+    /// Those that the spec asks for. The shell's plan has the rest.
+    pub binds: Vec<BindPlan>,
+    pub hidden: Vec<BytePath>,
+    /// What the file routes reach. The first is the first workspace, where the shell starts.
+    pub served: Vec<ServedMount>,
+}
+
+/// Names a volume, and is the same in a session, its checkpoints, its forks and its record.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum VolumeId {
+    /// By its place in the spec.
+    Workspace(usize),
+    Shm,
+    Tmp,
+    VarTmp,
+    Run,
+    Home,
+}
+
+/// A directory whose writes are private to the session.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct VolumePlan {
+    pub id: VolumeId,
+    /// Where the session sees it.
+    pub dest: BytePath,
+    /// The host's directory that shows through, if any.
+    pub base: Option<BytePath>,
+    pub pool: Pool,
+    pub role: Role,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    /// Its changes can be listed, exported and committed to its base.
+    Workspace {
+        /// The most that its layers may hold; zero is no limit.
+        limit: u64,
+        /// Whether it outlives the session, so that `fsync` must reach the disk.
+        is_durable: bool,
+        owners: IdMap,
+    },
+    /// It ends with the session.
+    Private {
+        /// That of its root, unless it has a base.
+        mode: u32,
+        /// What it holds when new, parents first.
+        skeleton: Vec<SkeletonEntry>,
+    },
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SkeletonEntry {
+    Directory { path: BytePath, mode: u32, owner: (u32, u32) },
+    File { path: BytePath, text: String },
+}
+
+/// A file or directory that the session sees as it is, with no layers.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct BindPlan {
+    pub dest: BytePath,
+    pub source: BindSource,
+    pub access: Access,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum BindSource {
+    Host(BytePath),
+    /// A file made for this session.
+    Text(String),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Access {
+    Writable,
+    ReadOnly,
+    /// The node works, but its mode and owner cannot be changed.
+    Device,
+}
+
+/// A mount that the file routes serve.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct ServedMount {
+    pub dest: BytePath,
+    /// How the spec spelt that.
+    pub spelt: BytePath,
+    pub is_writable: bool,
+    /// Whether it only surrounds the others, as `/tmp` does a workspace in it. Then a path in one of those may
+    /// not lead out into it.
+    pub is_surrounding: bool,
+    /// For an overlay the most that it may hold, and otherwise the largest upload. Zero is no limit.
+    pub limit: u64,
+}
+
+impl Plan {
+    /// What a record keeps: the spec, and the workspaces that outlive the session.
+    pub fn for_record(spec: Spec, volumes: impl IntoIterator<Item = VolumePlan>) -> Self {
+        let volumes = volumes.into_iter().filter(VolumePlan::is_durable).collect();
+        Self { spec, shell: None, volumes, binds: Vec::new(), hidden: Vec::new(), served: Vec::new() }
+    }
+
+    /// How the spec spelt the path of a workspace.
+    pub fn spelt(&self, id: VolumeId) -> Option<&PathBuf> {
+        let VolumeId::Workspace(index) = id else { return None };
+        self.spec.workspaces.get(index).map(|workspace| &workspace.path)
+    }
+}
+
+impl VolumePlan {
+    pub fn is_workspace(&self) -> bool {
+        matches!(self.role, Role::Workspace { .. })
+    }
+
+    pub fn is_durable(&self) -> bool {
+        matches!(self.role, Role::Workspace { is_durable: true, .. })
+    }
+
+    /// The most that its layers may hold, if it is a workspace with a limit.
+    pub fn limit(&self) -> Option<u64> {
+        match self.role {
+            Role::Workspace { limit: limit @ 1.., .. } => Some(limit),
+            _ => None,
+        }
+    }
+
+    /// Between the owners in its base and those in its layers.
+    pub fn owners(&self) -> IdMap {
+        match self.role {
+            Role::Workspace { owners, .. } => owners,
+            Role::Private { .. } => IdMap::default(),
+        }
+    }
+
+    pub fn skeleton(&self) -> &[SkeletonEntry] {
+        match &self.role {
+            Role::Private { skeleton, .. } => skeleton,
+            Role::Workspace { .. } => &[],
+        }
+    }
+}
+
+impl SkeletonEntry {
+    /// Relative to its volume.
+    pub fn path(&self) -> &BytePath {
+        let (Self::Directory { path, .. } | Self::File { path, .. }) = self;
+        path
+    }
+}

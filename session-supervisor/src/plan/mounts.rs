@@ -1,0 +1,196 @@
+//! Resolving the paths of a spec: workspaces, binds, devices and what is hidden.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use isoexec_protocol::{Bind, Context, Host, Kind, Mode, Profile, Result, Spec, Upper, Workspace};
+
+use super::sources::Found;
+use super::{
+    Access, BindPlan, BindSource, Plan, Role, ServedMount, ShellPlan, Sources, VolumeId, VolumePlan,
+};
+use crate::id_map::IdMap;
+use crate::layers::Pool;
+use crate::tree::{self, Meta, Root};
+
+/// A plan, with what only its making could tell.
+pub struct Resolved {
+    pub plan: Plan,
+    pub sources: Sources,
+    pub warnings: Vec<String>,
+}
+
+impl Plan {
+    /// Checks every path of `spec` against the operator's rules, and opens it. A workspace that is absent is made.
+    pub fn resolve(host: &Host, root: &Arc<Root>, spec: &Spec, shell: &Arc<ShellPlan>) -> Result<Resolved> {
+        let plan = Self { shell: Some(shell.clone()), ..Self::for_record(spec.clone(), []) };
+        let mut resolved = Resolved { plan, sources: Sources::new(root.clone()), warnings: Vec::new() };
+        for (index, workspace) in spec.workspaces.iter().enumerate() {
+            resolved.add_workspace(host, index, workspace, shell.rights.real_ids())?;
+        }
+        for (index, path) in spec.extra_writable.iter().enumerate() {
+            let field = format!("extra_writable[{index}]");
+            let in_place = Bind { source: path.clone(), dest: path.clone(), readonly: false };
+            resolved.add_bind(host, &field, &field, &in_place)?;
+        }
+        for (index, bind) in spec.binds.iter().enumerate() {
+            resolved.add_bind(
+                host,
+                &format!("binds[{index}].source"),
+                &format!("binds[{index}].dest"),
+                bind,
+            )?;
+        }
+        for (index, path) in spec.hide.iter().enumerate() {
+            resolved.hide(host, &format!("hide[{index}]"), path)?;
+        }
+        for (index, path) in spec.devices.iter().enumerate() {
+            resolved.add_device(host, &format!("devices[{index}]"), path)?;
+        }
+        resolved.plan.add_private(host, shell);
+        Ok(resolved)
+    }
+
+    /// Adds the private directories in whose place the spec has put nothing else.
+    fn add_private(&mut self, host: &Host, shell: &ShellPlan) {
+        let kept: Vec<_> = shell.volumes.iter().filter(|volume| !self.displaces(volume)).cloned().collect();
+        self.volumes.extend(kept);
+        let tmp = Path::new("/tmp");
+        if shell.shape.profile == Profile::Strict && self.served.iter().all(|mount| *mount.dest != *tmp) {
+            self.served.push(ServedMount {
+                dest: tmp.into(),
+                spelt: tmp.into(),
+                is_writable: true,
+                is_surrounding: true,
+                limit: host.upper_max_bytes,
+            });
+        }
+    }
+
+    /// A private directory with no base stays even beneath a mask, since it shows nothing of the host.
+    fn displaces(&self, volume: &VolumePlan) -> bool {
+        let covers = |mount: &ServedMount| {
+            mount.dest == volume.dest || (mount.is_writable && volume.dest.starts_with(&*mount.dest))
+        };
+        self.served.iter().any(covers)
+            || (volume.base.is_some() && self.hidden.iter().any(|hidden| volume.dest.starts_with(&**hidden)))
+    }
+
+    fn serve(&mut self, field: &str, dest: &Path, spelt: &Path, access: Access, limit: u64) -> Result<()> {
+        if self.served.iter().any(|mount| *mount.dest == *dest) {
+            return Err(Kind::Invalid.because(format!("{field}: {spelt:?} is the place of another mount")));
+        }
+        self.served.push(ServedMount {
+            dest: dest.into(),
+            spelt: spelt.into(),
+            is_writable: access == Access::Writable,
+            is_surrounding: false,
+            limit,
+        });
+        Ok(())
+    }
+
+    fn bind(&mut self, dest: PathBuf, source: PathBuf, access: Access) {
+        self.binds.push(BindPlan { dest: dest.into(), source: BindSource::Host(source.into()), access });
+    }
+}
+
+impl Resolved {
+    fn add_workspace(&mut self, host: &Host, index: usize, asked: &Workspace, ids: (u32, u32)) -> Result<()> {
+        let field = match self.plan.spec.workspaces.len() {
+            1 => "workspace".into(),
+            _ => format!("overlays[{index}]"),
+        };
+        let path_field = format!("{field}.path");
+        let found = self.sources.find_workspace(host, &path_field, &asked.path)?;
+        let pool = match asked.mode {
+            Mode::Overlay => Some(pool_for(host, &field, &found.real, asked.upper)?),
+            Mode::Rw | Mode::Ro => None,
+        };
+        let access = if asked.mode == Mode::Ro { Access::ReadOnly } else { Access::Writable };
+        let limit = if pool.is_some() { asked.max_size_bytes } else { host.upper_max_bytes };
+        self.plan.serve(&path_field, &found.real, &asked.path, access, limit)?;
+        let path = self.sources.add_workspace(&path_field, found, ids)?;
+        let Some(pool) = pool else {
+            self.plan.bind(path.clone(), path, access);
+            return Ok(());
+        };
+        let mut owners = IdMap::default();
+        if asked.own {
+            let meta = self.sources.open(&path).and_then(Meta::of).cannot(format_args!("read {path:?}"))?;
+            owners = IdMap { owner: (meta.uid, meta.gid), session: ids };
+        }
+        self.plan.volumes.push(VolumePlan {
+            id: VolumeId::Workspace(index),
+            dest: (&path).into(),
+            base: Some(path.into()),
+            pool,
+            role: Role::Workspace { limit, is_durable: asked.upper.retention().is_some(), owners },
+        });
+        Ok(())
+    }
+
+    fn add_bind(&mut self, host: &Host, source_field: &str, dest_field: &str, bind: &Bind) -> Result<()> {
+        let mut elsewhere = None;
+        if bind.dest != bind.source {
+            let found = Found::look_up(&self.sources.root, dest_field, &bind.dest)?;
+            if let Some(objection) = found.objection(host) {
+                return Err(Kind::Invalid.because(format!("{dest_field}: {:?} {objection}", bind.dest)));
+            }
+            elsewhere = Some(found.real);
+        }
+        let source = self.sources.add_bind(host, source_field, &bind.source)?;
+        let dest = elsewhere.unwrap_or_else(|| source.clone());
+        let access = if bind.readonly { Access::ReadOnly } else { Access::Writable };
+        self.plan.serve(dest_field, &dest, &bind.dest, access, host.upper_max_bytes)?;
+        self.plan.bind(dest, source, access);
+        Ok(())
+    }
+
+    fn add_device(&mut self, host: &Host, field: &str, path: &Path) -> Result<()> {
+        let source = self.sources.add_device(host, field, path)?;
+        // The links of the container's `/dev` are not in the session's, so the node goes where it was asked for.
+        let is_in_dev = path.starts_with("/dev") && !path.starts_with("/dev/shell");
+        self.plan.bind(if is_in_dev { path.into() } else { source.clone() }, source, Access::Device);
+        Ok(())
+    }
+
+    fn hide(&mut self, host: &Host, field: &str, path: &Path) -> Result<()> {
+        // A path under a bind names what the session would see there.
+        let through_bind = self.plan.binds.iter().rev().find_map(|bind| {
+            let BindSource::Host(source) = &bind.source else { return None };
+            Some(tree::join(source, path.strip_prefix(&*bind.dest).ok()?))
+        });
+        let found = Found::look_up(&self.sources.root, field, through_bind.as_deref().unwrap_or(path))?;
+        if found.real == Path::new("/")
+            || (found.is_under(&["/proc", "/dev"]) && !found.is_under(&["/dev/shm"]))
+        {
+            return Err(Kind::Invalid.because(format!("{field}: {path:?} cannot be hidden")));
+        } else if self.plan.served.iter().any(|mount| *mount.dest == found.real) {
+            return Err(Kind::Invalid.because(format!("{field}: {path:?} is also asked to be mounted")));
+        } else if !found.exists() {
+            self.warnings.push(format!(
+                "{field}: {path:?} does not exist, and will not be hidden if it is made later"
+            ));
+        } else if !found.is_under(&host.state) {
+            self.plan.hidden.push(found.real.into());
+        }
+        Ok(())
+    }
+}
+
+/// Where the upper of the workspace at `path`, which the request calls `field`, can lie.
+fn pool_for(host: &Host, field: &str, path: &Path, upper: Upper) -> Result<Pool> {
+    let refusal = match &host.upper_root {
+        _ if !host.overlay => {
+            return Err(Kind::Unsupported.because(format!("{field}: overlayfs is not available here")));
+        }
+        None => "the upper root cannot hold an overlay's upper; mount an emptyDir at --isolation-upper-root",
+        Some(upper_root) if upper_root.starts_with(path) => "the upper root lies inside this workspace",
+        Some(_) => return Ok(if upper == Upper::Memory { Pool::Memory } else { Pool::Disk }),
+    };
+    match upper {
+        Upper::Memory | Upper::PreferDisk => Ok(Pool::Memory),
+        Upper::Disk | Upper::Retained(_) => Err(Kind::Invalid.because(format!("{field}.persist: {refusal}"))),
+    }
+}

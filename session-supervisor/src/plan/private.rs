@@ -1,0 +1,102 @@
+//! What every session has for itself: `/tmp` and its like, `/run`, a home, and names for its ids.
+
+use std::ffi::OsStr;
+use std::io;
+use std::path::{Component, Path, PathBuf};
+
+use isoexec_protocol::{Context, Profile, Result};
+use rustix::fs::OFlags;
+
+use super::account::{Account, FALLBACK_HOME};
+use super::{Access, BindPlan, BindSource, Role, SkeletonEntry, VolumeId, VolumePlan};
+use crate::layers::Pool;
+use crate::tree::{self, Root};
+
+pub const RUN: &str = "/run";
+pub const RESOLV_CONF: &str = "/etc/resolv.conf";
+
+fn volume(id: VolumeId, dest: PathBuf, mode: u32, skeleton: Vec<SkeletonEntry>) -> VolumePlan {
+    let role = Role::Private { mode, skeleton };
+    VolumePlan { id, dest: dest.into(), base: None, pool: Pool::Scratch, role }
+}
+
+fn real_or_as_written(root: &Root, path: &str) -> PathBuf {
+    root.real(path).unwrap_or_else(|| path.into())
+}
+
+/// The directories for temporary files, which are the same whoever the session is.
+pub fn temporary_volumes(root: &Root) -> Vec<VolumePlan> {
+    let mut places =
+        vec![(VolumeId::Shm, "/dev/shm".into()), (VolumeId::Tmp, real_or_as_written(root, "/tmp"))];
+    if let Some(var_tmp) = root.real("/var/tmp")
+        && places.iter().all(|(_, dest)| *dest != var_tmp)
+    {
+        places.push((VolumeId::VarTmp, var_tmp));
+    }
+    places.into_iter().map(|(id, dest)| volume(id, dest, 0o1777, Vec::new())).collect()
+}
+
+/// All private directories, and the binds that go with them.
+pub fn resolve(root: &Root, profile: Profile, account: &Account) -> Result<(Vec<VolumePlan>, Vec<BindPlan>)> {
+    let mut volumes = temporary_volumes(root);
+    let mut binds = Vec::new();
+    if profile == Profile::Balanced
+        && let Some(tmp) = root.real("/tmp")
+    {
+        volumes.retain(|volume| *volume.dest != tmp);
+        let source = BindSource::Host((&tmp).into());
+        binds.push(BindPlan { dest: tmp.into(), source, access: Access::Writable });
+    }
+    let skeleton = run_skeleton(root, account).cannot(format_args!("read {RESOLV_CONF}"))?;
+    volumes.push(volume(VolumeId::Run, RUN.into(), 0o755, skeleton));
+    if let Some(home) = &account.own_home {
+        let empty = volume(VolumeId::Home, home.clone(), 0o700, Vec::new());
+        volumes.push(VolumePlan { base: Some(home.into()), ..empty });
+    }
+    for (path, text) in &account.databases {
+        let dest = real_or_as_written(root, path).into();
+        binds.push(BindPlan { dest, source: BindSource::Text(text.clone()), access: Access::ReadOnly });
+    }
+    Ok((volumes, binds))
+}
+
+/// What a new `/run` holds: a place for locks, the fallback home, and whatever `/etc/resolv.conf` links to there.
+fn run_skeleton(root: &Root, account: &Account) -> io::Result<Vec<SkeletonEntry>> {
+    let inside = |path: &Path| path.strip_prefix(RUN).unwrap_or(path).into();
+    let directory = |path: &Path, mode, owner| SkeletonEntry::Directory { path: inside(path), mode, owner };
+    let mut skeleton = vec![directory(Path::new("/run/lock"), 0o1777, (0, 0))];
+    if account.own_home.is_none() {
+        skeleton.push(directory(Path::new(FALLBACK_HOME), 0o700, account.rights.real_ids()));
+    }
+    for place in resolver_places(root) {
+        let Some(text) = tree::read_text(root, RESOLV_CONF)? else { break };
+        let parents: Vec<_> =
+            place.ancestors().skip(1).take_while(|parent| *parent != Path::new(RUN)).collect();
+        skeleton.extend(parents.into_iter().rev().map(|parent| directory(parent, 0o755, (0, 0))));
+        skeleton.push(SkeletonEntry::File { path: inside(&place), text });
+    }
+    Ok(skeleton)
+}
+
+/// The places under `/run` that `/etc/resolv.conf` leads through.
+fn resolver_places(root: &Root) -> Vec<PathBuf> {
+    let link = root.follow(RESOLV_CONF, OFlags::PATH | OFlags::NOFOLLOW);
+    let Ok(target) = link.and_then(|link| tree::read_link(link, OsStr::new(""))) else { return Vec::new() };
+    let mut places = vec![normalised(&Path::new("/etc").join(target))];
+    places.extend(root.real(RESOLV_CONF));
+    places.dedup();
+    places.retain(|place| place.starts_with(RUN));
+    places
+}
+
+fn normalised(path: &Path) -> PathBuf {
+    let mut normal = PathBuf::new();
+    for component in path.components() {
+        if component == Component::ParentDir {
+            normal.pop();
+        } else {
+            normal.push(component);
+        }
+    }
+    normal
+}

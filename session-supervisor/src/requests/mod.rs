@@ -1,0 +1,106 @@
+//! What a session does for each request, with a file for each kind, and what it does unasked.
+
+mod artifacts;
+mod checkpoints;
+mod files;
+mod forks;
+mod guards;
+mod runs;
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use isoexec_protocol::{CheckpointRequest, Context, Inspection, Kind, Reply, Request, Result, Status};
+
+use crate::artifacts::stamps;
+use crate::client::Client;
+use crate::log::{self, OrLog};
+use crate::quota;
+use crate::session::Session;
+
+/// Returns the last reply. The futures are boxed so that an idle connection does not hold room for the largest.
+pub async fn serve(session: &Rc<Session>, request: Request, client: &mut Client) -> Result<Reply> {
+    match request {
+        Request::Create(_) | Request::Keep => {
+            Err(Kind::Conflict.because("this supervisor has a session already"))
+        }
+        Request::Status => Ok(Reply::Status(status(session).into())),
+        Request::Inspect => Ok(Reply::Inspection(Box::pin(inspect(session)).await?.into())),
+        Request::Delete { purge } => session.delete(purge).await.map(|()| Reply::Done),
+        Request::Run(request) => Box::pin(runs::serve(session, request, client)).await,
+        Request::File(request) => Box::pin(files::serve(session, request, client)).await,
+        Request::Artifact { workspace, request } => {
+            Box::pin(artifacts::serve(session, workspace, request, client)).await
+        }
+        Request::Checkpoint(request) => Box::pin(serve_checkpoint(session, request, client)).await,
+    }
+}
+
+async fn serve_checkpoint(session: &Session, request: CheckpointRequest, client: &Client) -> Result<Reply> {
+    session.live()?;
+    let _busy = session.activity.hold();
+    match request {
+        CheckpointRequest::Take => checkpoints::take(session, client).await.map(Reply::Checkpoint),
+        CheckpointRequest::List => Ok(Reply::Checkpoints(session.checkpoints.borrow().list())),
+        CheckpointRequest::Delete(id) => session.checkpoints.borrow_mut().remove(id).map(|()| Reply::Done),
+        CheckpointRequest::Rollback(id) => {
+            checkpoints::rollback(session, id, client).await.map(|()| Reply::Done)
+        }
+        CheckpointRequest::Offer(id) => forks::offer(session, id, client).await.map(|()| Reply::Done),
+        CheckpointRequest::Borrow(id) => forks::lend(session, id, client).await.map(|()| Reply::Done),
+    }
+}
+
+fn status(session: &Session) -> Status {
+    let directory = session.host.commits_dir();
+    let stale = session.peek(|storage| {
+        let mut based =
+            storage.workspaces().filter_map(|volume| Some((volume.base.as_ref()?, &volume.ledger)));
+        based.any(|(base, ledger)| stamps::is_stale(&directory, &base.path, ledger))
+    });
+    Status { stale, ..session.status() }
+}
+
+async fn inspect(session: &Session) -> Result<Inspection> {
+    let mut upper_bytes = 0;
+    for volume in session.plan.volumes.iter().filter(|volume| volume.is_workspace()) {
+        upper_bytes += quota::measure(session, volume.id).await?;
+    }
+    let processes = session.live().map_or(Ok(Vec::new()), |live| live.sandbox().procfs.describe());
+    let runs = session.runs.borrow();
+    Ok(Inspection {
+        status: status(session),
+        processes: processes.cannot("list the session's processes")?,
+        queue: runs.unfinished().iter().map(|run| run.status()).collect(),
+        upper_bytes,
+        runs: runs.total,
+        cpu_ms: runs.cpu_ms,
+        events: log::events(),
+        failures: log::failures(),
+    })
+}
+
+/// Watches a new session's `init`, its idle time and its size, until it has been deleted.
+pub async fn watch(session: &Session) {
+    let lost = async {
+        if let Ok(live) = session.live() {
+            live.sandbox().lost().await;
+            session.note_sandbox_lost().await;
+        }
+    };
+    let idle = async {
+        session.activity.idle_for(Duration::from_secs(session.plan.spec.idle_timeout_seconds)).await;
+        session.delete(false).await.or_log("delete the idle session");
+    };
+    let size = quota::watch(session, || {
+        if session
+            .peek(|storage| storage.workspaces().next().is_some_and(|first| first.gauge.top_bytes() > 0))
+        {
+            checkpoints::stock_next_top(session);
+        }
+    });
+    tokio::select! {
+        () = session.closed() => {}
+        _ = async { tokio::join!(lost, idle, size) } => {}
+    }
+}

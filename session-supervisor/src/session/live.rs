@@ -1,0 +1,58 @@
+//! What only a session with a namespace has, and the one way to hold its processes still.
+
+use std::cell::{Cell, RefCell};
+use std::path::PathBuf;
+
+use isoexec_protocol::{Result, Time};
+
+use super::Alone;
+use crate::init::messages::Call;
+use crate::log::OrLog;
+use crate::run::{Main, Runner};
+use crate::sandbox::Sandbox;
+use crate::view::{Layout, View};
+
+pub struct Live {
+    pub runner: Runner,
+    pub layout: Layout,
+    pub view: RefCell<View>,
+    /// When the view last changed, on the clock that stamps files.
+    pub shown_at: Cell<Time>,
+}
+
+/// Proof that the session is had alone, and that none of its processes can write.
+pub struct Still<'a> {
+    pub live: &'a Live,
+    pub main: &'a mut Main,
+    /// Whether anything but the idle shell's directory could keep a volume's mount in use.
+    pub has_other_users: bool,
+}
+
+impl Live {
+    pub fn sandbox(&self) -> &Sandbox {
+        &self.runner.launcher.sandbox
+    }
+
+    pub fn mount_points(&self) -> Vec<PathBuf> {
+        self.layout.dests().cloned().collect()
+    }
+
+    /// Does `work` with every process but the idle shell stopped.
+    pub async fn hold_still<T>(
+        &self,
+        alone: &mut Alone<'_>,
+        work: impl AsyncFnOnce(&mut Still<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let main = alone.guarded();
+        let mut still = Still { live: self, has_other_users: self.runner.has_other_users(main)?, main };
+        if !still.has_other_users {
+            return work(&mut still).await;
+        }
+        let result = match self.sandbox().call(Call::Freeze { except: still.main.shell_pid() }).await {
+            Ok(_) => work(&mut still).await,
+            Err(failure) => Err(failure),
+        };
+        self.sandbox().call_unless_lost(Call::Thaw).await.or_log("let the session's processes go on");
+        result
+    }
+}

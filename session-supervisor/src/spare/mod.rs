@@ -1,0 +1,183 @@
+//! A supervisor before its session.
+//!
+//! Every session is made in the same three steps: a [`Namespace`], then a [`PreparedShell`] in it, then a
+//! [`PreparedSession`]. A spare has taken some of them ahead of its request. It only ever goes forward: if what it
+//! has does not lead to the plan that is asked for, all of that is thrown away, namespace included.
+
+mod access;
+mod namespace;
+mod originals;
+mod session;
+mod shell;
+
+use std::os::fd::OwnedFd;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use isoexec_protocol::{Context, Create, Created, Host, Preparation, Result, Shape, Uuid};
+
+use self::namespace::Namespace;
+use self::session::PreparedSession;
+use self::shell::PreparedShell;
+use crate::isolator::{self, Isolator};
+use crate::loan::Loan;
+use crate::plan::{Environment, Plan, Resolved, ShellPlan};
+use crate::session::Session;
+use crate::tree::Root;
+use crate::{log, mounts, threads};
+
+pub struct Spare {
+    supervisor: Supervisor,
+    prepared: Prepared,
+}
+
+/// What stays when a preparation is thrown away.
+struct Supervisor {
+    id: Uuid,
+    host: Rc<Host>,
+    /// The daemon's.
+    environment: Environment,
+    /// The container's, on which nothing of a session is ever mounted.
+    root: Arc<Root>,
+    isolator: Box<dyn Isolator>,
+}
+
+enum Prepared {
+    Nothing,
+    Namespace(Namespace),
+    Shell(Box<PreparedShell>),
+    Session(Box<PreparedSession>),
+}
+
+impl Spare {
+    /// `bwrap` is the extracted executable, which that isolator needs.
+    pub async fn prepare(
+        id: Uuid,
+        host: Rc<Host>,
+        environment: Environment,
+        bwrap: Option<OwnedFd>,
+        preparation: Preparation,
+    ) -> Result<Self> {
+        let isolator = isolator::choose(host.isolator, bwrap)?;
+        mounts::leave_container().cannot("make a mount namespace")?;
+        let root = Arc::new(Root::open("/".as_ref()).cannot("open the root")?);
+        let supervisor = Supervisor { id, host, environment, root, isolator };
+        let prepared = supervisor.prepare(preparation).await?;
+        Ok(Self { supervisor, prepared })
+    }
+
+    /// Returns the session, ready for use, and what to tell its creator.
+    pub async fn create(self, create: Create) -> Result<(Session, Created)> {
+        let Self { supervisor, mut prepared } = self;
+        let Supervisor { id, host, root, .. } = &supervisor;
+        if prepared.namespace().is_some_and(|namespace| !namespace.is_current(&supervisor)) {
+            prepared.discard(host)?;
+        }
+        let loan = match create.parent {
+            Some(offer) => Some(Loan::receive(&host.runtime_dir, offer).await?),
+            None => None,
+        };
+        let shell = supervisor.shell_plan(&create.spec.shape, loan.as_ref(), &prepared)?;
+        let Resolved { plan, sources, mut warnings } = Plan::resolve(host, root, &create.spec, &shell)?;
+        let plan = Arc::new(plan);
+
+        let leads_there = match &mut prepared {
+            Prepared::Nothing | Prepared::Namespace(_) => true,
+            Prepared::Shell(prepared) => *prepared.plan() == shell,
+            Prepared::Session(prepared) => loan.is_none() && prepared.catch_up(&plan, &sources),
+        };
+        if !leads_there {
+            prepared.discard(host)?;
+        }
+        let ready = match prepared {
+            Prepared::Session(ready) => *ready,
+            earlier => {
+                let shell = supervisor.advance_to_shell(earlier, shell).await?;
+                let inherited = loan.map(|loan| loan.accept(plan.clone(), shell.store())).transpose()?;
+                let mounted = shell.mount(plan, &sources, inherited.as_ref())?;
+                PreparedSession::enter(shell, mounted, inherited.map(|manifest| manifest.shell)).await?
+            }
+        };
+        warnings.extend(ready.warnings(&create).await?);
+
+        let namespace_micros = ready.namespace().time_taken.as_micros().try_into().unwrap_or(u64::MAX);
+        let session = Session::begin(*id, host.clone(), ready.into_parts()?)?;
+        sources.keep_created();
+        log::event(create.parent.map_or("created".into(), |offer| format!("forked from {}", offer.session)));
+        let status = session.status();
+        Ok((session, Created { status, warnings, namespace_micros }))
+    }
+}
+
+impl Supervisor {
+    async fn prepare(&self, preparation: Preparation) -> Result<Prepared> {
+        let (shape, spec) = match &preparation {
+            Preparation::Nothing => return Ok(Prepared::Nothing),
+            Preparation::Namespace => return Ok(Prepared::Namespace(Namespace::prepare(self).await?)),
+            Preparation::Shell(shape) => (shape, None),
+            Preparation::Session(spec) => (&spec.shape, Some(spec)),
+        };
+        // The plan is resolved after the namespace has noted the files that it is resolved from.
+        let namespace = Namespace::start(self).await?;
+        let plan = self.shell_plan(shape, None, &Prepared::Nothing)?;
+        let mut shell = PreparedShell::start(self, namespace, plan).await?;
+        // Either of these is done while the shell starts.
+        let mounted = spec.and_then(|spec| session::mount_ahead(self, &shell, spec));
+        if mounted.is_none() {
+            shell.store().stock();
+        }
+        // A starting shell might look for `BASH_ENV` in the workspace, so it is shown that only afterwards.
+        shell.ready().await?;
+        Ok(match mounted {
+            Some((mounted, parents)) => {
+                Prepared::Session(Box::new(PreparedSession::enter_ahead(shell, mounted, parents).await?))
+            }
+            None => Prepared::Shell(Box::new(shell)),
+        })
+    }
+
+    /// A fork has its parent's. Any other session has what `shape` resolves to, which a spare may know already.
+    fn shell_plan(&self, shape: &Shape, loan: Option<&Loan>, prepared: &Prepared) -> Result<Arc<ShellPlan>> {
+        let known = match loan {
+            Some(loan) => loan.shell_plan(),
+            None => prepared.shell().map(PreparedShell::plan).filter(|plan| plan.shape == *shape).cloned(),
+        };
+        if let Some(plan) = known {
+            return Ok(plan);
+        }
+        let with_home = loan.and_then(Loan::home).map(|home| self.environment.clone().with("HOME", home));
+        ShellPlan::resolve(&self.host, &self.root, with_home.as_ref().unwrap_or(&self.environment), shape)
+            .map(Arc::new)
+    }
+
+    async fn advance_to_shell(&self, prepared: Prepared, plan: Arc<ShellPlan>) -> Result<PreparedShell> {
+        match prepared {
+            Prepared::Shell(shell) => Ok(*shell),
+            Prepared::Namespace(namespace) => PreparedShell::start(self, namespace, plan).await,
+            _ => PreparedShell::start(self, Namespace::start(self).await?, plan).await,
+        }
+    }
+}
+
+impl Prepared {
+    fn namespace(&self) -> Option<&Namespace> {
+        match self {
+            Self::Namespace(namespace) => Some(namespace),
+            _ => self.shell().map(|shell| &shell.namespace),
+        }
+    }
+
+    fn shell(&self) -> Option<&PreparedShell> {
+        match self {
+            Self::Nothing | Self::Namespace(_) => None,
+            Self::Shell(shell) => Some(shell),
+            Self::Session(session) => Some(&session.shell),
+        }
+    }
+
+    /// Leaves the process as it was before it prepared anything: with one thread, and nothing mounted.
+    fn discard(&mut self, host: &Host) -> Result<()> {
+        threads::with_chores_inline(|| *self = Self::Nothing);
+        mounts::detach(host.runtime_dir.store()).cannot("unmount the layer store")
+    }
+}

@@ -1,0 +1,86 @@
+//! The first step toward a session: namespaces that no process but `init` has been in.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use isoexec_protocol::{Context, Result};
+
+use super::Supervisor;
+use super::originals::Originals;
+use crate::layers::LayerStore;
+use crate::mount_table::MountTable;
+use crate::plan::{self, Sources, VolumePlan};
+use crate::sandbox::Sandbox;
+use crate::storage::Storage;
+use crate::view::{BindMount, Container, Layout, View};
+
+pub struct Namespace {
+    pub sandbox: Rc<Sandbox>,
+    pub container: Container,
+    /// The volumes that `view` shows.
+    pub storage: Storage,
+    view: View,
+    originals: Originals,
+    /// From starting the isolator until `init` answered.
+    pub time_taken: Duration,
+}
+
+impl Namespace {
+    pub(super) async fn start(supervisor: &Supervisor) -> Result<Self> {
+        let Supervisor { id, host, root, isolator, .. } = supervisor;
+        let table = MountTable::read().cannot("read the mount table")?;
+        let originals = Originals::now(root, &host.state);
+        let started = Instant::now();
+        let sandbox = Rc::new(Sandbox::start(&**isolator, root).await?);
+        let time_taken = started.elapsed();
+        // The store is mounted only now, so that the session's copy of our mounts does not have it.
+        let store = Arc::new(LayerStore::mount(host, *id)?);
+        let container =
+            Container::new(root.clone(), table, host.state.clone(), &store).cannot("make masks")?;
+        Ok(Self {
+            sandbox,
+            container,
+            storage: Storage::empty(store),
+            view: View::default(),
+            originals,
+            time_taken,
+        })
+    }
+
+    /// A namespace with all that is the same for every session.
+    pub(super) async fn prepare(supervisor: &Supervisor) -> Result<Self> {
+        let mut namespace = Self::start(supervisor).await?;
+        let sources = Sources::new(supervisor.root.clone());
+        namespace.show_private(&plan::temporary_volumes(&supervisor.root), &[], &sources).await?;
+        namespace.storage.store.stock();
+        Ok(namespace)
+    }
+
+    /// Whether a session made from it would be the same as one made from nothing.
+    pub(super) fn is_current(&self, supervisor: &Supervisor) -> bool {
+        // A fully prepared spare makes no call to `init` during create, so check here that it is alive.
+        !self.sandbox.is_lost() && self.originals == Originals::now(&supervisor.root, &supervisor.host.state)
+    }
+
+    pub async fn show_private(
+        &mut self,
+        volumes: &[VolumePlan],
+        binds: &[BindMount],
+        sources: &Sources,
+    ) -> Result<()> {
+        let storage = self.storage.provide(volumes, sources, &[])?.mounted()?;
+        let layout = Layout::new(&self.container, &storage, binds, &[])?;
+        self.show(storage, &layout).await
+    }
+
+    pub async fn show(&mut self, storage: Storage, layout: &Layout) -> Result<()> {
+        self.view = self.view.change_to(layout.view(&storage))?.apply(&self.sandbox).await?;
+        self.storage = storage;
+        Ok(())
+    }
+
+    pub fn into_shown(self) -> (Storage, View) {
+        (self.storage, self.view)
+    }
+}

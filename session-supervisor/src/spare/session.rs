@@ -1,0 +1,170 @@
+//! The last step toward a session: everything is mounted, and the shell stands in the workspace.
+//!
+//! A spare can take even this step ahead of its request. An overlay remembers what it has looked up, so nothing may
+//! be looked up in that one until the session begins. Then it shows the workspace as it is at that moment, if only
+//! its root and the way there are the same.
+
+use std::cell::{Cell, RefCell};
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::sync::Arc;
+
+use isoexec_protocol::{Context, Create, Ledger, Result, ShellState, Spec};
+use rustix::fs::OFlags;
+
+use super::namespace::Namespace;
+use super::shell::{Mounted, PreparedShell};
+use super::{Supervisor, access};
+use crate::plan::{Plan, Resolved, Sources};
+use crate::session::{Live, Parts};
+use crate::storage::Volume;
+use crate::tree::{self, Attributes, Meta, Root};
+use crate::view::Layout;
+
+pub struct PreparedSession {
+    pub shell: PreparedShell,
+    plan: Arc<Plan>,
+    layout: Layout,
+    /// Whether the shell can write where it stands.
+    can_write: bool,
+    /// If it was prepared ahead of its request, the workspace's parents as they were then. They decide whether the
+    /// shell could enter, and an overlay on one has looked the others up.
+    parents: Option<Vec<Identity>>,
+}
+
+/// Which directory it is, and who may use it.
+pub struct Identity {
+    inode: (u64, u64),
+    attributes: Attributes,
+}
+
+impl Identity {
+    fn of(directory: impl AsFd) -> Option<Self> {
+        let meta = Meta::of(&directory).ok()?;
+        Some(Self { inode: meta.inode, attributes: Attributes::read(directory, "".as_ref(), &meta).ok()? })
+    }
+
+    fn of_parents(root: &Root, path: &Path) -> Option<Vec<Self>> {
+        path.ancestors()
+            .skip(1)
+            .map(|parent| Self::of(root.open_link_free(parent, OFlags::PATH).ok()?))
+            .collect()
+    }
+}
+
+impl PartialEq for Identity {
+    fn eq(&self, other: &Self) -> bool {
+        self.inode == other.inode && self.attributes.same_access(&other.attributes)
+    }
+}
+
+/// Mounts the workspace of `spec` for a request that is yet to come. `None` if that would not be safe, or fails:
+/// whatever is wrong, a create will say.
+pub(super) fn mount_ahead(
+    supervisor: &Supervisor,
+    shell: &PreparedShell,
+    spec: &Spec,
+) -> Option<(Mounted, Vec<Identity>)> {
+    let path = supervisor.root.real(&spec.workspaces.first()?.path)?;
+    let parents = Identity::of_parents(&supervisor.root, &path)?;
+    let Resolved { plan, sources, .. } =
+        Plan::resolve(&supervisor.host, &supervisor.root, spec, shell.plan()).ok()?;
+    if sources.has_created_any() || !spec.can_be_prepared() {
+        return None;
+    }
+    let mounted = shell.mount(Arc::new(plan), &sources, None).ok()?;
+    // Mounting anything inside the overlay would look up the way there.
+    let workspace = &*mounted.plan.served.first()?.dest;
+    let has_mount_inside =
+        mounted.layout.dests().any(|dest| dest != workspace && dest.starts_with(workspace));
+    (!has_mount_inside).then_some((mounted, parents))
+}
+
+impl PreparedSession {
+    /// Shows the shell what is `mounted`, and sends it into the workspace or, for a fork, into its parent's `state`.
+    pub async fn enter(
+        mut shell: PreparedShell,
+        mounted: Mounted,
+        state: Option<Arc<ShellState>>,
+    ) -> Result<Self> {
+        let Mounted { plan, storage, layout } = mounted;
+        shell.namespace.show(storage, &layout).await?;
+        let can_write = shell.runner.begin(&mut shell.main, &plan.served[0].dest, state).await?;
+        Ok(Self { shell, plan, layout, can_write, parents: None })
+    }
+
+    pub async fn enter_ahead(shell: PreparedShell, mounted: Mounted, parents: Vec<Identity>) -> Result<Self> {
+        Ok(Self { parents: Some(parents), ..Self::enter(shell, mounted, None).await? })
+    }
+
+    pub fn namespace(&self) -> &Namespace {
+        &self.shell.namespace
+    }
+
+    /// Whether it is just what `plan` would give now. If so, it becomes a session that begins at this moment.
+    pub fn catch_up(&mut self, plan: &Plan, sources: &Sources) -> bool {
+        let storage = &self.shell.namespace.storage;
+        let workspace = storage.workspaces().next().filter(|_| *self.plan == *plan);
+        let Some(volume) = workspace.and_then(|volume| self.as_of_now(volume, sources)) else { return false };
+        self.shell.namespace.storage = storage.clone().with(volume);
+        true
+    }
+
+    /// `volume` with the times that its base has now, if that is still the same directory and is shown in its place.
+    fn as_of_now(&self, volume: &Volume, sources: &Sources) -> Option<Volume> {
+        let base = volume.base.as_ref()?;
+        let then =
+            Identity { inode: Meta::of(&base.directory).ok()?.inode, attributes: (*volume.initial).clone() };
+        let now = Identity::of(sources.open(&base.path).ok()?)?;
+        // A mount moves or goes with the directory beneath it.
+        let shown =
+            tree::open(self.namespace().sandbox.root(), tree::relative(&volume.plan.dest), OFlags::PATH)
+                .ok()?;
+        let is_shown = Meta::of(shown).ok()?.inode == Meta::of(volume.root()?).ok()?.inode;
+        if now != then || !is_shown || Identity::of_parents(&sources.root, &base.path) != self.parents {
+            return None;
+        }
+        if now.attributes.times.last_modification != then.attributes.times.last_modification {
+            rustix::fs::futimens(volume.root()?, &now.attributes.times).ok()?;
+        }
+        let mut volume = volume.clone();
+        volume.initial = Arc::new(now.attributes);
+        volume.gauge.note_free_space(&volume.top);
+        Some(volume.with_ledger(Ledger { began: self.shell.store().file_time().ok()?, ..Ledger::default() }))
+    }
+
+    /// What its creator should be told. Fails if the session could not even enter its workspace.
+    pub async fn warnings(&self, create: &Create) -> Result<Vec<String>> {
+        let mut warnings = Vec::new();
+        if !self.can_write && create.parent.is_none() {
+            let sandbox = &self.namespace().sandbox;
+            let rights = self.shell.plan().rights;
+            warnings.extend(
+                access::explain_no_write(sandbox, rights, &self.plan.served[0], create.is_lenient).await?,
+            );
+        }
+        for point in &self.layout.submounts {
+            if self
+                .plan
+                .volumes
+                .iter()
+                .any(|volume| volume.is_workspace() && point.starts_with(&*volume.dest))
+            {
+                warnings.push(format!(
+                    "{point:?} is another mount, and so read-only; list it in overlays to write there"
+                ));
+            }
+        }
+        Ok(warnings)
+    }
+
+    pub fn into_parts(self) -> Result<Parts> {
+        let PreparedShell { namespace, main, runner, .. } = self.shell;
+        let (storage, view) = namespace.into_shown();
+        // A session that had no use for the stocked layer keeps nothing on disk.
+        drop(storage.store.take_stocked());
+        let shown_at = Cell::new(storage.store.file_time().cannot("read the clock")?);
+        let live = Live { runner, layout: self.layout, view: RefCell::new(view), shown_at };
+        Ok(Parts { plan: self.plan, storage, live, main })
+    }
+}

@@ -1,0 +1,77 @@
+//! The second step toward a session: its network, its private directories, and a shell that has run nothing.
+
+use std::sync::Arc;
+
+use isoexec_protocol::Result;
+
+use super::Supervisor;
+use super::namespace::Namespace;
+use crate::cgroup::Cgroup;
+use crate::init::messages::Call;
+use crate::layers::LayerStore;
+use crate::plan::{BindPlan, Plan, ShellPlan, Sources};
+use crate::run::{Launcher, Main, Runner};
+use crate::storage::{Manifest, Storage};
+use crate::view::{BindMount, Layout};
+
+pub struct PreparedShell {
+    pub namespace: Namespace,
+    binds: Vec<BindMount>,
+    pub main: Main,
+    pub runner: Runner,
+}
+
+/// All that a plan mounts, ready in the layer store and not yet shown to the shell.
+pub struct Mounted {
+    pub plan: Arc<Plan>,
+    pub storage: Storage,
+    pub layout: Layout,
+}
+
+impl PreparedShell {
+    /// Does not wait for the shell to be ready.
+    pub(super) async fn start(
+        supervisor: &Supervisor,
+        mut namespace: Namespace,
+        plan: Arc<ShellPlan>,
+    ) -> Result<Self> {
+        let Supervisor { id, host, root, .. } = supervisor;
+        if !plan.shape.share_net {
+            namespace.sandbox.call(Call::LeaveNetwork).await?;
+        }
+        let sources = Sources::new(root.clone());
+        let binds = open(&plan.binds, &sources, &namespace.storage.store)?;
+        namespace.show_private(&plan.volumes, &binds, &sources).await?;
+
+        let limits = plan.shape.limits;
+        let cgroup = limits.any().then(|| Cgroup::create(host.cgroup.as_deref(), *id, limits)).transpose()?;
+        let (runner, main) =
+            Runner::start(Launcher::new(host.clone(), namespace.sandbox.clone(), plan, cgroup)?).await?;
+        Ok(Self { namespace, binds, main, runner })
+    }
+
+    pub async fn ready(&mut self) -> Result<()> {
+        self.runner.ready(&mut self.main).await
+    }
+
+    pub fn plan(&self) -> &Arc<ShellPlan> {
+        &self.runner.launcher.plan
+    }
+
+    pub fn store(&self) -> &LayerStore {
+        &self.namespace.storage.store
+    }
+
+    /// Mounts the rest of `plan`, over what a fork has `inherited`. Nothing in the namespace changes.
+    pub fn mount(&self, plan: Arc<Plan>, sources: &Sources, inherited: Option<&Manifest>) -> Result<Mounted> {
+        let chains = inherited.map_or(&[][..], |manifest| &manifest.chains);
+        let storage = self.namespace.storage.provide(&plan.volumes, sources, chains)?.mounted()?;
+        let binds = [self.binds.clone(), open(&plan.binds, sources, self.store())?].concat();
+        let layout = Layout::new(&self.namespace.container, &storage, &binds, &plan.hidden)?;
+        Ok(Mounted { plan, storage, layout })
+    }
+}
+
+fn open(binds: &[BindPlan], sources: &Sources, store: &LayerStore) -> Result<Vec<BindMount>> {
+    binds.iter().map(|bind| BindMount::open(bind, sources, store)).collect()
+}

@@ -1,0 +1,280 @@
+//! A volume: a directory whose writes are private to a session, as a chain of layers over an optional base.
+
+use std::io::{self, Write};
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+
+use isoexec_protocol::{Ledger, Time};
+use rustix::fs::{FileType, OFlags};
+
+use super::Chain;
+use super::mount::Mount;
+use crate::layers::merge::{self, Files};
+use crate::layers::usage::Gauge;
+use crate::layers::{Layer, LayerStore};
+use crate::plan::{Role, SkeletonEntry, Sources, VolumePlan};
+use crate::tree::{self, Attributes, Meta, Root};
+
+/// Every lookup that misses asks every layer, so chains are kept far shorter than the kernel's limit of 500.
+const MAX_SEALED: usize = 24;
+/// How many of the oldest layers a merge leaves alone while it can. They tend to hold the prepared task.
+const SETTLED: usize = MAX_SEALED / 2;
+
+/// The host's directory beneath a volume.
+#[derive(Debug)]
+pub struct Base {
+    /// Where it was on the host when it was opened.
+    pub path: PathBuf,
+    pub directory: Arc<OwnedFd>,
+    /// A mount of it with other owners, made when it is first needed as a lower.
+    pub(super) id_mapped: OnceLock<OwnedFd>,
+    host_root: Arc<Root>,
+}
+
+impl Base {
+    pub(super) fn open(sources: &Sources, path: &Path) -> io::Result<Self> {
+        match sources.open(path)? {
+            directory if Meta::of(&directory)?.is_dir() => Ok(Self::new(sources, path, directory)),
+            _ => Err(rustix::io::Errno::NOTDIR.into()),
+        }
+    }
+
+    /// Changes are worth having even if their workspace is gone. A removed, empty directory stands in for it.
+    pub(super) fn stand_in(store: &LayerStore, sources: &Sources, path: &Path) -> io::Result<Self> {
+        let empty = store.new_mount_point()?;
+        let directory = tree::open_trusted_dir(&empty)?;
+        std::fs::remove_dir(empty)?;
+        Ok(Self::new(sources, path, Arc::new(directory)))
+    }
+
+    fn new(sources: &Sources, path: &Path, directory: Arc<OwnedFd>) -> Self {
+        Self { path: path.into(), directory, id_mapped: OnceLock::new(), host_root: sources.root.clone() }
+    }
+
+    /// Whether it is still the directory at its path.
+    pub fn is_in_place(&self) -> io::Result<bool> {
+        let found = self.host_root.open_link_free(&self.path, OFlags::PATH).and_then(Meta::of);
+        Ok(tree::if_present(found)?.map(|meta| meta.inode) == Some(Meta::of(&self.directory)?.inode))
+    }
+
+    /// Whether `path`, which may hold links, leads to it.
+    pub fn is_reached_by(&self, path: &Path) -> io::Result<bool> {
+        Ok(self.host_root.real(path).is_some_and(|real| real == self.path) && self.is_in_place()?)
+    }
+}
+
+/// One state of a volume. A checkpoint or rollback makes a new value, and leaves this one whole.
+#[derive(Debug, Clone)]
+pub struct Volume {
+    pub plan: Arc<VolumePlan>,
+    pub base: Option<Arc<Base>>,
+    /// Those of its root directory before anything was written.
+    pub initial: Arc<Attributes>,
+    /// Immutable, and oldest first.
+    pub sealed: Vec<Arc<Layer>>,
+    /// Takes the writes.
+    pub top: Arc<Layer>,
+    /// For a workspace, what the session's commits of these layers did.
+    pub ledger: Arc<Ledger>,
+    /// Shared by all its states.
+    pub gauge: Arc<Gauge>,
+    pub(super) mount: Option<Mount>,
+}
+
+impl Volume {
+    /// A volume with `sealed` beneath a new, empty top.
+    pub(super) fn start(
+        store: &LayerStore,
+        plan: VolumePlan,
+        base: Option<Base>,
+        sealed: Vec<Arc<Layer>>,
+    ) -> io::Result<Self> {
+        let top = store.new_layer(plan.pool)?;
+        Self::of_layers(plan, base, sealed, top)?.with_top_prepared()
+    }
+
+    /// A volume of layers that exist.
+    pub(super) fn of_layers(
+        plan: VolumePlan,
+        base: Option<Base>,
+        sealed: Vec<Arc<Layer>>,
+        top: Arc<Layer>,
+    ) -> io::Result<Self> {
+        let daemon = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+        let initial = match (&base, &plan.role) {
+            (Some(base), Role::Workspace { owners, .. }) => owners.attributes_of(&base.directory)?,
+            // Its top is in a tmpfs, which may have no extended attributes.
+            (Some(base), Role::Private { .. }) => {
+                Attributes { xattrs: Vec::new(), ..Attributes::of_dir(&base.directory)? }
+            }
+            (None, Role::Private { mode, .. }) => Attributes::plain(*mode, daemon),
+            (None, Role::Workspace { .. }) => return Err(io::Error::other("a workspace has no base")),
+        };
+        let gauge = Arc::<Gauge>::default();
+        if plan.limit().is_some() {
+            gauge.note_free_space(&top);
+        }
+        Ok(Self {
+            plan: Arc::new(plan),
+            base: base.map(Arc::new),
+            initial: Arc::new(initial),
+            sealed,
+            top,
+            ledger: Arc::default(),
+            gauge,
+            mount: None,
+        })
+    }
+
+    /// The same directory with `sealed` beneath a new, empty top. It is yet to be mounted.
+    pub fn restarted(&self, store: &LayerStore, sealed: Vec<Arc<Layer>>) -> io::Result<Self> {
+        Self { sealed, top: store.new_layer(self.plan.pool)?, mount: None, ..self.clone() }
+            .with_top_prepared()
+    }
+
+    fn with_top_prepared(self) -> io::Result<Self> {
+        // An overlay's root has the attributes of its upper directory.
+        self.attributes_beneath()?.give_at(self.top.directory(), "upper", FileType::Directory)?;
+        if self.is_only_a_top() && !self.plan.skeleton().is_empty() {
+            let upper = self.top.upper()?;
+            self.plan.skeleton().iter().try_for_each(|entry| make_entry(&upper, entry))?;
+        }
+        Ok(self)
+    }
+
+    fn is_only_a_top(&self) -> bool {
+        self.base.is_none() && self.sealed.is_empty()
+    }
+
+    pub fn with_ledger(self, ledger: Ledger) -> Self {
+        Self { ledger: ledger.into(), ..self }
+    }
+
+    /// `layers` as a chain of this volume.
+    pub fn chain_of(&self, layers: Vec<Arc<Layer>>) -> Chain {
+        Chain { volume: self.plan.id, layers, ledger: self.ledger.clone() }
+    }
+
+    /// All its layers, oldest first.
+    pub fn layers(&self) -> Vec<Arc<Layer>> {
+        self.sealed.iter().chain([&self.top]).cloned().collect()
+    }
+
+    fn attributes_beneath(&self) -> io::Result<Attributes> {
+        match self.sealed.last() {
+            Some(layer) => Attributes::of_dir(layer.upper()?),
+            None => Ok((*self.initial).clone()),
+        }
+    }
+
+    /// Whether the top holds anything worth keeping. In a volume that has nothing else, the skeleton, the
+    /// `mount_points` and their parents do not count: they are made anew wherever they are needed.
+    pub(super) fn is_written(&self, mount_points: &[PathBuf]) -> io::Result<bool> {
+        let mut fixtures = Vec::new();
+        if self.is_only_a_top() {
+            let inside = mount_points.iter().filter_map(|point| point.strip_prefix(&*self.plan.dest).ok());
+            fixtures.extend(inside.chain(self.plan.skeleton().iter().map(|entry| &**entry.path())));
+        }
+        let upper = self.top.upper()?;
+        Ok(holds_more_than(&upper, Path::new(""), &fixtures)?
+            || !Attributes::of_dir(&upper)?.same_access(&self.attributes_beneath()?))
+    }
+
+    /// Whether it is not written, and nothing that [`Volume::is_written`] overlooks has changed since `time`.
+    pub(super) fn is_untouched(&self, mount_points: &[PathBuf], time: Time) -> io::Result<bool> {
+        if self.is_written(mount_points)? {
+            return Ok(false);
+        } else if !self.is_only_a_top() {
+            return Ok(true);
+        }
+        let upper = self.top.upper()?;
+        let mut latest = Meta::of(&upper)?.changed;
+        tree::walk(&upper, &mut |meta| latest = latest.max(meta.changed))?;
+        Ok(latest < time)
+    }
+
+    /// The chain that holds all that is there now, if nothing will write to the top again.
+    pub(super) fn chain_with_top(&self, store: &LayerStore) -> io::Result<Vec<Arc<Layer>>> {
+        self.shortened(store, self.layers())
+    }
+
+    /// The same without the files that later layers hide, for all but the oldest `keep` layers.
+    pub(super) fn compacted_chain(&self, store: &LayerStore, keep: usize) -> io::Result<Vec<Arc<Layer>>> {
+        self.merged_above(store, self.layers(), keep.min(MAX_SEALED - 1))
+    }
+
+    /// The chain for a top that stays in use. Nothing may write while it is copied.
+    pub(super) fn chain_with_copy(&self, store: &LayerStore) -> io::Result<Vec<Arc<Layer>>> {
+        let copy = self.merged(store, &self.layers(), self.sealed.len(), Files::Copy)?;
+        self.shortened(store, self.sealed.iter().cloned().chain([copy]).collect())
+    }
+
+    /// Whether [`Volume::chain_with_top`] has files to go through.
+    pub(super) fn is_long(&self) -> bool {
+        self.sealed.len() >= MAX_SEALED
+    }
+
+    fn shortened(&self, store: &LayerStore, chain: Vec<Arc<Layer>>) -> io::Result<Vec<Arc<Layer>>> {
+        if chain.len() <= MAX_SEALED {
+            return Ok(chain);
+        }
+        // Merged layers gather at the bottom, one a merge, until they are merged in turn.
+        let merged_before =
+            chain.iter().rposition(|layer| merge::is_merged(layer)).map_or(1, |last| last + 1);
+        self.merged_above(store, chain, if merged_before < SETTLED { merged_before } else { 1 })
+    }
+
+    fn merged_above(
+        &self,
+        store: &LayerStore,
+        mut chain: Vec<Arc<Layer>>,
+        keep: usize,
+    ) -> io::Result<Vec<Arc<Layer>>> {
+        let merged = self.merged(store, &chain, keep, Files::Link)?;
+        chain.truncate(keep);
+        chain.push(merged);
+        Ok(chain)
+    }
+
+    /// One new layer that does the work of `chain[from..]`.
+    fn merged(
+        &self,
+        store: &LayerStore,
+        chain: &[Arc<Layer>],
+        from: usize,
+        files: Files,
+    ) -> io::Result<Arc<Layer>> {
+        let layer = store.new_layer(self.plan.pool)?;
+        let base = self.base.as_deref().map(|base| &*base.directory);
+        merge::merge(&chain[from..], &chain[..from], base, &layer, files)?;
+        Ok(layer)
+    }
+}
+
+fn make_entry(upper: &OwnedFd, entry: &SkeletonEntry) -> io::Result<()> {
+    match entry {
+        SkeletonEntry::Directory { path, mode, owner } => {
+            tree::ensure_dir(upper, &**path, *mode)?;
+            Attributes::plain(*mode, *owner).give_at(upper, &**path, FileType::Directory)
+        }
+        SkeletonEntry::File { path, text } => {
+            tree::create_file(upper, &**path, 0o644)?.write_all(text.as_bytes())
+        }
+    }
+}
+
+fn holds_more_than(directory: &OwnedFd, path: &Path, fixtures: &[&Path]) -> io::Result<bool> {
+    let mut found_other = false;
+    let mut parents = Vec::new();
+    tree::scan(directory, |name, kind| {
+        let path = path.join(name);
+        found_other = !fixtures.iter().any(|fixture| fixture.starts_with(&path));
+        parents.extend((kind == FileType::Directory).then(|| (name.to_owned(), path)));
+        !found_other
+    })?;
+    for (name, path) in parents {
+        found_other = found_other || holds_more_than(&tree::open_dir(directory, name)?, &path, fixtures)?;
+    }
+    Ok(found_other)
+}
