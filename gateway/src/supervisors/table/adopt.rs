@@ -40,7 +40,6 @@ impl Table {
 
     /// Starts or resumes the retention of each record that is not watched or `settled` already.
     fn take_stock(self: &Arc<Self>, settled: &mut HashSet<Uuid>) -> Result<()> {
-        self.relay_orphaned_failures()?;
         let Some(upper_root) = &self.host().upper_root else { return Ok(()) };
         let ids = HashSet::from_iter(Records::under(upper_root).ids().cannot("list the records")?);
         settled.retain(|id| ids.contains(id));
@@ -94,6 +93,7 @@ impl Table {
     }
 
     pub(super) async fn adopt_strangers(self: Arc<Self>) -> Result<()> {
+        self.relay_orphaned_failures()?;
         let ids = self.host().runtime_dir.ids().cannot("list the sessions' sockets")?;
         let strangers = ids.into_iter().filter(|&id| !self.launcher.is_watching(id));
         stream::iter(strangers)
