@@ -105,7 +105,11 @@ async fn foreground(session: Rc<Session>, run: Rc<Run>, spec: RunSpec) {
     tokio::task::yield_now().await;
     live.runner.settle(&mut turn, &spec).await;
     if session.ending().is_none() {
-        live.runner.revive(&mut turn).await;
+        let revived = live.runner.revive(&mut turn).await;
+        // A delete that came meanwhile has killed the new shell, which is no failure.
+        if session.ending().is_none() {
+            revived.or_log("start a new shell");
+        }
     }
 }
 

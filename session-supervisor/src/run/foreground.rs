@@ -13,7 +13,6 @@ use super::shell::{REPORT_TIMEOUT, Report, Shell};
 use super::tap::Tap;
 use super::{Launcher, Main, Run, Runner};
 use crate::init::messages::Call;
-use crate::log::OrLog;
 
 const FIFOS: [&str; 2] = ["out", "err"];
 
@@ -166,9 +165,10 @@ impl Runner {
     }
 
     /// Replaces a lost shell before the next run has to wait for that. If it fails, that run tries again.
-    pub async fn revive(&self, main: &mut Main) {
+    pub async fn revive(&self, main: &mut Main) -> Result<()> {
         if main.shell_pid().is_none() {
-            self.replace_shell(main).await.or_log("start a new shell");
+            self.replace_shell(main).await?;
         }
+        Ok(())
     }
 }
