@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use isoexec_bwrap::BaseMounts;
-use isoexec_protocol::{AsyncChannel, Channel, Context, Kind, Result, Watched, is_pending};
+use isoexec_protocol::{AsyncChannel, Channel, ChannelError, Context, Kind, Result, Watched, is_pending};
 use rustix::event::PollFlags;
 use rustix::fs::OFlags;
 use rustix::io::Errno;
@@ -82,13 +82,15 @@ impl Sandbox {
         let (complaints, complain) = io::pipe().cannot("make a pipe")?;
         let base = BaseMounts::covering(|path| root.follow(path, OFlags::PATH | OFlags::DIRECTORY).is_ok());
         let isolator = isolator.start(&base, socket, complain.into()).cannot("start the isolator")?;
-        if !matches!(timeout(ANSWER_TIMEOUT, channel.receive::<Answer>()).await, Ok(Ok(Ok(_)))) {
+        let greeting = async { channel.receive::<Answer>().await? };
+        let greeting = timeout(ANSWER_TIMEOUT, greeting).await;
+        if let Err(failure) = greeting.unwrap_or_else(|_| Err(ChannelError::TimedOut.into())) {
             kill_process(isolator, Signal::KILL).or_log("kill the isolator");
             waitpid(Some(isolator), WaitOptions::empty()).or_log("wait for the isolator");
+            // An isolator that has no complaint did its part, and the fault is at this end.
             let complaint = read_waiting(&complaints);
-            return Err(
-                Kind::Unavailable.because(format!("cannot make the namespaces: {}", complaint.trim()))
-            );
+            let cause = if complaint.is_empty() { &failure.message } else { complaint.trim() };
+            return Err(Kind::Unavailable.because(format!("cannot make the namespaces: {cause}")));
         }
         let root = channel.take_fd()?;
         let dev = channel.take_fd()?;
