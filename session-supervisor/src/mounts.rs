@@ -5,6 +5,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::Path;
 
+use isoexec_protocol::{Context, Result};
 use rustix::io::Errno;
 use rustix::mount::{
     self, MountAttrFlags, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
@@ -35,9 +36,11 @@ pub fn unshare(namespaces: UnshareFlags) -> io::Result<()> {
 
 /// Gives the calling thread mounts of its own. Nothing that the container mounts later reaches it, or a session
 /// that it starts, where that would be writable.
-pub fn leave_container() -> io::Result<()> {
-    unshare(UnshareFlags::NEWNS)?;
-    Ok(mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?)
+pub fn leave_container() -> Result<()> {
+    // The manual tells a seccomp profile from an AppArmor profile by which of these two steps fails.
+    unshare(UnshareFlags::NEWNS).cannot("make a mount namespace")?;
+    mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
+        .cannot("make mounts private")
 }
 
 /// Moves the calling thread into another mount namespace, but lets its paths mean what they did.

@@ -80,7 +80,7 @@ impl Session {
     pub fn reopen(id: Uuid, host: Rc<Host>, intent: Intent) -> Result<Self> {
         let recorder = Recorder::open(&host, id, intent)?;
         let record = recorder.record();
-        crate::mounts::leave_container().cannot("make a mount namespace")?;
+        crate::mounts::leave_container()?;
         let root = Arc::new(Root::open("/".as_ref()).cannot("open the root")?);
         let storage = Storage::reopen(Arc::new(LayerStore::mount(&host, id)?), root, &record.manifest)?;
         recorder.adopt(&storage);

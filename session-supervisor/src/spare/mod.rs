@@ -59,7 +59,7 @@ impl Spare {
         preparation: Preparation,
     ) -> Result<Self> {
         let isolator = isolator::choose(host.isolator, bwrap)?;
-        mounts::leave_container().cannot("make a mount namespace")?;
+        mounts::leave_container()?;
         let root = Arc::new(Root::open("/".as_ref()).cannot("open the root")?);
         let supervisor = Supervisor { id, host, environment, root, isolator };
         let prepared = supervisor.prepare(preparation).await?;
