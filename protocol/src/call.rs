@@ -6,7 +6,7 @@ use uuid::Uuid;
 
 use crate::{
     ArtifactRequest, BytePath, Change, Checkpoint, CheckpointRequest, Commit, Committed, Content, Create,
-    Created, FileInfo, FileRequest, Inspection, Kind, Lent, LogSpan, Part, Permissions, Progress,
+    Created, FileInfo, FileRequest, Filter, Inspection, Kind, Lent, LogSpan, Part, Permissions, Progress,
     Replacement, Reply, Request, Result, RunEvent, RunRequest, RunSpec, RunStatus, ShellState, Status,
 };
 
@@ -152,15 +152,17 @@ calls! {
     remove_directories(paths: Vec<BytePath>) -> () = Request::File(FileRequest::RemoveDirectories(paths));
 
     /// Lists the changes to the overlay at `workspace`, or to the first.
-    changes(workspace: Option<BytePath>) -> Piece<Vec<Change>, IsStale> =
-        Request::Artifact { workspace, request: ArtifactRequest::Changes };
+    changes(workspace: Option<BytePath>, filter: Filter) -> Piece<Vec<Change>, IsStale> =
+        Request::Artifact { workspace, request: ArtifactRequest::Changes, filter };
     /// Reads the changes as an archive, which follows the answer as data. The size is that before compression.
-    diff(workspace: Option<BytePath>) -> Content = Request::Artifact { workspace, request: ArtifactRequest::Diff };
+    diff(workspace: Option<BytePath>, filter: Filter) -> Content =
+        Request::Artifact { workspace, request: ArtifactRequest::Diff, filter };
     /// Unpacks the archive that follows the request.
-    apply(workspace: Option<BytePath>) -> () = Request::Artifact { workspace, request: ArtifactRequest::Apply };
+    apply(workspace: Option<BytePath>) -> () =
+        Request::Artifact { workspace, request: ArtifactRequest::Apply, filter: Filter::default() };
     /// Writes the changes to the workspace.
     commit(workspace: Option<BytePath>, commit: Commit) -> Piece<Progress, Committed> =
-        Request::Artifact { workspace, request: ArtifactRequest::Commit(commit) };
+        Request::Artifact { workspace, request: ArtifactRequest::Commit(commit), filter: Filter::default() };
 
     /// Takes a checkpoint.
     take_checkpoint() -> Checkpoint = Request::Checkpoint(CheckpointRequest::Take);

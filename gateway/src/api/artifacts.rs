@@ -41,7 +41,8 @@ pub struct ChangeList {
 impl ChangeList {
     pub async fn fetch(link: Link, workspace: Option<BytePath>) -> isoexec_protocol::Result<Self> {
         let mut changes = Vec::new();
-        let stale = link.gather(call::changes(workspace), |batch| changes.extend(batch)).await?.0;
+        let stale =
+            link.gather(call::changes(workspace, Default::default()), |batch| changes.extend(batch)).await?.0;
         Ok(Self { changes, stale })
     }
 }
@@ -80,7 +81,7 @@ pub async fn changes(State(api): Shared, Ids([session]): Ids<1>, query: Query) -
 #[utoipa::path(get, path = "/session/{session_id}/diff", params(Which), responses((status = 200, body = Binary, content_type = "application/gzip")))]
 pub async fn diff(State(api): Shared, Ids([session]): Ids<1>, query: Query) -> Result<Response> {
     let mut link = link(&api, session).await?;
-    link.call(call::diff(Which::of(&query))).await?;
+    link.call(call::diff(Which::of(&query), Default::default())).await?;
     let disposition = format!("attachment; filename=\"{session}.tar.gz\"");
     Ok((
         [(header::CONTENT_TYPE, "application/gzip".into()), (header::CONTENT_DISPOSITION, disposition)],
@@ -115,10 +116,14 @@ pub async fn commit(
     }
     let paths =
         paths.map(|paths| paths.into_iter().map(|path| checked_path("paths", path)).collect()).transpose()?;
-    let commit =
-        Commit { strategy: strategy.unwrap_or_default(), paths, reset: reset_upper_after.unwrap_or(false) };
+    let commit = Commit {
+        strategy: strategy.unwrap_or_default(),
+        paths,
+        reset: reset_upper_after.unwrap_or(false),
+        ..Commit::default()
+    };
     let link = link(&api, session).await?;
-    let Committed { committed, skipped } =
+    let Committed { committed, skipped, .. } =
         link.gather(call::commit(Which::of(&query), commit), |_| {}).await?;
     api.table.count_commit();
     tracing::info!(session_id = %session, committed, "committed");

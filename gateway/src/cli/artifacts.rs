@@ -86,7 +86,7 @@ pub async fn diff(sessions: &Sessions, target: Target, file: Option<PathBuf>) ->
 /// Opens `file` only once there is a diff to put in it.
 pub async fn save_diff(mut link: Link, workspace: Option<BytePath>, file: Option<&Path>) -> Result<()> {
     let bar = progress("{spinner} diff: {bytes} ({bytes_per_sec})");
-    link.call(call::diff(workspace)).await?;
+    link.call(call::diff(workspace, Default::default())).await?;
     let mut sink: Box<dyn Write> = match file {
         Some(path) => Box::new(File::create(path).cannot(format_args!("write {path:?}"))?),
         None => Box::new(io::stdout()),
@@ -110,7 +110,8 @@ pub async fn commit(
     };
     let paths = (!path.is_empty()).then(|| path.into_iter().map(Into::into).collect());
     let (link, workspace) = target.open(sessions).await?;
-    let result = commit_with_progress(link, workspace, Commit { strategy, paths, reset }).await?;
+    let result =
+        commit_with_progress(link, workspace, Commit { strategy, paths, reset, ..Commit::default() }).await?;
     output.show(&result, || {
         let skipped = table(result.skipped.iter().map(|path| ["skipped".into(), path.display().to_string()]));
         format!("{skipped}committed {} change(s)\n", result.committed)

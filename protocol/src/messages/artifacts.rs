@@ -1,10 +1,8 @@
 //! Messages about what a session changed.
 
-use std::collections::BTreeSet;
-
 use serde::{Deserialize, Serialize};
 
-use crate::{BytePath, FileKind, Time};
+use crate::{BytePath, FileKind, appended};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum ArtifactRequest {
@@ -22,6 +20,26 @@ pub struct Change {
     #[serde(rename = "type")]
     pub kind: FileKind,
     pub size: u64,
+    /// If it is new, or any of these changed.
+    #[serde(default, with = "appended::access")]
+    pub access: Option<Access>,
+}
+
+/// An entry's mode, and its owner as the workspace will have it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Access {
+    pub mode: u32,
+    pub uid: u32,
+    pub gid: u32,
+}
+
+/// Which of the changes a list or a diff is to hold.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Filter {
+    /// Only these and what lies beneath them; `None` is everything.
+    pub paths: Option<Vec<BytePath>>,
+    /// Globs for what to leave out.
+    pub exclude: Vec<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,14 +56,20 @@ pub struct Commit {
     /// Only these and what lies beneath them; `None` is everything.
     pub paths: Option<Vec<BytePath>>,
     pub reset: bool,
+    /// Globs for what to leave out.
+    #[serde(default, with = "appended::exclude")]
+    pub exclude: Vec<String>,
+    /// Whether files keep the setuid and setgid bits and the capabilities that the session gave them.
+    #[serde(default, with = "appended::keep_special_bits")]
+    pub keep_special_bits: bool,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Strategy {
-    #[default]
     Overwrite,
     SkipExisting,
+    #[default]
     FailOnConflict,
 }
 
@@ -53,6 +77,9 @@ pub enum Strategy {
 pub struct Committed {
     pub committed: u64,
     pub skipped: Vec<BytePath>,
+    /// The files that were written without their special bits.
+    #[serde(default, with = "appended::cleared")]
+    pub cleared: Vec<BytePath>,
 }
 
 /// How many of a commit's changes are staged.
@@ -60,26 +87,4 @@ pub struct Committed {
 pub struct Progress {
     pub done: u64,
     pub total: u64,
-}
-
-/// What a session's own commits did to its workspace, so that changes can still be told against the original.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Ledger {
-    /// When the session first saw the workspace, on the clock that stamps files.
-    pub began: Time,
-    /// When its commits started and ended. A change stamped within one is its own.
-    pub commits: Vec<(Time, Time)>,
-    /// Whether another session committed before one of its own commits did.
-    pub stale: bool,
-    /// Paths that the original lacked. What lies beneath one is not listed.
-    pub added: BTreeSet<BytePath>,
-    /// Paths of the original that were removed or replaced whole.
-    pub removed: BTreeSet<(BytePath, FileKind)>,
-}
-
-impl Ledger {
-    /// The same history for an upper that starts anew, against the workspace as it is now.
-    pub fn for_empty_upper(&self) -> Self {
-        Self { began: self.began, commits: self.commits.clone(), stale: self.stale, ..Self::default() }
-    }
 }

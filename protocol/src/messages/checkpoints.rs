@@ -1,9 +1,11 @@
 //! Messages about checkpoints and forks.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::{BytePath, Ledger, Time};
+use crate::{BytePath, FileKind, Time};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum CheckpointRequest {
@@ -37,6 +39,38 @@ pub struct LentChain {
     pub layers: Vec<String>,
     pub on_disk: bool,
     pub ledger: Ledger,
+}
+
+/// When a session found its workspace, and when it has committed to it.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ledger {
+    /// Whatever was done to the workspace after the session first saw it has a time stamp of at least this.
+    pub began: Time,
+    /// When its commits started and ended.
+    pub commits: Vec<(Time, Time)>,
+    /// Whether another session committed before one of its own commits did.
+    pub stale: bool,
+    /// Paths that the original lacked. What lies beneath one is not listed.
+    pub added: BTreeSet<BytePath>,
+    /// Paths of the original that were removed or replaced whole.
+    pub removed: BTreeSet<(BytePath, FileKind)>,
+}
+
+impl Ledger {
+    /// For a session that finds its workspace at `began`.
+    pub fn starting(began: Time) -> Self {
+        Self { began, ..Self::default() }
+    }
+
+    /// The same history for an upper that starts anew, against the workspace as it is now.
+    pub fn for_empty_upper(&self) -> Self {
+        Self { began: self.began, commits: self.commits.clone(), stale: self.stale, ..Self::default() }
+    }
+
+    /// Whether `time` falls within one of the session's own commits.
+    pub fn is_own(&self, time: Time) -> bool {
+        self.commits.iter().any(|&(start, end)| (start..=end).contains(&time))
+    }
 }
 
 /// What a shell said of itself, mostly as text that a shell reads back.

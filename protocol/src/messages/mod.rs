@@ -31,6 +31,8 @@ pub enum Request {
     Artifact {
         workspace: Option<BytePath>,
         request: ArtifactRequest,
+        #[serde(default, with = "appended::filter")]
+        filter: Filter,
     },
     Checkpoint(CheckpointRequest),
     /// Lets a new session outlive the connection that created it. It has no answer.

@@ -74,7 +74,7 @@ impl Change {
             }
             Action::Delete { kind, .. } => self.was_original.then_some((ChangeKind::Deleted, *kind, 0))?,
         };
-        Some(protocol::Change { path: (&self.path).into(), change, kind, size })
+        Some(protocol::Change { path: (&self.path).into(), change, kind, size, access: None })
     }
 }
 

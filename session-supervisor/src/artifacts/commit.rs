@@ -83,6 +83,7 @@ impl Committing<'_> {
         let committed = Committed {
             committed: choice.count,
             skipped: choice.skipped.iter().map(|change| (&change.path).into()).collect(),
+            cleared: Vec::new(),
         };
         if choice.count > 0
             || was_interrupted(&base)

@@ -29,7 +29,7 @@ pub async fn serve(session: &Rc<Session>, request: Request, client: &mut Client)
         Request::Delete { purge } => session.delete(purge).await.map(|()| Reply::Done),
         Request::Run(request) => Box::pin(runs::serve(session, request, client)).await,
         Request::File(request) => Box::pin(files::serve(session, request, client)).await,
-        Request::Artifact { workspace, request } => {
+        Request::Artifact { workspace, request, .. } => {
             Box::pin(artifacts::serve(session, workspace, request, client)).await
         }
         Request::Checkpoint(request) => Box::pin(serve_checkpoint(session, request, client)).await,
