@@ -6,6 +6,7 @@
 mod artifacts;
 mod cgroup;
 mod client;
+mod commits;
 mod database;
 mod files;
 mod fork;

@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use isoexec_protocol::{DeathReason, Kind, Result};
+use isoexec_protocol::{Context, DeathReason, Result};
 use tokio::time::{Instant, sleep};
 
 use crate::log;
 use crate::plan::{VolumeId, VolumePlan};
 use crate::session::Session;
+use crate::storage::Volume;
 use crate::threads::on_thread;
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(250);
@@ -20,7 +21,7 @@ fn limited(session: &Session) -> impl Iterator<Item = (&VolumePlan, u64)> {
     session.plan.volumes.iter().filter_map(|volume| Some((volume, volume.limit()?)))
 }
 
-/// Measures while anything can be writing, and otherwise sleeps without a timer. Tells `measured` after each round.
+/// Measures, and takes notes, while anything can be writing, and otherwise sleeps without a timer. Tells `measured` after each round.
 pub async fn watch(session: &Session, measured: impl Fn()) {
     let mut pause = SHORTEST_PAUSE;
     loop {
@@ -30,6 +31,7 @@ pub async fn watch(session: &Session, measured: impl Fn()) {
             // Asked first, so that the last measurement comes after the last write.
             let may_grow = may_grow(session);
             let started = Instant::now();
+            session.take_notes().await;
             for (volume, limit) in limited(session) {
                 enforce(session, volume, limit).await;
             }
@@ -44,7 +46,7 @@ pub async fn watch(session: &Session, measured: impl Fn()) {
 }
 
 fn may_grow(session: &Session) -> bool {
-    limited(session).next().is_some()
+    session.plan.volumes.iter().any(VolumePlan::is_workspace)
         && session.live().is_ok_and(|live| {
             session.activity.is_busy() || live.sandbox().procfs.pids().is_ok_and(|pids| pids.len() > 1)
         })
@@ -94,19 +96,9 @@ pub async fn measure_if_tight(session: &Session) -> Result<()> {
     Ok(())
 }
 
-/// Refuses a copy of the tops that would take a workspace over its limit, and so kill the session.
-pub async fn check_room_for_copies(session: &Session) -> Result<()> {
-    for (volume, limit) in limited(session) {
-        let held = measure(session, volume.id).await?;
-        if held + session.peek(|storage| storage.volume(volume.id).gauge.top_bytes()) > limit {
-            return Err(Kind::TooLarge.because(format!(
-                "while a process or an open file is left, a checkpoint copies the latest writes, and that \
-                 would take {:?} over its limit of {limit} bytes; end it first",
-                volume.dest
-            )));
-        }
-    }
-    Ok(())
+/// What may surely still be written to a volume.
+pub fn least_room(volume: &Volume) -> u64 {
+    volume.plan.limit().map_or(u64::MAX, |limit| limit.saturating_sub(volume.gauge.upper_bound(&volume.top)))
 }
 
 async fn enforce(session: &Session, volume: &VolumePlan, limit: u64) {
@@ -115,8 +107,6 @@ async fn enforce(session: &Session, volume: &VolumePlan, limit: u64) {
     let excess = match measure(session, volume.id).await {
         Ok(bytes) if bytes <= limit => return,
         Ok(bytes) => format!("holds {bytes} bytes, over its limit of {limit}"),
-        // What cannot be measured could hold anything.
-        Err(failure) if failure.kind == Kind::TooLarge => failure.message,
         Err(failure) => return log::failure(failure.message),
     };
     // A commit may go over the limit until it resets the upper. Nothing else can write meanwhile.
@@ -134,11 +124,5 @@ pub async fn measure(session: &Session, id: VolumeId) -> Result<u64> {
     let all = session.checkpoints.borrow().layers(id).into_iter().chain(own);
     let by_name: BTreeMap<_, _> = all.map(|layer| (layer.name(), layer)).collect();
     let sealed: Vec<_> = by_name.into_values().collect();
-    on_thread(move || {
-        gauge.measure(&sealed, &top).map_err(|error| match error.kind() {
-            std::io::ErrorKind::InvalidFilename => Kind::TooLarge.because("is nested too deeply to measure"),
-            _ => Kind::of(&error).because(format!("cannot measure the upper: {error}")),
-        })
-    })
-    .await
+    on_thread(move || gauge.measure(&sealed, &top).cannot("measure the upper")).await
 }

@@ -28,7 +28,7 @@ use crate::log::{self, OrLog};
 use crate::record::Records;
 use crate::session::{Intent, Session};
 use crate::spare::Spare;
-use crate::{artifacts, cgroup, layers, process, requests, threads, tree};
+use crate::{cgroup, commits, layers, process, requests, threads, tree};
 
 /// For replies that are under way when the session ends.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
@@ -108,13 +108,13 @@ async fn conclude(client: &Client, reply: Result<Reply>) -> Result<()> {
     }
 }
 
-/// Removes what crashed supervisors left: layers, commit stamps and cgroups.
+/// Removes what crashed supervisors left: layers, what commits keep for other sessions, and cgroups.
 fn collect(host: &Host) -> Result<()> {
     if let Some(upper_root) = &host.upper_root {
         let records = Records::under(upper_root);
         layers::collect(upper_root, |id| records.has(id)).cannot("collect unused layers")?;
     }
-    artifacts::stamps::collect(&host.commits_dir()).cannot("collect commit stamps")?;
+    commits::collect(&host.commits_dir()).cannot("collect old commits")?;
     host.cgroup.as_deref().map_or(Ok(()), cgroup::collect).cannot("collect unused cgroups")
 }
 

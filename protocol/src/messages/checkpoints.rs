@@ -1,7 +1,5 @@
 //! Messages about checkpoints and forks.
 
-use std::collections::BTreeSet;
-
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -50,21 +48,15 @@ pub struct Ledger {
     pub commits: Vec<(Time, Time)>,
     /// Whether another session committed before one of its own commits did.
     pub stale: bool,
-    /// Paths that the original lacked. What lies beneath one is not listed.
-    pub added: BTreeSet<BytePath>,
-    /// Paths of the original that were removed or replaced whole.
-    pub removed: BTreeSet<(BytePath, FileKind)>,
+    /// This and `removed` hold their places in the released message. Nothing reads them.
+    added: Vec<BytePath>,
+    removed: Vec<(BytePath, FileKind)>,
 }
 
 impl Ledger {
     /// For a session that finds its workspace at `began`.
     pub fn starting(began: Time) -> Self {
         Self { began, ..Self::default() }
-    }
-
-    /// The same history for an upper that starts anew, against the workspace as it is now.
-    pub fn for_empty_upper(&self) -> Self {
-        Self { began: self.began, commits: self.commits.clone(), stale: self.stale, ..Self::default() }
     }
 
     /// Whether `time` falls within one of the session's own commits.

@@ -1,25 +1,25 @@
-//! The list of changes, from which diff and commit both work.
+//! The list of changes, from which `changes`, `diff` and `commit` all work.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use isoexec_protocol::{self as protocol, BytePath, ChangeKind, FileKind, Kind, Ledger, Result};
+use isoexec_protocol::{self as protocol, ChangeKind, Failure, FileKind, Kind, Result, Time};
 use rustix::fs::FileType;
-use rustix::io::Errno;
 
-use super::{Overlay, is_foreign, is_ours};
-use crate::id_map::IdMap;
-use crate::layers::stack::{Dir, Part, Stack};
-use crate::tree::{self, Attributes, Meta};
+use super::notes::{File, Found, Note, Notes, modified};
+use super::survey::{Site, Survey};
+use super::{Overlay, Witness};
+use crate::layers::stack::Part;
+use crate::tree::{self, Attributes, Digest, Meta};
 
 /// Where the session's version of an entry lies.
 #[derive(Debug, Clone)]
 pub struct Source {
-    /// Among [`Changes::roots`].
+    /// Among the session's layers, topmost first, and then those beneath them.
     root: usize,
     path: PathBuf,
     pub meta: Meta,
@@ -27,327 +27,411 @@ pub struct Source {
 
 #[derive(Debug, Clone)]
 pub enum Action {
-    /// Anything but a directory.
-    Put(Source),
-    Directory {
-        source: Source,
-        /// False if it is listed only for what changed inside.
-        is_changed: bool,
-        /// Whether it took the place of an original directory, whose entries are gone.
-        is_opaque: bool,
-    },
-    Delete {
-        kind: FileKind,
-        /// Whether an opaque directory above says so already.
-        is_implied: bool,
-    },
+    /// It is new, or differs from what was found. For a directory, its entries are changes of their own.
+    Write(Source),
+    /// It is as it was found, and is listed for the changes inside it or to another of its names.
+    Keep(Source),
+    Delete,
 }
 
 #[derive(Debug, Clone)]
 pub struct Change {
     /// Relative to the workspace.
     pub path: PathBuf,
+    /// The index of the entry that holds it. The root holds itself.
+    pub parent: usize,
     pub action: Action,
-    /// Whether the workspace had this path before any commit of ours.
-    pub was_original: bool,
+    pub found: Found,
     /// What the workspace has there now.
     pub present: Option<Meta>,
-    /// Whether its directory is still the workspace's own, and not a new or renamed one.
-    pub is_in_merged: bool,
+    /// Whether its mode, owner or extended attributes are not those found.
+    has_new_access: bool,
+    /// Why it cannot be written, if it cannot.
+    pub obstacle: Option<Box<Failure>>,
 }
 
 impl Change {
     pub fn source(&self) -> Option<&Source> {
         match &self.action {
-            Action::Put(source) | Action::Directory { source, .. } => Some(source),
-            Action::Delete { .. } => None,
+            Action::Write(source) | Action::Keep(source) => Some(source),
+            Action::Delete => None,
         }
     }
 
-    /// As `GET changes` tells it, if that does.
-    pub fn summary(&self) -> Option<protocol::Change> {
-        let written = if self.was_original { ChangeKind::Modified } else { ChangeKind::Added };
-        let (change, kind, size) = match &self.action {
-            Action::Put(Source { meta, .. }) => (written, meta.file_kind(), meta.size),
-            Action::Directory { is_changed, .. } => {
-                is_changed.then_some((written, FileKind::Directory, 0))?
-            }
-            Action::Delete { kind, .. } => self.was_original.then_some((ChangeKind::Deleted, *kind, 0))?,
-        };
-        Some(protocol::Change { path: (&self.path).into(), change, kind, size, access: None })
+    pub fn is_dir(&self) -> bool {
+        self.source().is_some_and(|source| source.meta.is_dir())
+    }
+
+    /// Its path as users are told it.
+    pub fn name(&self) -> protocol::BytePath {
+        if self.path.as_os_str().is_empty() { ".".into() } else { (&self.path).into() }
     }
 }
 
-pub struct Changes {
-    /// Parents before children, in name order. The first is the workspace itself, with an empty path.
+pub struct Changes<'a> {
+    /// Parents before children, in name order. The first is the workspace itself, with an empty path. Beneath what
+    /// takes a directory's place, all that the workspace has is listed as deleted, even what the session never found.
     pub list: Vec<Change>,
     /// The outermost directories that were renamed, and still draw on their old places.
     pub renamed: Vec<PathBuf>,
-    /// The layers, topmost first, and last the workspace.
-    roots: Vec<OwnedFd>,
-    owners: IdMap,
+    pub survey: Survey<'a>,
+    /// The workspace.
+    pub base: OwnedFd,
 }
 
-impl Changes {
-    pub fn of(overlay: &Overlay) -> Result<Self> {
-        let (stack, base) = overlay.cannot(
-            "open",
-            Stack::of(&overlay.volume.layers()).and_then(|stack| Ok((stack, overlay.base()?))),
-        )?;
-        let mut walk =
-            Walk { overlay, stack: &stack, base: &base, list: Vec::new(), renamed: Vec::new(), lost: None };
-        overlay.cannot("list the changes to", walk.top())?;
-        let Walk { mut list, renamed, lost, .. } = walk;
-        drop_mount_points(&mut list, &overlay.mount_points);
-        if let Some((new, old)) = lost {
-            return Err(Kind::Stale.because(format!(
-                "{new:?} was renamed from {old:?}, which has since changed in the workspace; its contents can no longer be told"
-            )));
-        }
-        let mut roots = stack.0;
-        roots.push(base);
-        Ok(Self { list, renamed, roots, owners: overlay.owners })
+impl<'a> Changes<'a> {
+    /// Nothing may write to the overlay meanwhile.
+    pub fn of(overlay: &'a Overlay, witness: &mut Witness) -> Result<Self> {
+        let mut list = || {
+            let notes = witness.look(overlay)?;
+            let survey = Survey::new(overlay, notes)?;
+            let base = overlay.base()?;
+            let is_behind = overlay.volume.is_behind(&overlay.store.commits);
+            let mut walk = Walk {
+                survey: &survey,
+                notes,
+                is_behind,
+                now: Time::now(),
+                list: Vec::new(),
+                renamed: Vec::new(),
+            };
+            walk.root(&base)?;
+            let Walk { mut list, renamed, .. } = walk;
+            join_links(&mut list);
+            Ok(Self { list, renamed, survey, base })
+        };
+        overlay.cannot("list the changes to", list())
     }
 
     /// The directory that holds `source`, and its name there. A root has the empty name.
-    pub fn locate<'a>(&self, source: &'a Source) -> io::Result<(OwnedFd, &'a OsStr)> {
-        match source.path.as_os_str().is_empty() {
-            true => Ok((self.roots[source.root].try_clone()?, OsStr::new(""))),
-            false => tree::open_parent(&self.roots[source.root], &source.path),
-        }
+    pub fn locate<'s>(&self, source: &'s Source) -> io::Result<(OwnedFd, &'s OsStr)> {
+        let mut roots = self.survey.stack.0.iter().chain(&self.survey.beneath.stack.0);
+        locate(roots.nth(source.root).expect("a source lies in some root"), &source.path)
     }
 
-    /// The attributes that `source` has in the workspace or in a diff.
-    pub fn attributes(&self, source: &Source) -> io::Result<Attributes> {
+    /// Whether `source` lies where a write to the session or to the workspace could change it.
+    pub fn is_mutable(&self, source: &Source) -> bool {
+        source.root == 0 || !self.is_in_layers(source)
+    }
+
+    fn is_in_layers(&self, source: &Source) -> bool {
+        source.root < self.survey.stack.0.len()
+    }
+
+    /// The owner that `source` has in the workspace or in a diff.
+    fn owner(&self, source: &Source) -> (u32, u32) {
+        let owner = (source.meta.uid, source.meta.gid);
+        if self.is_in_layers(source) { self.survey.overlay.owners.apply(owner) } else { owner }
+    }
+
+    /// The attributes that the session's version of `change` has in the workspace or in a diff.
+    pub fn attributes(&self, change: &Change, source: &Source) -> io::Result<Attributes> {
         let (directory, name) = self.locate(source)?;
-        let mut attributes = Attributes::read(directory, name, &source.meta)?;
-        if source.root + 1 < self.roots.len() {
-            attributes.owner = attributes.owner.map(|owner| self.owners.apply(owner));
+        let mut attributes = Attributes {
+            owner: Some(self.owner(source)),
+            ..Attributes::read(directory, name, &source.meta)?
+        };
+        // What the layers could not hold, the session did not remove.
+        if !self.survey.has_user_xattrs
+            && self.is_in_layers(source)
+            && let Some(mut theirs) = self
+                .their_attributes(change)?
+                .filter(|_| change.present.map(|meta| meta.kind) == Some(source.meta.kind))
+        {
+            attributes.xattrs.extend(theirs.take_user_xattrs());
+            attributes.xattrs.sort();
         }
         Ok(attributes)
     }
 
-    /// The room that `among` would take in the top layer, counting only what renamed directories keep beneath it.
-    pub fn renamed_bytes<'a>(&self, among: impl IntoIterator<Item = &'a Change>) -> u64 {
-        let bytes = |change: &Change| {
-            let is_inside = self.renamed.iter().any(|renamed| change.path.starts_with(renamed));
-            change
-                .source()
-                .filter(|source| is_inside && source.root > 0)
-                .map_or(0, |source| source.meta.allocated)
+    /// Those of what the workspace has at the place of `change`.
+    pub fn their_attributes(&self, change: &Change) -> io::Result<Option<Attributes>> {
+        let Some(present) = &change.present else { return Ok(None) };
+        tree::if_present(
+            locate(&self.base, &change.path)
+                .and_then(|(parent, name)| Attributes::read(parent, name, present)),
+        )
+    }
+
+    pub fn digest(&self, source: &Source) -> io::Result<Digest> {
+        let (directory, name) = self.locate(source)?;
+        Digest::of_entry(directory, name, &source.meta)
+    }
+
+    /// As `GET changes` tells it, if that does.
+    pub fn summary(&self, change: &Change) -> Option<protocol::Change> {
+        let (kind, of, size, access) = match (&change.action, change.found.kind()) {
+            (Action::Keep(_), _) => return None,
+            (Action::Delete, found) => (ChangeKind::Deleted, found?, 0, None),
+            (Action::Write(source @ Source { meta, .. }), found) => {
+                let (uid, gid) = self.owner(source);
+                let access = change.has_new_access.then_some(protocol::Access { mode: meta.mode, uid, gid });
+                let kind = if found.is_some() { ChangeKind::Modified } else { ChangeKind::Added };
+                (kind, meta.file_kind(), if meta.is_dir() { 0 } else { meta.size }, access)
+            }
         };
-        among.into_iter().map(bytes).sum()
+        Some(protocol::Change { path: change.name(), change: kind, kind: of, size, access })
     }
 
-    /// From here on, owners stay as the session sees them.
-    pub fn keep_owners(&mut self) {
-        self.owners = IdMap::default();
+    /// The room that `among` would take in the top layer, counting only what renamed directories keep beneath it.
+    pub fn renamed_bytes<'c>(&self, among: impl IntoIterator<Item = &'c Change>) -> u64 {
+        let renamed: HashSet<_> = self.renamed.iter().map(PathBuf::as_path).collect();
+        let inside =
+            among.into_iter().filter(|change| change.path.ancestors().any(|path| renamed.contains(path)));
+        inside
+            .filter_map(Change::source)
+            .filter(|source| source.root > 0)
+            .map(|source| source.meta.allocated)
+            .sum()
     }
 }
 
-/// Whether someone else put an entry there after a commit of ours. In a directory that is the session's own it
-/// is not shown, and yet it was never deleted.
-fn is_newcomer(ledger: &Ledger, meta: &Meta) -> bool {
-    ledger.commits.first().is_some_and(|&(start, _)| meta.changed >= start)
-        && is_foreign(ledger, meta.changed)
-        && !meta.born.is_some_and(|born| is_ours(ledger, born))
+/// Like [`tree::open_parent`], but the empty path is `root` with the empty name.
+pub fn locate<'p>(root: &OwnedFd, path: &'p Path) -> io::Result<(OwnedFd, &'p OsStr)> {
+    match path.file_name() {
+        Some(_) => tree::open_parent(root, path),
+        None => Ok((root.try_clone()?, OsStr::new(""))),
+    }
 }
 
-/// Takes out the mount points that we made, and the parents that hold nothing else.
-fn drop_mount_points(list: &mut Vec<Change>, mount_points: &[PathBuf]) {
-    for path in mount_points.iter().flat_map(|point| point.ancestors()) {
-        if let Ok(at) = list.binary_search_by(|change| change.path.as_path().cmp(path))
-            && list[at].present.is_none()
-            && !list.get(at + 1).is_some_and(|next| next.path.starts_with(path))
+/// The names of one file are written together, or a new one would not be linked to the old.
+fn join_links(list: &mut [Change]) {
+    let linked =
+        |source: &Source| (source.meta.links > 1 && !source.meta.is_dir()).then_some(source.meta.inode);
+    let written = list
+        .iter()
+        .filter_map(|change| if let Action::Write(source) = &change.action { linked(source) } else { None });
+    let written: HashSet<_> = written.collect();
+    for change in list {
+        if let Action::Keep(source) = &change.action
+            && written.contains(&source.meta.inode)
         {
-            list.remove(at);
+            change.action = Action::Write(source.clone());
         }
     }
 }
 
 struct Walk<'a> {
-    overlay: &'a Overlay,
-    stack: &'a Stack,
-    base: &'a OwnedFd,
+    survey: &'a Survey<'a>,
+    notes: &'a Notes,
+    /// Whether the workspace shows commits that the session has not been shielded from.
+    is_behind: bool,
+    now: Time,
     list: Vec<Change>,
     renamed: Vec<PathBuf>,
-    /// A renamed directory, and the old place that no longer holds what it did.
-    lost: Option<(PathBuf, PathBuf)>,
 }
 
 /// A directory being walked.
-struct Level {
-    path: PathBuf,
-    view: Dir,
+struct Level<'a> {
+    site: Site,
+    note: Option<&'a Note>,
     /// The workspace's directory at the same path.
     present: Option<OwnedFd>,
-    /// Whether the view takes that in, as it does unless this or a parent was made anew or renamed.
-    is_merged: bool,
-    /// Whether what the view lacks of it was deleted.
-    replaces: bool,
-    /// Whether our own commit added this directory or a parent.
-    is_added: bool,
-    /// Whether the workspace may no longer have all that the session found in it.
-    is_outdated: bool,
+    /// Its place in the list.
+    index: usize,
+    /// Whether the session has no directory here.
+    is_deleted: bool,
 }
 
-impl Walk<'_> {
-    fn top(&mut self) -> io::Result<()> {
-        let path = PathBuf::new();
-        let view = self.stack.find(Path::new(""))?;
-        let source = Source { root: 0, path: path.clone(), meta: Meta::of(&view.parts[0].directory)? };
-        let action = Action::Directory { source, is_changed: false, is_opaque: false };
-        self.list.push(Change {
-            path: path.clone(),
-            action,
-            was_original: true,
-            present: Some(Meta::of(self.base)?),
-            is_in_merged: true,
-        });
-        let present = Some(self.base.try_clone()?);
-        let is_merged = true;
-        let is_outdated = !self.is_intact(present.as_ref())?;
-        self.directory(&Level {
-            path,
-            view,
-            present,
-            is_merged,
-            replaces: false,
-            is_added: false,
-            is_outdated,
-        })
-    }
-
-    fn directory(&mut self, level: &Level) -> io::Result<()> {
-        if level.path.as_os_str().len() >= libc::PATH_MAX as usize {
-            return Err(Errno::NAMETOOLONG.into());
-        }
-        let ledger = &self.overlay.ledger;
-        let shown = level.view.entries()?;
-        let removed = self.removed_from(&level.path);
-        let mut names: Vec<OsString> = shown.keys().chain(removed.keys()).cloned().collect();
-        if let Some(present) = level.present.as_ref().filter(|_| level.replaces) {
-            names.extend(tree::entries(present)?.into_iter().map(|(name, _)| name));
-        }
-        names.sort();
-        names.dedup();
-
-        for name in
-            names.into_iter().filter(|name| !name.as_bytes().starts_with(tree::TEMPORARY_PREFIX.as_bytes()))
-        {
-            let path = level.path.join(&name);
-            let present = level
-                .present
-                .as_ref()
-                .map(|present| tree::if_present(Meta::at(present, &name)))
-                .transpose()?
-                .flatten();
-            let is_added = level.is_added || ledger.added.contains(&BytePath::from(&path));
-            let was_original = removed.contains_key(&name) || (present.is_some() && !is_added);
-            let change = |action| Change {
-                path: path.clone(),
-                action,
-                was_original,
-                present,
-                is_in_merged: level.is_merged,
-            };
-            match shown.get(&name) {
-                Some(&(part, meta)) if !meta.is_whiteout => {
-                    let Part { layer, path: directory, .. } = &level.view.parts[part];
-                    let source = Source { root: *layer, path: directory.join(&name), meta };
-                    if meta.is_dir() {
-                        self.child(level, &name, is_added, change(Action::Put(source)))?;
-                    } else if matches!(meta.kind, FileType::RegularFile | FileType::Symlink | FileType::Fifo)
-                    {
-                        self.list.push(change(Action::Put(source)));
-                    }
-                }
-                // The session deleted it, and so has someone else. What kind it was can no longer be told.
-                Some(&(part, _)) if level.is_outdated && present.is_none() && !was_original && !is_added => {
-                    let deletion = change(Action::Delete { kind: FileKind::File, is_implied: false });
-                    self.list
-                        .push(Change { was_original: level.view.hides_original(part, &name), ..deletion });
-                }
-                // We removed it, someone has put it back, and the session sees that.
-                None if level.is_merged && present.is_some() => {}
-                _ => {
-                    let is_replaced = |meta: &Meta| level.replaces && !is_newcomer(ledger, meta);
-                    let present = present.filter(|meta| level.is_merged || is_replaced(meta));
-                    let kind = removed.get(&name).copied().or(present.map(|meta| meta.file_kind()));
-                    self.list.extend(
-                        kind.map(|kind| change(Action::Delete { kind, is_implied: !level.is_merged })),
-                    );
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// Lists a directory, which comes as a `Put`, and goes into it.
-    fn child(&mut self, parent: &Level, name: &OsStr, is_added: bool, mut change: Change) -> io::Result<()> {
-        let Action::Put(source) = change.action else { return Ok(()) };
-        let path = change.path.clone();
-        let mut view = self.stack.enter(&parent.view, name)?;
-        let is_merged = parent.is_merged && view.origin.as_ref() == Some(&path);
-        if !is_merged {
-            self.take_in_origin(&path, &mut view)?;
-        }
-        let present = parent
-            .present
-            .as_ref()
-            .map(|parent| tree::if_present(tree::open_dir(parent, name)))
-            .transpose()?
-            .flatten();
-        // Overlayfs marks a new directory as it does a replaced one. If someone else has meanwhile made one of
-        // the same name, their files are not ours to delete.
-        let born = change.present.and_then(|meta| meta.born);
-        let is_theirs = !is_added && born.is_some_and(|born| is_foreign(&self.overlay.ledger, born));
-        let replaces = !is_merged && !is_theirs;
-
-        let is_changed = match (&present, view.parts.first()) {
-            (Some(present), Some(top)) if is_merged => {
-                !self.overlay.owners.attributes_of(&top.directory)?.same_access(&Attributes::of_dir(present)?)
-            }
-            _ => true,
+impl<'a> Walk<'a> {
+    fn root(&mut self, base: &OwnedFd) -> io::Result<()> {
+        let site = self.survey.root()?;
+        let found = self.notes.root.found.map_or_else(|| self.survey.observe_root(&site), Ok)?;
+        let source = Source { root: 0, path: PathBuf::new(), meta: Meta::of(&site.view.parts[0].directory)? };
+        let mut change = Change {
+            path: PathBuf::new(),
+            parent: 0,
+            action: Action::Delete,
+            found,
+            present: Some(Meta::of(base)?),
+            has_new_access: false,
+            obstacle: None,
         };
-        // A marker on a directory that was new after all deletes nothing from the original.
-        let may_be_original = change.was_original || (parent.is_outdated && !is_added);
-        let is_opaque = parent.is_merged && replaces && may_be_original;
-        let is_outdated = is_merged && !is_added && !self.is_intact(present.as_ref())?;
-        change.action = Action::Directory { source, is_changed, is_opaque };
+        self.compare(&site, &mut change, &site.view.parts[0], source)?;
         self.list.push(change);
-        self.directory(&Level { path, view, present, is_merged, replaces, is_added, is_outdated })
+        let present = Some(base.try_clone()?);
+        self.directory(&Level { site, note: Some(&self.notes.root), present, index: 0, is_deleted: false })
     }
 
-    /// Whether a directory of the workspace is still there, and untouched by other sessions' commits.
-    fn is_intact(&self, directory: Option<&OwnedFd>) -> io::Result<bool> {
-        let meta = directory.map(Meta::of).transpose()?.filter(|meta| meta.links > 0);
-        Ok(meta
-            .is_some_and(|meta| !is_foreign(&self.overlay.ledger, meta.changed) || !self.overlay.is_stale()))
+    fn directory(&mut self, level: &Level<'a>) -> io::Result<()> {
+        let site = &level.site;
+        let mut shown: BTreeMap<OsString, (&Part, usize, Meta)> = BTreeMap::new();
+        let origin = self.renamed_from(level)?;
+        let views = origin.iter().map(|origin| (&origin.below, self.survey.stack.0.len()));
+        for (view, first_root) in views.chain([(&site.view, 0)]) {
+            let entries =
+                view.entries()?.into_iter().map(|(name, (index, meta))| (name, (&view.parts[index], meta)));
+            shown.extend(entries.map(|(name, (part, meta))| (name, (part, first_root + part.layer, meta))));
+        }
+        let mut names: BTreeSet<OsString> =
+            shown.keys().chain(level.note.iter().flat_map(|note| note.children.keys())).cloned().collect();
+        if !site.is_merged && !site.is_listed {
+            names.extend(site.below.names()?);
+        }
+        if let Some(present) = level.present.as_ref().filter(|_| level.is_deleted) {
+            names.extend(
+                tree::if_present(tree::entries(present))?.into_iter().flatten().map(|(name, _)| name),
+            );
+        }
+        names.retain(|name| {
+            level.is_deleted || !name.as_bytes().starts_with(tree::TEMPORARY_PREFIX.as_bytes())
+        });
+        names.iter().try_for_each(|name| self.entry(level, name, shown.get(name).copied()))
     }
 
     /// A renamed directory is only a pointer to its old place, whose contents are now changes too.
-    fn take_in_origin(&mut self, path: &Path, view: &mut Dir) -> io::Result<()> {
-        let Some(origin) = view.origin.clone() else { return Ok(()) };
-        let is_outermost = !self.renamed.last().is_some_and(|outer| path.starts_with(outer));
-        self.renamed.extend(is_outermost.then(|| path.to_owned()));
-        let directory = tree::if_present(tree::open_dir(self.base, &origin))?;
-        if !self.is_intact(directory.as_ref())? {
-            self.lost.get_or_insert((path.to_owned(), origin.clone()));
+    fn renamed_from(&mut self, Level { site, index, .. }: &Level<'a>) -> io::Result<Option<Site>> {
+        let Some(old) = site.view.origin.as_ref().filter(|_| !site.is_merged) else { return Ok(None) };
+        let is_outermost = !self.renamed.last().is_some_and(|outer| site.path.starts_with(outer));
+        self.renamed.extend(is_outermost.then(|| site.path.clone()));
+        let origin = self.survey.find(old, self.notes)?;
+        if origin.below.parts.is_empty() || origin.is_displaced || self.is_behind && !origin.is_quiet {
+            self.list[*index].obstacle = Some(Box::new(Kind::Stale.because(format!(
+                "{:?} was renamed from {old:?}, which has since changed in the workspace, so its contents can no \
+                 longer be told; exclude it to get the other changes",
+                site.path
+            ))));
         }
-        view.parts.extend(directory.map(|directory| Part {
-            layer: self.stack.0.len(),
-            path: origin,
-            directory,
-        }));
+        Ok(Some(origin))
+    }
+
+    fn entry(
+        &mut self,
+        level: &Level<'a>,
+        name: &OsStr,
+        shown: Option<(&Part, usize, Meta)>,
+    ) -> io::Result<()> {
+        let site = &level.site;
+        if shown.is_none() && site.is_merged && self.survey.beneath.entry(&site.below, name)?.is_some() {
+            return Ok(());
+        }
+        let note = level.note.and_then(|note| note.child(name));
+        let found = note.and_then(|note| note.found).map_or_else(|| self.survey.observe(site, name), Ok)?;
+        let present =
+            level.present.as_ref().map_or(Ok(None), |present| tree::if_present(Meta::at(present, name)))?;
+        let path = site.path.join(name);
+        let mut change = Change {
+            path,
+            parent: level.index,
+            action: Action::Delete,
+            found,
+            present,
+            has_new_access: false,
+            obstacle: None,
+        };
+        match shown.filter(|(.., meta)| !meta.is_whiteout) {
+            Some((part, root, meta)) if is_carried(&meta) => {
+                self.compare(site, &mut change, part, Source { root, path: part.path.join(name), meta })?;
+            }
+            Some(_) if found.kind() == Some(FileKind::Other) => return Ok(()),
+            _ if found == Found::Nothing && !(level.is_deleted && present.is_some()) => return Ok(()),
+            _ => {}
+        }
+        if let Action::Keep(Source { meta, .. }) = &change.action
+            && !meta.is_dir()
+        {
+            let is_untouched =
+                matches!((found, present), (Found::File(file), Some(meta)) if file.is_still(&meta));
+            self.list.extend((meta.links > 1 && is_untouched).then_some(change));
+            return Ok(());
+        }
+        self.add(level, name, note, change)
+    }
+
+    /// Lists `change` and what lies beneath it.
+    fn add(
+        &mut self,
+        parent: &Level<'a>,
+        name: &OsStr,
+        note: Option<&'a Note>,
+        mut change: Change,
+    ) -> io::Result<()> {
+        let paths = [Some(&change.path), change.source().map(|source| &source.path)];
+        if paths.into_iter().flatten().any(|path| path.as_os_str().len() >= tree::MAX_PATH_BYTES) {
+            let message = format!(
+                "{}; shorten it, or leave it out with paths or exclude",
+                tree::too_long(&change.path)
+            );
+            change.obstacle =
+                Some(Box::new(Failure { paths: vec![change.name()], ..Kind::Conflict.because(message) }));
+            self.list.push(change);
+            return Ok(());
+        }
+        let index = self.list.len();
+        let is_deleted = !change.is_dir();
+        let found = change.found;
+        let has_entries =
+            !is_deleted || found.directory().is_some() || change.present.is_some_and(|meta| meta.is_dir());
+        self.list.push(change);
+        if has_entries {
+            let open = |present| tree::if_present(tree::open_dir(present, name));
+            let present = parent.present.as_ref().map_or(Ok(None), open)?;
+            let site = self.survey.enter(&parent.site, name, &found)?;
+            self.directory(&Level { site, note, present, index, is_deleted })?;
+        }
+        // The places where the session has other mounts were made for those, and so were their parents.
+        let change = &self.list[index];
+        let is_fixture = found == Found::Nothing
+            && self.survey.overlay.mount_points.iter().any(|point| point.starts_with(&change.path));
+        if self.list.len() == index + 1 && (is_fixture || matches!(change.action, Action::Keep(_))) {
+            self.list.pop();
+        }
         Ok(())
     }
 
-    /// What our own commits removed from the original's `directory`.
-    fn removed_from(&self, directory: &Path) -> BTreeMap<OsString, FileKind> {
-        let from_here = self.overlay.ledger.removed.range((directory.into(), FileKind::File)..);
-        let beneath = from_here.take_while(|(path, _)| path.starts_with(directory));
-        let children = beneath.filter(|(path, _)| path.parent() == Some(directory));
-        children.filter_map(|(path, kind)| Some((path.file_name()?.to_owned(), *kind))).collect()
+    /// Makes `change` a write of `source`, which lies in `part`, unless that is what was found.
+    fn compare(&self, site: &Site, change: &mut Change, part: &Part, source: Source) -> io::Result<()> {
+        let name = change.path.file_name().unwrap_or_default();
+        let ours = &source.meta;
+        let access = || match source.root < self.survey.stack.0.len() {
+            true => self.survey.our_access(&part.directory, name, ours),
+            false => self.survey.their_access(&part.directory, name, ours),
+        };
+        let (has_new_access, is_changed) = match change.found {
+            Found::Directory(found) if ours.is_dir() => {
+                // Its time moves whenever its entries change, so only one that was set on purpose counts.
+                let is_dated = modified(ours) != found.modified
+                    && !(self.survey.began..=self.now).contains(&ours.modified_at());
+                (Some(access()?) != found.access, is_dated)
+            }
+            Found::File(found) if found.kind == ours.file_kind() => match access()? == found.access {
+                true => (false, self.is_rewritten(site, change, &found, part, ours)?),
+                false => (true, true),
+            },
+            _ => (true, true),
+        };
+        change.has_new_access = has_new_access;
+        change.action =
+            if has_new_access || is_changed { Action::Write(source) } else { Action::Keep(source) };
+        Ok(())
     }
+
+    /// A new time alone counts only while the workspace has the file as found: it is not worth a conflict.
+    fn is_rewritten(
+        &self,
+        site: &Site,
+        change: &Change,
+        found: &File,
+        part: &Part,
+        ours: &Meta,
+    ) -> io::Result<bool> {
+        let is_untouched = change.present.is_some_and(|meta| found.is_still(&meta));
+        if ours.size != found.size || is_untouched && modified(ours) != found.modified {
+            return Ok(true);
+        }
+        let name = change.path.file_name().unwrap_or_default();
+        let content = match (found.content, self.survey.beneath.entry(&site.below, name)?) {
+            (Some(content), _) => content,
+            (None, Some((part, meta))) if found.is_still(&meta) => {
+                Digest::of_entry(&part.directory, name, &meta)?
+            }
+            (None, _) => return Ok(true),
+        };
+        Ok(Digest::of_entry(&part.directory, name, ours)? != content)
+    }
+}
+
+/// Sockets and devices stay in the session.
+fn is_carried(meta: &Meta) -> bool {
+    matches!(meta.kind, FileType::Directory | FileType::RegularFile | FileType::Symlink | FileType::Fifo)
 }

@@ -1,329 +1,323 @@
-//! Committing: choosing what to write, writing it, and keeping the ledger.
+//! Committing: choosing what to write, writing it, and noting it as what the session has last committed.
 
-use std::collections::HashSet;
 use std::io;
-use std::os::fd::OwnedFd;
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::sync::Arc;
 
 use isoexec_protocol::{
-    BytePath, Channel, Commit, Committed, Context, Failure, Kind, Ledger, Progress, Reply, Result, Strategy,
+    Channel, Commit, Committed, Context, Kind, Ledger, Progress, Reply, Result, Strategy, Time,
 };
 
-use super::Overlay;
-use super::changes::{Action, Change, Changes};
-use super::conflicts::{is_conflict, is_in_place};
-use super::install::{Installer, was_interrupted};
+use super::changes::{Action, Change, Changes, locate};
+use super::conflicts::{self, Standing, Version, standing};
+use super::install::{Fingerprint, Installer, Step, was_interrupted};
+use super::notes::{Directory, File, Found, Notes, modified};
 use super::plain::make_plain;
-use super::stamps::Turn;
-use crate::layers::LayerStore;
+use super::selection::{Fate, Selection, check_obstacles};
+use super::{Overlay, Witness, displaced, reset};
+use crate::commits::stamps::{self, Turn};
+use crate::commits::undo::{self, About, Draft};
+use crate::log::OrLog;
 use crate::storage::Volume;
 use crate::tree::{self, Meta};
 
 /// The oldest of more commits than this count as someone else's, which errs toward reporting a conflict.
 const MAX_COMMITS_KEPT: usize = 1024;
-const MAX_CONFLICTS_NAMED: usize = 1000;
 
 /// A commit in progress. Nothing else may write to the overlay meanwhile.
 pub struct Committing<'a> {
-    pub overlay: Overlay,
+    pub overlay: &'a Overlay,
+    pub witness: &'a mut Witness,
     pub request: &'a Commit,
-    pub store: &'a LayerStore,
     pub client: &'a Channel,
     /// What the size limit leaves.
     pub room: u64,
-    /// Puts the ledger on disk, if the session is persisted.
-    pub save: &'a dyn Fn(&Ledger) -> Result<()>,
     pub written: Written,
 }
 
 /// What a commit did, even one that then failed.
-#[derive(Default)]
 pub struct Written {
+    /// The volume, with the commit in its ledger.
+    pub volume: Volume,
     /// Whether directories of the session were made anew, so that a shell in one must enter it again.
     pub rebuilt: bool,
-    /// Whether the workspace was changed.
-    pub touched: bool,
+    /// If the workspace's files were changed, the ledger for an upper that starts from them.
+    pub fresh_ledger: Option<Arc<Ledger>>,
     /// With `reset`, the volume to go on with.
     pub successor: Option<Volume>,
 }
 
-/// The changes, sorted by what becomes of them.
-#[derive(Default)]
+impl Written {
+    pub fn nothing(volume: Volume) -> Self {
+        Self { volume, rebuilt: false, fresh_ledger: None, successor: None }
+    }
+}
+
+/// What a commit is to do.
 struct Choice<'a> {
-    steps: Vec<&'a Change>,
-    /// Directories among the steps that are there only to hold others.
-    holders: HashSet<&'a Path>,
-    /// How many steps make a difference.
-    count: u64,
-    skipped: Vec<&'a Change>,
-    /// Not asked for, or skipped.
-    left: Vec<&'a Change>,
-    conflicts: Vec<BytePath>,
+    fates: Vec<Fate>,
+    steps: Vec<Step<'a>>,
+    /// The changes that the workspace has already.
+    in_place: Vec<&'a Change>,
+    /// For each change, whether a step is at it or beneath it, or removes it.
+    is_touched: Vec<bool>,
+    /// For each change, whether a reset must carry it over.
+    is_left: Vec<bool>,
 }
 
 impl Committing<'_> {
     pub fn run(&mut self) -> Result<Committed> {
-        let base = self.overlay.cannot("open", self.overlay.base())?;
-        let workspace = self.overlay.base.path.clone();
-        if !self.overlay.cannot("find", self.overlay.base.is_in_place())? {
+        let overlay = self.overlay;
+        let workspace = &overlay.base.path;
+        let selection = Selection::new(overlay, self.request.paths.as_deref(), &self.request.exclude)?;
+        let turn = Turn::take(&overlay.store.commits, workspace)?;
+        if !overlay.cannot("find", overlay.base.is_in_place())? {
             return Err(Kind::Stale.because(format!(
                 "the workspace {workspace:?} was removed or moved; the diff still has the changes"
             )));
         }
-        let turn = Turn::take(&self.overlay.stamps, &workspace)?;
-        self.overlay.ledger.stale = self.overlay.is_stale();
-        let mut changes = Changes::of(&self.overlay)?;
+        let mut changes = Changes::of(overlay, self.witness)?;
+        selection.check_paths(&changes)?;
         if !changes.renamed.is_empty() {
-            self.make_renamed_plain(changes, &base)?;
-            changes = Changes::of(&self.overlay)?;
+            self.make_renamed_plain(&changes, &selection)?;
+            changes = Changes::of(overlay, self.witness)?;
         }
-        let selected = self.selected(&mut changes, &base)?;
-        let choice = self.choice(&changes, &base, selected.as_deref())?;
-        let committed = Committed {
-            committed: choice.count,
-            skipped: choice.skipped.iter().map(|change| (&change.path).into()).collect(),
-            cleared: Vec::new(),
-        };
-        if choice.count > 0
-            || was_interrupted(&base)
-            || choice.steps.iter().any(|step| matches!(step.action, Action::Put(_)))
-        {
-            self.write(&changes, &choice, &base, &turn)?;
+        let choice = self.choose(&changes, &selection)?;
+        if !choice.steps.is_empty() || was_interrupted(&changes.base) {
+            self.write(&changes, &choice, &turn)?;
         }
+        self.note(&changes, choice.in_place.iter().copied())?;
         if self.request.reset {
-            let left: Vec<_> = choice.left.into_iter().map(|change| change.path.clone()).collect();
-            self.reset(changes, &left)?;
+            overlay.cannot("read", self.written.volume.reread_root())?;
+            let notes = overlay.cannot("read the notes of", self.witness.look(overlay))?;
+            let successor = reset::successor(&changes, &choice.is_left, &self.written.volume, notes)?;
+            self.written.successor = Some(successor);
         }
-        Ok(committed)
+        let skipped = changes.list.iter().zip(&choice.fates).filter(|(_, fate)| **fate == Fate::Skipped);
+        let cleared =
+            choice.steps.iter().filter(|step| step.version.as_ref().is_some_and(|it| it.is_cleared));
+        Ok(Committed {
+            committed: choice.steps.len() as u64,
+            skipped: skipped.map(|(change, _)| change.name()).collect(),
+            cleared: cleared.map(|step| step.change.name()).collect(),
+        })
     }
 
     /// This copies their files into the upper, so a commit that is to be refused is refused first.
-    fn make_renamed_plain(&mut self, mut changes: Changes, base: &OwnedFd) -> Result<()> {
-        let selected = self.selected(&mut changes, base)?;
-        let left = self.choice(&changes, base, selected.as_deref())?.left;
-        let bytes = match self.request.reset {
-            true => changes.renamed_bytes(left),
-            false => changes.renamed_bytes(&changes.list),
-        };
+    fn make_renamed_plain(&mut self, changes: &Changes<'_>, selection: &Selection) -> Result<()> {
+        let is_left = self.choose(changes, selection)?.is_left;
+        let kept = changes.list.iter().zip(is_left).filter(|(_, is_left)| *is_left || !self.request.reset);
+        let bytes = changes.renamed_bytes(kept.map(|(change, _)| change));
         if bytes > self.room {
             return Err(Kind::TooLarge.because(format!(
                 "the session would need its own copy of the directories that it renamed, and their {bytes} bytes \
                  would take it over its size limit; commit them with reset_upper_after"
             )));
         }
-        let volume = self.overlay.volume.clone().mounted(self.store)?;
+        // A copy of a directory whose contents are lost would pass for a whole one.
+        let obstructed: Vec<_> = changes.list.iter().filter(|change| change.obstacle.is_some()).collect();
+        let is_whole =
+            |path: &&std::path::PathBuf| !obstructed.iter().any(|change| change.path.starts_with(path));
+        let volume = self.overlay.volume.clone().mounted(&self.overlay.store)?;
         self.written.rebuilt = true;
-        for (root, path) in std::iter::repeat(volume.root()).flatten().zip(&changes.renamed) {
+        for (root, path) in
+            std::iter::repeat(volume.root()).flatten().zip(changes.renamed.iter().filter(is_whole))
+        {
             make_plain(root, path)
                 .cannot(format_args!("copy the renamed directory {path:?}, so nothing was changed"))?;
         }
         Ok(())
     }
 
-    /// The request's `paths`, relative to the workspace. One inside a deleted directory becomes a change of its own.
-    fn selected(&self, changes: &mut Changes, base: &OwnedFd) -> Result<Option<Vec<PathBuf>>> {
-        let Some(paths) = &self.request.paths else { return Ok(None) };
-        let mut selected = Vec::new();
-        for asked in paths {
-            let inside = asked.strip_prefix(&*self.overlay.volume.plan.dest).unwrap_or(asked);
-            let path: PathBuf = inside.iter().filter(|name| *name != ".").collect();
-            if path.is_absolute() || path.iter().any(|name| name == "..") {
-                return Err(Kind::Invalid.because(format!("paths: {asked:?} is outside the workspace")));
-            }
-            let present =
-                tree::open_parent(base, &path).and_then(|(parent, name)| Meta::at(parent, name)).ok();
-            let is_listed = changes.list.iter().any(|change| change.path == path);
-            let is_gone = |change: &Change| {
-                matches!(change.action, Action::Delete { .. }) && path.starts_with(&change.path)
-            };
-            match present {
-                Some(meta) if !is_listed && changes.list.iter().any(is_gone) => {
-                    let action = Action::Delete { kind: meta.file_kind(), is_implied: true };
-                    changes.list.push(Change {
-                        path: path.clone(),
-                        action,
-                        was_original: true,
-                        present,
-                        is_in_merged: false,
-                    });
-                }
-                None if !is_listed => {
-                    return Err(Kind::Invalid
-                        .because(format!("paths: {asked:?} is neither a change nor in the workspace")));
-                }
-                _ => {}
-            }
-            selected.push(path);
-        }
-        Ok(Some(selected))
-    }
-
     /// Fails if there are conflicts.
-    fn choice<'c>(
-        &self,
-        changes: &'c Changes,
-        base: &OwnedFd,
-        selected: Option<&[PathBuf]>,
-    ) -> Result<Choice<'c>> {
-        let choice = self.overlay.cannot("compare the changes with", self.choose(changes, base, selected))?;
-        if choice.conflicts.is_empty() { Ok(choice) } else { Err(conflict(choice.conflicts)) }
-    }
-
-    fn choose<'c>(
-        &self,
-        changes: &'c Changes,
-        base: &OwnedFd,
-        selected: Option<&[PathBuf]>,
-    ) -> io::Result<Choice<'c>> {
-        let mut choice = Choice::default();
-        let strategy = self.request.strategy;
-        for change in &changes.list {
-            let is_dir = matches!(change.action, Action::Directory { .. });
-            let stays_dir = is_dir && change.present.is_some_and(|present| present.is_dir());
-            let is_asked =
-                selected.is_none_or(|paths| paths.iter().any(|path| change.path.starts_with(path)));
-            let holds_asked = is_dir
-                && selected.is_some_and(|paths| paths.iter().any(|path| path.starts_with(&change.path)));
-            let in_place = (is_asked || holds_asked) && is_in_place(changes, base, change)?;
-            let is_blocked =
-                choice.skipped.last().is_some_and(|skipped| change.path.starts_with(&skipped.path));
-            let keeps_existing = strategy == Strategy::SkipExisting && change.present.is_some();
-            // Names of one file are written together, or a new one would not be linked to the old.
-            let is_linked = matches!(&change.action, Action::Put(source) if source.meta.links > 1);
-
-            if !(is_asked || holds_asked) || is_blocked {
-                choice.left.push(change);
-            } else if stays_dir && (!is_asked || keeps_existing) {
-                choice.holders.insert(&change.path);
-                choice.steps.push(change);
-                choice.left.extend((!in_place).then_some(change));
-            } else if in_place && !is_dir && (!is_linked || keeps_existing) {
-                // Nothing to do.
-            } else if keeps_existing {
-                choice.skipped.push(change);
-                choice.left.push(change);
-            } else if strategy == Strategy::FailOnConflict
-                && !in_place
-                && is_conflict(changes, base, &self.overlay.ledger, change)?
-            {
-                let is_root = change.path.as_os_str().is_empty();
-                choice.conflicts.push(if is_root { ".".into() } else { (&change.path).into() });
-            } else {
-                choice.steps.push(change);
-                choice.count += u64::from(!in_place);
+    fn choose<'c>(&self, changes: &'c Changes<'_>, selection: &Selection) -> Result<Choice<'c>> {
+        let list = &changes.list;
+        let Commit { strategy, keep_special_bits, reset, .. } = *self.request;
+        let judge = |change: &'c Change, fate| {
+            let version = Version::of(changes, change, keep_special_bits)?;
+            io::Result::Ok((standing(changes, change, version.as_ref(), fate == Fate::Holder)?, version))
+        };
+        let stays_dir = |change: &Change| change.is_dir() && change.present.is_some_and(|meta| meta.is_dir());
+        let is_skipped = |index: usize| {
+            let change = &list[index];
+            strategy == Strategy::SkipExisting
+                && change.present.is_some()
+                && !stays_dir(change)
+                && !matches!(judge(change, Fate::Taken), Ok((Standing::InPlace, _)))
+        };
+        let mut fates = selection.fates(changes, is_skipped);
+        for (change, fate) in list.iter().zip(&mut fates) {
+            if strategy == Strategy::SkipExisting && *fate == Fate::Taken && stays_dir(change) {
+                *fate = Fate::Holder;
             }
         }
-        Ok(choice)
+        let is_left = reset::left_over(changes, &fates);
+        check_obstacles(changes, |index| {
+            fates[index].is_step() || fates[index] == Fate::Implied || reset && is_left[index]
+        })?;
+
+        let mut choice = Choice {
+            steps: Vec::new(),
+            in_place: Vec::new(),
+            is_touched: vec![false; list.len()],
+            is_left,
+            fates,
+        };
+        let mut beneath = vec![Fingerprint::default(); list.len()];
+        let mut conflicts = Vec::new();
+        for (index, change) in list.iter().enumerate().rev() {
+            let fate = choice.fates[index];
+            let is_needed = match fate {
+                Fate::Taken | Fate::Implied => true,
+                Fate::Holder => choice.is_touched[index],
+                Fate::Left | Fate::Skipped => false,
+            };
+            let mut expected = beneath[index];
+            expected.add(change.present.as_ref().map(Fingerprint::of).unwrap_or_default());
+            beneath[change.parent].add(expected);
+            if is_needed {
+                let (standing, version) =
+                    judge(change, fate).cannot(format_args!("compare {:?}", change.name()))?;
+                conflicts.extend((standing == Standing::Conflict).then(|| change.name()));
+                choice.is_touched[index] |= standing != Standing::InPlace;
+                match (fate, standing) {
+                    (Fate::Taken, Standing::InPlace) => choice.in_place.push(change),
+                    (Fate::Implied, _) | (_, Standing::InPlace) => {}
+                    _ => choice.steps.push(Step {
+                        change,
+                        version,
+                        expected: (strategy != Strategy::Overwrite).then_some(expected),
+                    }),
+                }
+            }
+            choice.is_touched[change.parent] |= choice.is_touched[index];
+        }
+        choice.steps.reverse();
+        choice.in_place.reverse();
+        conflicts.reverse();
+        match strategy == Strategy::FailOnConflict && !conflicts.is_empty() {
+            true => Err(conflicts::failure(conflicts, "nothing was written")),
+            false => Ok(choice),
+        }
     }
 
-    fn write(&mut self, changes: &Changes, choice: &Choice<'_>, base: &OwnedFd, turn: &Turn) -> Result<()> {
-        let now = || self.store.file_time().cannot("read the clock");
-        let started = now()?;
-        let total = choice.steps.len() as u64;
+    /// Does the steps between two stamps, so that other sessions can tell all that they did from other changes.
+    fn write(&mut self, changes: &Changes<'_>, choice: &Choice<'_>, turn: &Turn) -> Result<()> {
+        let Overlay { store, base, volume, .. } = self.overlay;
+        let before = stamps::read(&store.commits, &base.path);
+        let was_behind = volume.is_behind(&store.commits);
+        let started = store.tick().cannot("read the clock")?.max(Time(before.within.0 + 1));
+        let mut ledger = Ledger::clone(&volume.ledger);
+        ledger.stale = before.is_stale(&ledger);
+        let about = About {
+            workspace: (&base.path).into(),
+            started,
+            ended: started,
+            previous: before.within,
+            bytes: None,
+        };
+        let has_reader = base.has_other_reader(started);
+        let draft = (has_reader || ledger.stale).then(|| Draft::begin(&store.commits, about));
+        let mut draft = match draft.transpose() {
+            // This session's next run must learn of the commits that this one's stamp is about to cover.
+            Err(error) if was_behind => {
+                return Err(error).cannot("put the commit on record, so nothing was changed");
+            }
+            draft => draft.unwrap_or_default(),
+        };
+        if let Some(draft) = draft.as_mut().filter(|_| has_reader) {
+            displaced::keep(changes, |index| choice.is_touched[index], draft)
+                .or_log("keep what a commit replaces for other sessions");
+        }
+        turn.stamp(started).cannot("stamp the workspace")?;
+
+        let mut placed = 0;
+        let installed = self.install(changes, &choice.steps, &mut placed);
+
+        let fresh = store.tick().cannot("read the clock")?;
+        let ended = Time(fresh.0 - 1).max(started);
+        ledger.commits.drain(..(ledger.commits.len() + 1).saturating_sub(MAX_COMMITS_KEPT));
+        ledger.commits.push((started, ended));
+        self.written.volume.ledger = ledger.into();
+        if !was_behind {
+            self.written.volume.undone.through = ended;
+        }
+        self.written.fresh_ledger = (placed > 0).then(|| Ledger::starting(fresh).into());
+        turn.stamp(ended).cannot("stamp the workspace")?;
+        draft.map_or(Ok(()), |draft| draft.publish(ended)).or_log("put a commit on record");
+        undo::collect(&store.commits).or_log("remove old undo layers");
+        // A directory has its attributes only once all is in place.
+        let done = choice.steps[..placed].iter().map(|step| step.change);
+        let noted = self.note(
+            changes,
+            done.filter(|change| installed.is_ok() || !change.is_dir() || change.present.is_none()),
+        );
+        installed.and(noted).and(self.overlay.cannot("read", self.written.volume.reread_root()))
+    }
+
+    fn install(&mut self, changes: &Changes<'_>, steps: &[Step<'_>], placed: &mut usize) -> Result<()> {
+        // If this is cut short, the next commit must not take what it has done for someone else's work.
+        self.note(changes, [])?;
+        let total = steps.len() as u64;
         let progress = |done: usize| {
             if done.is_multiple_of(256) {
                 // A commit that has begun goes on without its client.
                 let _ = self.client.send(&Reply::Progress(Progress { done: done as u64, total }));
             }
         };
-        let mut ledger = self.overlay.ledger.clone();
-        if ledger.commits.len() == MAX_COMMITS_KEPT {
-            ledger.commits.remove(0);
-        }
-        ledger.commits.push((started, started));
-        let mut install = || {
-            let installer = Installer::stage(changes, &choice.steps, base, progress)?;
-            installer.sync_staged().cannot("sync the new files, so nothing was changed")?;
-            choice.steps.iter().for_each(|step| enter(&mut ledger, step));
-            (self.save)(&ledger)?;
-            turn.stamp(started).cannot("stamp the workspace")?;
-            self.written.touched = true;
-            installer.place()?;
-            installer.finish(|directory| !choice.holders.contains(directory.path.as_path()))?;
-            installer.sync_placed().cannot("sync the workspace")
-        };
-        let installed = install();
-
-        // Where stamps go by ticks, the next change must not share the tick of our last.
-        let ended = now()?;
-        while now()? <= ended {
-            std::thread::sleep(Duration::from_micros(500));
-        }
-        if let Some(window) = ledger.commits.last_mut() {
-            window.1 = ended;
-        }
-        if self.written.touched {
-            turn.stamp(ended).cannot("stamp the workspace")?;
-        }
-        self.overlay.ledger = ledger;
-        installed.and((self.save)(&self.overlay.ledger)).and(self.reread_root())
+        let mut installer = Installer::stage(changes, steps, &changes.base, progress)?;
+        installer.sync_staged().cannot("sync the new files, so nothing was changed")?;
+        installer.check()?;
+        let result = installer.place();
+        *placed = installer.placed;
+        result?;
+        installer.finish()?;
+        installer.sync_placed().cannot("sync the workspace")
     }
 
-    /// An empty upper must show the workspace's own directory as it is now.
-    fn reread_root(&mut self) -> Result<()> {
-        let overlay = &mut self.overlay;
-        let attributes = overlay.base().and_then(|base| overlay.owners.attributes_of(&base));
-        overlay.volume.initial = overlay.cannot("read", attributes)?.into();
-        Ok(())
-    }
-
-    /// Makes an empty upper, and puts in it the changes at the paths that were `left` out of the commit.
-    fn reset(&mut self, mut changes: Changes, left: &[PathBuf]) -> Result<()> {
-        self.reread_root()?;
-        let overlay = &self.overlay;
-        let successor =
-            overlay.cannot("make a new upper for", overlay.volume.restarted(self.store, Vec::new()))?;
-        let mut successor = successor.mounted(self.store)?;
-        let began = self.store.file_time().cannot("read the clock")?;
-
-        let needed: HashSet<&Path> = left.iter().flat_map(|path| path.ancestors()).collect();
-        changes.keep_owners();
-        let steps: Vec<_> =
-            changes.list.iter().filter(|change| needed.contains(change.path.as_path())).collect();
-        if let Some(root) = successor.root().cloned().filter(|_| !steps.is_empty()) {
-            let installer = Installer::stage(&changes, &steps, &root, |_| {})?;
-            installer.place()?;
-            installer.finish(|_| true)?;
-            // What was left can still conflict with all that happened since the session began.
-            successor.ledger = overlay.ledger.for_empty_upper().into();
-        } else {
-            successor.ledger = Ledger { began, ..Ledger::default() }.into();
-        }
-        self.written.successor = Some(successor);
-        Ok(())
-    }
-}
-
-/// Notes in the ledger how `step` parts the workspace from the original.
-fn enter(ledger: &mut Ledger, step: &Change) {
-    let path = BytePath::from(&step.path);
-    match (&step.action, step.present) {
-        (Action::Delete { .. }, _) if !step.was_original => {
-            ledger.added.remove(&path);
-        }
-        (Action::Directory { .. }, Some(present)) if present.is_dir() => {}
-        (Action::Put(_), Some(present)) if !present.is_dir() => {}
-        (_, Some(present)) if step.was_original => {
-            let already = ledger.removed.range((path.clone(), isoexec_protocol::FileKind::File)..).next();
-            if already.is_none_or(|(removed, _)| *removed != path) {
-                ledger.removed.insert((path, present.file_kind()));
+    /// Notes the session's version of each of `done` as the last committed, and saves the notes.
+    fn note<'c>(&mut self, changes: &Changes<'_>, done: impl IntoIterator<Item = &'c Change>) -> Result<()> {
+        let Overlay { volume, .. } = self.overlay;
+        let note = || {
+            let notes = self.witness.look(self.overlay)?;
+            let mut is_news = volume.is_written(&[])?;
+            for change in done {
+                note_committed(changes, change, notes)?;
+                is_news = true;
             }
-        }
-        _ if step.was_original || step.path.ancestors().any(|above| ledger.added.contains(&above.into())) => {
-        }
-        _ => {
-            ledger.added.insert(path);
-        }
+            if is_news {
+                notes.save(&volume.top)?;
+            }
+            if volume.plan.is_durable() { volume.top.sync_journal() } else { Ok(()) }
+        };
+        self.overlay.cannot("note what is committed to", note())
     }
 }
 
-fn conflict(mut paths: Vec<BytePath>) -> Failure {
-    let count = paths.len();
-    let first = &paths[..paths.len().min(5)];
-    let message = format!(
-        "{count} path(s) changed in the workspace since the session began, so nothing was written: {first:?}"
-    );
-    paths.truncate(MAX_CONFLICTS_NAMED);
-    Failure { kind: Kind::Conflict, message, paths }
+fn note_committed(changes: &Changes<'_>, change: &Change, notes: &mut Notes) -> io::Result<()> {
+    let (Action::Write(source) | Action::Keep(source)) = &change.action else {
+        notes.set(&change.path, Found::Nothing);
+        return Ok(());
+    };
+    let ours = &source.meta;
+    let access = changes.survey.access(changes.attributes(change, source)?);
+    let theirs = tree::if_present(
+        locate(&changes.base, &change.path).and_then(|(parent, name)| Meta::at(parent, name)),
+    )?;
+    let found = match ours.is_dir() {
+        true => {
+            let kept = change.found.directory().filter(|_| change.present.is_some_and(|meta| meta.is_dir()));
+            Found::Directory(Directory {
+                access: Some(access),
+                modified: modified(ours),
+                inode: kept.map_or(theirs.map(|meta| meta.inode.1), |found| found.inode),
+                is_listed: kept.is_none_or(|found| found.is_listed),
+            })
+        }
+        false => {
+            let stamp = theirs.map(|meta| (meta.inode.1, meta.changed)).unwrap_or_default();
+            Found::File(File { stamp, ..File::of(ours, access, Some(changes.digest(source)?)) })
+        }
+    };
+    notes.set(&change.path, found);
+    Ok(())
 }

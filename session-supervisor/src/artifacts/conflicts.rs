@@ -1,74 +1,129 @@
 //! Comparing a change with what the workspace holds now.
 
 use std::io;
-use std::os::fd::OwnedFd;
 
-use isoexec_protocol::Ledger;
-use rustix::fs::FileType;
+use isoexec_protocol::{BytePath, Failure, FileKind, Kind};
 
-use super::changes::{Action, Change, Changes};
-use super::is_foreign;
-use crate::layers::stack::{self, ORIGIN};
-use crate::tree::{self, Attributes, Meta};
+use super::changes::{Action, Change, Changes, Source, locate};
+use super::notes::{Found, modified};
+use crate::tree::{self, Attributes, Digest, Meta};
 
-/// Whether the workspace has the change already, as after an earlier commit, whole or cut short.
-pub fn is_in_place(changes: &Changes, base: &OwnedFd, change: &Change) -> io::Result<bool> {
-    let (Some(source), Some(present)) = (change.source(), &change.present) else {
-        return Ok(change.source().is_none() && change.present.is_none());
-    };
-    let ours = &source.meta;
-    if ours.kind != present.kind
-        || !ours.is_dir() && (ours.size, ours.modified) != (present.size, present.modified)
-    {
-        return Ok(false);
-    }
-    let (our_parent, our_name) = changes.locate(source)?;
-    let (parent, name) = match change.path.file_name() {
-        Some(_) => tree::open_parent(base, &change.path)?,
-        None => (base.try_clone()?, "".as_ref()),
-    };
-    Ok(changes.attributes(source)?.same_access(&Attributes::read(&parent, name, present)?)
-        && match ours.kind {
-            FileType::RegularFile => {
-                tree::same_content(tree::open_file(our_parent, our_name)?, tree::open_file(parent, name)?)?
-            }
-            FileType::Symlink => tree::read_link(our_parent, our_name)? == tree::read_link(parent, name)?,
-            _ => true,
-        })
+const MAX_CONFLICTS_NAMED: usize = 1000;
+const SETUID_AND_SETGID: u32 = 0o6000;
+const CAPABILITIES: &str = "security.capability";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Standing {
+    /// The workspace has it already, as after a commit that was cut short.
+    InPlace,
+    /// The workspace has what the session found.
+    Clean,
+    /// Writing it would undo something that the session never saw.
+    Conflict,
 }
 
-/// Whether carrying out `change`, which is not in place, would undo something that was done to the workspace after
-/// the session began.
-pub fn is_conflict(changes: &Changes, base: &OwnedFd, ledger: &Ledger, change: &Change) -> io::Result<bool> {
-    let is_theirs = |meta: &Meta| is_foreign(ledger, meta.changed);
-    match (&change.action, &change.present) {
-        // Only its attributes are at stake, and they differ.
-        (Action::Directory { .. }, Some(present)) if present.is_dir() => Ok(is_theirs(present)),
-        (_, Some(present)) if present.is_dir() => {
-            let mut found = is_theirs(present);
-            tree::walk(&tree::open_dir(base, &change.path)?, &mut |meta| found |= is_theirs(meta))?;
-            Ok(found)
+/// What is written for a change.
+pub struct Version<'a> {
+    pub source: &'a Source,
+    pub attributes: Attributes,
+    /// Whether special bits were taken out of them.
+    pub is_cleared: bool,
+}
+
+impl<'a> Version<'a> {
+    /// `None` for a deletion. A file keeps only the special bits that it has in the workspace under the same owner,
+    /// unless all are to be kept.
+    pub fn of(
+        changes: &Changes<'_>,
+        change: &'a Change,
+        keeps_special_bits: bool,
+    ) -> io::Result<Option<Self>> {
+        let Some(source) = change.source() else { return Ok(None) };
+        let ours = changes.attributes(change, source)?;
+        let mut attributes = ours.clone();
+        let is_special =
+            ours.mode & SETUID_AND_SETGID != 0 || ours.xattrs.iter().any(|(name, _)| name == CAPABILITIES);
+        if is_special && source.meta.is_file() && !keeps_special_bits {
+            let was_file = change.present.is_some_and(|meta| meta.is_file());
+            let theirs =
+                changes.their_attributes(change)?.filter(|theirs| was_file && theirs.owner == ours.owner);
+            attributes.mode &= !SETUID_AND_SETGID | theirs.as_ref().map_or(0, |theirs| theirs.mode);
+            let had = |xattr: &_| theirs.as_ref().is_some_and(|theirs| theirs.xattrs.contains(xattr));
+            attributes.xattrs.retain(|xattr| xattr.0 != CAPABILITIES || had(xattr));
         }
-        (_, Some(present)) => Ok(is_theirs(present)),
-        // A file that was copied up, and is gone from a directory that someone else has changed, was deleted there,
-        // unless the session moved it here from somewhere else.
-        (Action::Put(source), None)
-            if change.is_in_merged && source.meta.is_file() && source.meta.links == 1 =>
-        {
-            let (directory, name) = changes.locate(source)?;
-            if stack::mark(tree::open_file(directory, name)?, ORIGIN)?.is_none() {
-                return Ok(false);
-            }
-            let is_its_source = |other: &Change| {
-                let is_alike =
-                    |old: Meta| (old.size, old.modified) == (source.meta.size, source.meta.modified);
-                matches!(other.action, Action::Delete { .. })
-                    && (other.path.file_name() == Some(name) || other.present.is_some_and(is_alike))
-            };
-            let nearest = change.path.ancestors().find_map(|path| tree::open_dir(base, path).ok());
-            let nearest = nearest.map(Meta::of).transpose()?;
-            Ok(nearest.is_some_and(|meta| is_theirs(&meta)) && !changes.list.iter().any(is_its_source))
-        }
-        (_, None) => Ok(false),
+        Ok(Some(Self { source, is_cleared: !attributes.same_access(&ours), attributes }))
     }
+}
+
+/// How `change` stands if it is written as `version`. Of a directory that is only a holder, nothing is asked but that it be there.
+pub fn standing(
+    changes: &Changes<'_>,
+    change: &Change,
+    version: Option<&Version<'_>>,
+    is_holder: bool,
+) -> io::Result<Standing> {
+    let found_directory = change.found.kind().map(|kind| kind == FileKind::Directory);
+    let clean_if = |is_clean| if is_clean { Standing::Clean } else { Standing::Conflict };
+    let Some(present) = &change.present else {
+        return Ok(match change.action {
+            Action::Delete => Standing::InPlace,
+            _ => clean_if(is_holder || found_directory != Some(change.is_dir())),
+        });
+    };
+    if present.is_dir() && (is_holder || !change.is_dir()) {
+        // Whatever is in a directory that is to go has its own standing.
+        return Ok(if is_holder { Standing::InPlace } else { clean_if(found_directory == Some(true)) });
+    }
+    if matches!(change.found, Found::File(found) if found.is_still(present)) {
+        return Ok(Standing::Clean);
+    }
+    // What has gone since it was listed is found out when the list is checked again.
+    Ok(tree::if_present(compare(changes, change, version, present))?.unwrap_or(Standing::Conflict))
+}
+
+fn compare(
+    changes: &Changes<'_>,
+    change: &Change,
+    version: Option<&Version<'_>>,
+    present: &Meta,
+) -> io::Result<Standing> {
+    let (parent, name) = locate(&changes.base, &change.path)?;
+    let access = changes.survey.their_access(&parent, name, present)?;
+    let content = || Digest::of_entry(&parent, name, present);
+    let alike = version.filter(|ours| {
+        ours.source.meta.kind == present.kind && changes.survey.access(ours.attributes.clone()) == access
+    });
+    Ok(match (alike.map(|version| version.source), change.found) {
+        (Some(ours), Found::Directory(_))
+            if present.is_dir() && modified(&ours.meta) != modified(present) =>
+        {
+            Standing::Clean
+        }
+        (Some(_), _) if present.is_dir() => Standing::InPlace,
+        (Some(ours), _) if ours.meta.size == present.size && changes.digest(ours)? == content()? => {
+            // The names of one file are written together.
+            if ours.meta.links > 1 { Standing::Clean } else { Standing::InPlace }
+        }
+        (_, Found::Directory(found)) if present.is_dir() && found.access == Some(access) => Standing::Clean,
+        (_, Found::File(found))
+            if (found.kind, found.size, found.access) == (present.file_kind(), present.size, access)
+                && found.content.is_some()
+                && found.content == Some(content()?) =>
+        {
+            Standing::Clean
+        }
+        _ => Standing::Conflict,
+    })
+}
+
+/// `outcome` says what has been written.
+pub fn failure(mut paths: Vec<BytePath>, outcome: &str) -> Failure {
+    let count = paths.len();
+    let first = &paths[..count.min(5)];
+    let message = format!(
+        "{count} path(s) changed in the workspace as well as in the session, so {outcome}: {first:?}; exclude them, or \
+         use the strategy overwrite"
+    );
+    paths.truncate(MAX_CONFLICTS_NAMED);
+    Failure { kind: Kind::Conflict, message, paths }
 }

@@ -1,11 +1,12 @@
 //! Writing changes into a directory, so that whenever it is cut short each file is old or new.
 //!
-//! All that is new is first made in a staging directory and synced, so a full disk changes nothing. Then each
-//! entry is renamed into place, and what it displaces ends up in the staging directory. This runs as root over
-//! names that the session chose: it follows no link and makes no device.
+//! All that is new is first made in a staging directory and synced, so a full disk changes nothing. Then each entry
+//! trades places with what it replaces, which can then be checked where no one else can write to it by name. This runs as
+//! root over names that the session chose: it follows no link and makes no device.
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
@@ -14,7 +15,9 @@ use isoexec_protocol::{Context, Result};
 use rustix::fs::{self, FileType, RenameFlags};
 use rustix::io::Errno;
 
-use super::changes::{Action, Change, Changes};
+use super::changes::{Change, Changes};
+use super::conflicts::{self, Version};
+use super::notes::modified;
 use crate::log::OrLog;
 use crate::tree::{self, Linker, Meta};
 
@@ -28,21 +31,57 @@ pub fn was_interrupted(target: &OwnedFd) -> bool {
     Meta::at(target, STAGING).is_ok()
 }
 
+pub struct Step<'a> {
+    pub change: &'a Change,
+    /// `None` deletes.
+    pub version: Option<Version<'a>>,
+    /// If given, nothing else may be replaced.
+    pub expected: Option<Fingerprint>,
+}
+
+/// Stands for an entry and all beneath it, in what a save changes and a rename does not. The default is for no entry.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Fingerprint(u64);
+
+impl Fingerprint {
+    pub fn of(meta: &Meta) -> Self {
+        let mut hasher = DefaultHasher::new();
+        (!meta.is_dir())
+            .then(|| (meta.size, modified(meta), meta.mode, meta.uid, meta.gid))
+            .hash(&mut hasher);
+        Self(hasher.finish())
+    }
+
+    pub fn add(&mut self, other: Self) {
+        self.0 = self.0.wrapping_add(other.0);
+    }
+
+    fn at(directory: &OwnedFd, name: &OsStr) -> io::Result<Self> {
+        let Some(meta) = tree::if_present(Meta::at(directory, name))? else { return Ok(Self::default()) };
+        let mut whole = Self::of(&meta);
+        if meta.is_dir() {
+            tree::walk(&tree::open_dir(directory, name)?, &mut |meta| whole.add(Self::of(meta)))?;
+        }
+        Ok(whole)
+    }
+}
+
 pub struct Installer<'a> {
-    changes: &'a Changes,
     /// Parents before children.
-    steps: &'a [&'a Change],
+    steps: &'a [Step<'a>],
     target: &'a OwnedFd,
     staging: OwnedFd,
     /// Whether each step has something waiting in the staging directory.
     is_staged: Vec<bool>,
+    /// How many steps are in place.
+    pub placed: usize,
 }
 
 impl<'a> Installer<'a> {
-    /// Makes everything that `steps` put, beside its place. `progress` is told how many are done.
+    /// Makes everything that `steps` write, beside its place. `progress` is told how many are done.
     pub fn stage(
-        changes: &'a Changes,
-        steps: &'a [&'a Change],
+        changes: &Changes<'_>,
+        steps: &'a [Step<'a>],
         target: &'a OwnedFd,
         mut progress: impl FnMut(usize),
     ) -> Result<Self> {
@@ -52,44 +91,44 @@ impl<'a> Installer<'a> {
             tree::open_dir(target, STAGING)
         };
         let staging = make_staging().cannot("make a staging directory in the workspace")?;
-        let mut installer = Self { changes, steps, target, staging, is_staged: Vec::new() };
+        let mut installer = Self { steps, target, staging, is_staged: Vec::new(), placed: 0 };
         let mut linker = Linker::default();
         for (number, step) in steps.iter().enumerate() {
-            let staged = installer.stage_one(step, &number.to_string(), &mut linker);
+            let staged = installer.stage_one(changes, step, &number.to_string(), &mut linker);
             installer
                 .is_staged
-                .push(staged.cannot(format_args!("write {:?}, so nothing was changed", step.path))?);
+                .push(staged.cannot(format_args!("write {:?}, so nothing was changed", step.change.path))?);
             progress(number + 1);
         }
         Ok(installer)
     }
 
-    fn stage_one(&self, step: &Change, name: &str, linker: &mut Linker) -> io::Result<bool> {
-        match &step.action {
-            Action::Delete { .. } => return Ok(false),
-            Action::Directory { .. }
-                if tree::if_present(tree::open_dir(self.target, &step.path))?.is_some() =>
-            {
+    fn stage_one(
+        &self,
+        changes: &Changes<'_>,
+        step: &Step<'_>,
+        name: &str,
+        linker: &mut Linker,
+    ) -> io::Result<bool> {
+        let Some(Version { source, attributes, .. }) = &step.version else { return Ok(false) };
+        if source.meta.is_dir() {
+            if tree::if_present(tree::open_dir(self.target, &step.change.path))?.is_some() {
                 return Ok(false);
             }
-            Action::Directory { source, .. } => {
-                tree::ensure_dir(&self.staging, name, 0o700)?;
-                self.changes.attributes(source)?.give_at(&self.staging, name, FileType::Directory)?;
-            }
-            Action::Put(source) if linker.link(&source.meta, &self.staging, Path::new(name))? => {}
-            Action::Put(source) => {
-                let ((directory, old_name), attributes) =
-                    (self.changes.locate(source)?, self.changes.attributes(source)?);
-                let to = (self.staging.as_fd(), OsStr::new(name));
-                tree::copy_entry((directory.as_fd(), old_name), to, &source.meta, &attributes)?;
-            }
+            tree::ensure_dir(&self.staging, name, 0o700)?;
+            attributes.give_at(&self.staging, name, FileType::Directory)?;
+        } else if !linker.link(&source.meta, &self.staging, Path::new(name))? {
+            let (directory, old_name) = changes.locate(source)?;
+            let to = (self.staging.as_fd(), OsStr::new(name));
+            tree::copy_entry((directory.as_fd(), old_name), to, &source.meta, attributes)?;
         }
         Ok(true)
     }
 
     /// Puts what is staged on the disk.
     pub fn sync_staged(&self) -> io::Result<()> {
-        let is_file = |(_, step): &(usize, &&Change)| matches!(&step.action, Action::Put(source) if source.meta.is_file());
+        let is_file =
+            |(_, step): &(usize, &Step<'_>)| step.version.as_ref().is_some_and(|it| it.source.meta.is_file());
         self.sync(
             &self.staging,
             self.steps.iter().enumerate().filter(is_file).map(|(number, _)| number.to_string()).collect(),
@@ -98,9 +137,10 @@ impl<'a> Installer<'a> {
 
     /// Puts the new names on the disk.
     pub fn sync_placed(&self) -> io::Result<()> {
-        let directories = self.steps.iter().filter(|step| matches!(step.action, Action::Directory { .. }));
-        let parents = self.steps.iter().filter_map(|step| step.path.parent());
-        self.sync(self.target, directories.map(|step| step.path.as_path()).chain(parents).collect())
+        let changes = self.steps.iter().map(|step| step.change);
+        let directories =
+            changes.clone().filter(|change| change.is_dir()).map(|change| change.path.as_path());
+        self.sync(self.target, directories.chain(changes.filter_map(|change| change.path.parent())).collect())
     }
 
     fn sync(&self, root: &OwnedFd, paths: BTreeSet<impl AsRef<Path>>) -> io::Result<()> {
@@ -112,66 +152,130 @@ impl<'a> Installer<'a> {
         })
     }
 
-    /// Renames everything into place.
-    pub fn place(&self) -> Result<()> {
-        for (number, step) in
-            self.steps.iter().enumerate().filter(|(_, step)| step.path.file_name().is_some())
+    /// Whether a step replaces or removes an entry, and does not just set a directory's attributes.
+    fn moves(&self, number: usize) -> bool {
+        self.is_staged[number] || self.steps[number].version.is_none()
+    }
+
+    /// Fails if anything that is to be replaced has changed while the files were staged.
+    pub fn check(&self) -> Result<()> {
+        let mut conflicts = Vec::new();
+        for (_, Step { change, expected, .. }) in
+            self.steps.iter().enumerate().filter(|(number, _)| self.moves(*number))
         {
-            let placed = match step.action {
-                Action::Delete { .. } => {
-                    tree::if_present(self.displace(&step.path, &number.to_string())).map(drop)
+            let Some(expected) = *expected else { continue };
+            let now = tree::open_parent(self.target, &change.path)
+                .and_then(|(parent, name)| Fingerprint::at(&parent, name));
+            if tree::if_present(now).cannot(format_args!("read {:?}", change.path))?.unwrap_or_default()
+                != expected
+            {
+                conflicts.push(change.name());
+            }
+        }
+        if conflicts.is_empty() { Ok(()) } else { Err(conflicts::failure(conflicts, "nothing was written")) }
+    }
+
+    /// Renames everything into place.
+    pub fn place(&mut self) -> Result<()> {
+        for (number, step) in self.steps.iter().enumerate() {
+            let staged = number.to_string();
+            let is_placed = match &step.version {
+                _ if !self.moves(number) => Ok(true),
+                Some(_) => self.put(step, staged.as_ref()),
+                None => {
+                    tree::if_present(self.displace(step, staged.as_ref())).map(|done| done.unwrap_or(true))
                 }
-                _ if self.is_staged[number] => self.put(step, &number.to_string()),
-                _ => Ok(()),
             };
-            placed.cannot(format_args!("replace {:?}; commit again to complete it", step.path))?;
+            if !is_placed
+                .cannot(format_args!("replace {:?}; commit again to complete it", step.change.path))?
+            {
+                return Err(conflicts::failure(
+                    vec![step.change.name()],
+                    "only the paths before it were written",
+                ));
+            }
+            self.placed += 1;
         }
         Ok(())
     }
 
     /// Gives directories their attributes, which must wait until their entries stop changing. The staging
     /// directory goes just before the root has its turn, so that it is there while anything is left to do.
-    pub fn finish(&self, wanted: impl Fn(&Change) -> bool) -> Result<()> {
-        for (step, &is_new) in self.steps.iter().zip(&self.is_staged).rev() {
-            if step.path.file_name().is_none() {
-                tree::remove_all(self.target, STAGING).cannot("remove the staging directory")?;
-            }
-            if let Action::Directory { source, .. } = &step.action
-                && (is_new || wanted(step))
-            {
-                let give = || {
-                    self.changes.attributes(source)?.give(&tree::open_dir(self.target, &step.path)?.into())
-                };
-                give().cannot(format_args!("set the attributes of {:?}", step.path))?;
-            }
-        }
-        Ok(())
+    pub fn finish(&self) -> Result<()> {
+        let directories = self.steps.iter().rev().filter(|step| step.change.is_dir());
+        let (others, root): (Vec<_>, Vec<_>) =
+            directories.partition(|step| step.change.path.file_name().is_some());
+        let give = |Step { change, version, .. }: &Step<'_>| {
+            let give = |version: &Version<'_>| {
+                version.attributes.give(&tree::open_dir(self.target, &change.path)?.into())
+            };
+            version
+                .iter()
+                .try_for_each(give)
+                .cannot(format_args!("set the attributes of {:?}", change.name()))
+        };
+        others.into_iter().try_for_each(give)?;
+        tree::remove_all(self.target, STAGING).cannot("remove the staging directory")?;
+        root.into_iter().try_for_each(give)
     }
 
-    fn displace(&self, path: &Path, staged: &str) -> io::Result<()> {
-        let (parent, name) = tree::open_parent(self.target, path)?;
+    fn is_expected(step: &Step<'_>, directory: &OwnedFd, name: &OsStr) -> io::Result<bool> {
+        step.expected.map_or(Ok(true), |expected| Ok(Fingerprint::at(directory, name)? == expected))
+    }
+
+    /// Moves what is at the step's path to `staged`. False if that was not what was expected, and is back in place.
+    fn displace(&self, step: &Step<'_>, staged: &OsStr) -> io::Result<bool> {
+        let (parent, name) = tree::open_parent(self.target, &step.change.path)?;
         match fs::renameat(&parent, name, &self.staging, staged) {
             // A workspace that is itself in an overlay may not rename its directories.
-            Err(Errno::XDEV) => tree::remove_all(parent, name),
-            moved => Ok(moved?),
+            Err(Errno::XDEV) if Self::is_expected(step, &parent, name)? => {
+                return tree::remove_all(parent, name).map(|()| true);
+            }
+            Err(Errno::XDEV) => return Ok(false),
+            moved => moved?,
+        }
+        let is_expected = Self::is_expected(step, &self.staging, staged)?;
+        if !is_expected {
+            self.rename_if_free(staged, &parent, name)?;
+        }
+        Ok(is_expected)
+    }
+
+    fn rename_if_free(&self, staged: &OsStr, parent: &OwnedFd, name: &OsStr) -> io::Result<bool> {
+        match fs::renameat_with(&self.staging, staged, parent, name, RenameFlags::NOREPLACE) {
+            Err(Errno::EXIST) => Ok(false),
+            // Some network file systems take no flags.
+            Err(Errno::INVAL) if Meta::at(parent, name).is_ok() => Ok(false),
+            Err(Errno::INVAL) => Ok(fs::renameat(&self.staging, staged, parent, name).map(|()| true)?),
+            renamed => Ok(renamed.map(|()| true)?),
         }
     }
 
-    fn put(&self, step: &Change, staged: &str) -> io::Result<()> {
-        let (parent, name) = tree::open_parent(self.target, &step.path)?;
-        let is_dir = matches!(step.action, Action::Directory { .. });
-        match tree::if_present(Meta::at(&parent, name))?.map(|old| old.is_dir()) {
-            Some(true) if is_dir => return Ok(()),
-            // A plain rename cannot turn a file into a directory, or back.
-            Some(was_dir) if was_dir != is_dir => {
-                if fs::renameat_with(&self.staging, staged, &parent, name, RenameFlags::EXCHANGE).is_ok() {
-                    return Ok(());
-                }
-                self.displace(&step.path, &format!("old-{staged}"))?;
-            }
-            _ => {}
+    /// Puts `staged` at the step's path. False if what is there was not expected, and has been left there.
+    fn put(&self, step: &Step<'_>, staged: &OsStr) -> io::Result<bool> {
+        let (parent, name) = tree::open_parent(self.target, &step.change.path)?;
+        if self.rename_if_free(staged, &parent, name)? {
+            return Ok(true);
         }
-        Ok(fs::renameat(&self.staging, staged, parent, name)?)
+        let was_dir = Meta::at(&parent, name)?.is_dir();
+        if was_dir && step.change.is_dir() {
+            return Ok(true);
+        }
+        // In this order, a watcher of the name is told last that something has arrived.
+        let exchange = || fs::renameat_with(&parent, name, &self.staging, staged, RenameFlags::EXCHANGE);
+        match exchange() {
+            Ok(()) if Self::is_expected(step, &self.staging, staged)? => Ok(true),
+            Ok(()) => Ok(exchange().map(|()| false)?),
+            Err(Errno::INVAL | Errno::XDEV) if was_dir || step.change.is_dir() => {
+                let old = [OsStr::new("old"), staged].join("-".as_ref());
+                Ok(self.displace(step, &old)? && self.rename_if_free(staged, &parent, name)?)
+            }
+            Err(Errno::INVAL) if Self::is_expected(step, &parent, name)? => {
+                Ok(fs::renameat(&self.staging, staged, parent, name).map(|()| true)?)
+            }
+            Err(Errno::INVAL) => Ok(false),
+            Err(errno) => Err(errno.into()),
+        }
     }
 }
 

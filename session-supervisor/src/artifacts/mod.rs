@@ -1,56 +1,57 @@
 //! What a session changed in an overlay workspace, and the ways to bring it out and in.
 //!
-//! Changes are read from the layers, so their cost follows what was written and not the size of the workspace.
-//! A commit leaves the layers as they are; the [`Ledger`] remembers enough of what it did to go on telling
-//! changes against the original.
+//! A path has three versions: the one that the session *found*, or last committed; *ours*, which it has now; and
+//! *theirs*, which the workspace has now. It is a change if ours is not the one found, and a conflict if theirs is
+//! neither. Only paths in the layers can be changes, so the cost follows what was written and not the workspace's size.
 
 pub mod apply;
+mod archive;
 mod changes;
 mod commit;
 mod conflicts;
 pub mod diff;
+mod displaced;
 mod install;
 mod members;
+mod notes;
 mod plain;
-pub mod stamps;
+mod reset;
+mod selection;
+mod survey;
+mod witness;
 
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use isoexec_protocol::{Channel, Context, Kind, Ledger, Reply, Result, Time};
+use isoexec_protocol::{Change, Context, Filter, Kind, Result};
 
 use self::changes::Changes;
 pub use self::commit::{Committing, Written};
+use self::selection::{Fate, Selection};
+pub use self::witness::Witness;
+use crate::commits::stamps;
 use crate::id_map::IdMap;
+use crate::layers::LayerStore;
 use crate::storage::{Base, Volume};
-use crate::transfer::Batches;
 use crate::tree;
 
-/// An overlay workspace at one moment, for a thread to work on.
+/// An overlay workspace, for a thread to work on.
+#[derive(Clone)]
 pub struct Overlay {
     pub volume: Volume,
     base: Arc<Base>,
-    pub ledger: Ledger,
+    store: Arc<LayerStore>,
     /// From the owners in its layers to those that the workspace should get.
     pub owners: IdMap,
     /// The places in it where something else is mounted, relative to it.
-    pub mount_points: Vec<PathBuf>,
-    /// Where commits leave their stamps.
-    pub stamps: PathBuf,
+    mount_points: Vec<PathBuf>,
 }
 
 impl Overlay {
-    pub fn new(volume: Volume, mount_points: Vec<PathBuf>, stamps: PathBuf) -> Result<Self> {
+    pub fn new(volume: Volume, store: Arc<LayerStore>, mount_points: Vec<PathBuf>) -> Result<Self> {
         let base = volume.base.clone().ok_or_else(|| Kind::Internal.because("a workspace has no base"))?;
-        Ok(Self {
-            ledger: (*volume.ledger).clone(),
-            owners: volume.plan.owners(),
-            base,
-            volume,
-            mount_points,
-            stamps,
-        })
+        Ok(Self { owners: volume.plan.owners(), base, volume, store, mount_points })
     }
 
     fn base(&self) -> io::Result<std::os::fd::OwnedFd> {
@@ -59,30 +60,23 @@ impl Overlay {
 
     /// Whether another session has committed to the workspace since this one began.
     pub fn is_stale(&self) -> bool {
-        stamps::is_stale(&self.stamps, &self.base.path, &self.ledger)
+        stamps::read(&self.store.commits, &self.base.path).is_stale(&self.volume.ledger)
     }
 
-    pub fn send_changes(&self, client: &Channel) -> Result<Reply> {
-        let mut batches = Batches::new(client, Reply::Changes);
-        Changes::of(self)?
-            .list
-            .iter()
-            .filter_map(changes::Change::summary)
-            .try_for_each(|change| batches.push(change))?;
-        batches.finish().map(|_| Reply::Stale(self.is_stale()))
+    /// The changes that `filter` picks, as `GET changes` tells them.
+    pub fn list(&self, witness: &mut Witness, filter: &Filter) -> Result<Vec<Change>> {
+        let changes = Changes::of(self, witness)?;
+        let fates =
+            Selection::new(self, filter.paths.as_deref(), &filter.exclude)?.fates(&changes, |_| false);
+        let listed = changes.list.iter().zip(fates).filter(|(_, fate)| *fate == Fate::Taken);
+        let summary = |(change, _): (&changes::Change, _)| match change.obstacle.as_deref() {
+            Some(failure) if failure.kind == Kind::Stale => Some(Err(failure.clone())),
+            _ => changes.summary(change).map(Ok),
+        };
+        listed.filter_map(summary).collect()
     }
 
     fn cannot<T>(&self, verb: &str, result: io::Result<T>) -> Result<T> {
         result.cannot(format_args!("{verb} {:?}", self.base.path))
     }
-}
-
-/// Whether something stamped `time` was done to the workspace by someone else, after the session began.
-fn is_foreign(ledger: &Ledger, time: Time) -> bool {
-    time >= ledger.began && !is_ours(ledger, time)
-}
-
-/// Whether one of the session's commits did it.
-fn is_ours(ledger: &Ledger, time: Time) -> bool {
-    ledger.commits.iter().any(|&(start, end)| (start..=end).contains(&time))
 }

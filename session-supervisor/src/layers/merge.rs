@@ -7,60 +7,41 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use rustix::fs::{self, AtFlags, FileType, Mode, XattrFlags};
-use rustix::io::Errno;
+use rustix::fs::{self, AtFlags, FileType, XattrFlags};
 
 use super::Layer;
-use super::stack::{Dir, OPAQUE, REDIRECT, Stack};
+use super::stack::{self, Dir, OPAQUE, REDIRECT, Stack};
 use crate::tree::{self, Attributes, Linker, Meta};
 
 /// Beside `upper` in a layer that was merged from sealed ones.
 const MERGED: &str = "merged";
 
-/// How files get into the new layer.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Files {
-    /// As hard links where they can, which is safe only if nothing will write to them again.
-    Link,
-    Copy,
-}
-
 pub fn is_merged(layer: &Layer) -> bool {
     Meta::at(layer.directory(), MERGED).is_ok()
 }
 
-/// Fills the empty layer `into`, so that over `beneath` and `base` it shows what `chain` does.
-pub fn merge(
-    chain: &[Arc<Layer>],
-    beneath: &[Arc<Layer>],
-    base: Option<&OwnedFd>,
-    into: &Layer,
-    files: Files,
-) -> io::Result<()> {
+/// Fills the empty layer `into`, so that it shows what `chain` does. Files are linked, so nothing may write to them again.
+/// `beneath` is all that lies beneath the chain.
+pub fn merge(chain: &[Arc<Layer>], beneath: Stack, into: &Layer) -> io::Result<()> {
     let stack = Stack::of(chain)?;
-    let mut beneath = Stack::of(beneath)?;
     let root = into.upper()?;
-    beneath.0.extend(base.map(OwnedFd::try_clone).transpose()?);
-    let mut merger = Merger { stack: &stack, beneath, root: &root, files, linker: Linker::default() };
+    let mut merger = Merger { stack: &stack, beneath, root: &root, linker: Linker::default() };
     merger.fill(&stack.find(Path::new(""))?, Path::new(""), &root)?;
-    if files == Files::Link {
-        tree::create_file(into.directory(), MERGED, 0o600)?;
-    }
-    Ok(())
+    chain.iter().try_for_each(|layer| into.append_to_journal(&layer.read_journal(0)?))?;
+    tree::create_file(into.directory(), MERGED, 0o600).map(drop)
 }
 
 struct Merger<'a> {
     stack: &'a Stack,
     beneath: Stack,
     root: &'a OwnedFd,
-    files: Files,
     linker: Linker,
 }
 
 impl Merger<'_> {
     fn fill(&mut self, from: &Dir, path: &Path, to: &OwnedFd) -> io::Result<()> {
         if path.iter().count() > tree::MAX_DEPTH {
-            return Err(Errno::NAMETOOLONG.into());
+            return Err(tree::too_long(path));
         }
         let mut beneath = None;
         for (name, (part, meta)) in from.entries()? {
@@ -69,15 +50,13 @@ impl Merger<'_> {
             } else if !meta.is_whiteout {
                 self.add_file(&from.parts[part].directory, &name, &meta, &path.join(&name), to)?;
             } else if let Some(origin) = &from.origin {
-                // In a directory that merges with nothing, overlayfs would list a whiteout as an entry.
                 let beneath = match &beneath {
                     Some(found) => found,
                     None => beneath.insert(self.beneath.find(origin)?),
                 };
-                // A deletion is still a change after someone else has made it too.
-                let was_beneath = !beneath.parts.is_empty() && from.hides_original(part, &name);
-                if was_beneath || beneath.shows(&name)? {
-                    fs::mknodat(to, &name, FileType::CharacterDevice, Mode::empty(), 0)?;
+                // A whiteout is dropped only if all that it ever hid is in the chain.
+                if from.hides_original(part, &name) || beneath.entry(&name)?.is_some() {
+                    stack::make_whiteout(to, &name)?;
                 }
             }
         }
@@ -112,7 +91,7 @@ impl Merger<'_> {
             return Ok(());
         }
         // A borrowed layer lies in another tmpfs, and a file has only so many names.
-        if self.files == Files::Link && fs::linkat(from, name, to, name, AtFlags::empty()).is_ok() {
+        if fs::linkat(from, name, to, name, AtFlags::empty()).is_ok() {
             return Ok(());
         }
         tree::copy_entry((from.as_fd(), name), (to.as_fd(), name), meta, &Attributes::read(from, name, meta)?)

@@ -5,7 +5,9 @@
 //! `keep.<session id>` file in it. Whoever finds neither removes it. The kernel drops a dead process's locks, so
 //! no crash can leave a count wrong.
 
+mod journal;
 pub mod merge;
+pub mod mirror;
 pub mod stack;
 mod store;
 pub mod usage;
@@ -19,7 +21,7 @@ use isoexec_protocol::Uuid;
 use rustix::fs::{self, FlockOperation, OFlags};
 use rustix::io::Errno;
 
-pub use self::store::{LayerStore, Pool, disk_pool};
+pub use self::store::{LONGEST_TICK, LayerStore, Pool, disk_pool};
 use crate::log::OrLog;
 use crate::mounts::{self, Reach};
 use crate::{threads, tree};
@@ -67,6 +69,11 @@ impl Layer {
     /// Opens the root of its files.
     pub fn upper(&self) -> io::Result<OwnedFd> {
         tree::open_dir(self.directory(), "upper")
+    }
+
+    /// Whether its files can have `user.*` attributes, which in a tmpfs they cannot before Linux 6.6.
+    pub fn has_user_xattrs(&self) -> bool {
+        fs::fgetxattr(self.directory(), "user.probe", &mut [0_u8; 0]) != Err(Errno::NOTSUP)
     }
 
     /// A mount of a layer in memory, by which another supervisor can reach it.

@@ -9,6 +9,7 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use isoexec_protocol::{Context, Host, Result, Time, Uuid};
 use rustix::fs::{self, Timespec, Timestamps};
@@ -19,6 +20,9 @@ use super::{Layer, Place};
 use crate::mounts;
 use crate::threads::locked;
 use crate::tree::{self, Meta};
+
+/// Twice the longest step of the clock that stamps files.
+pub const LONGEST_TICK: Duration = Duration::from_millis(20);
 
 /// Where a new layer goes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,6 +46,8 @@ pub struct LayerStore {
     /// A layer on disk, made ahead of need.
     stocked: Mutex<Option<Arc<Layer>>>,
     clock: File,
+    /// Where commits leave their stamps and undo layers.
+    pub commits: PathBuf,
 }
 
 pub fn disk_pool(upper_root: &Path) -> PathBuf {
@@ -58,12 +64,12 @@ impl LayerStore {
         let path = host.runtime_dir.store();
         let disk = host.upper_root.as_deref().map(disk_pool);
         mount_tmpfs(&path, host.upper_max_bytes)
-            .and_then(|()| Self::open(id, path.clone(), disk))
+            .and_then(|()| Self::open(id, path.clone(), disk, host.commits_dir()))
             .cannot(format_args!("mount a tmpfs on {path:?}"))
     }
 
     /// A store in the empty directory at `path`, with [`Pool::Disk`] at `disk`.
-    pub fn open(id: Uuid, path: PathBuf, disk: Option<PathBuf>) -> io::Result<Self> {
+    pub fn open(id: Uuid, path: PathBuf, disk: Option<PathBuf>, commits: PathBuf) -> io::Result<Self> {
         let directory = tree::open_trusted_dir(&path)?;
         Ok(Self {
             id,
@@ -71,6 +77,7 @@ impl LayerStore {
             clock: tree::create_file(&directory, "clock", 0o600)?,
             directory,
             disk,
+            commits,
             memory: Mutex::default(),
             names_used: AtomicU64::new(0),
             stocked: Mutex::default(),
@@ -176,5 +183,26 @@ impl LayerStore {
             Meta::of(&self.clock).map(|meta| meta.changed)
         };
         touch().and_then(|_| touch())
+    }
+
+    /// A time that is later than every stamp so far. No later change is stamped before it once the clock has
+    /// reached it, which before Linux 6.13 takes up to a tick.
+    pub fn next_file_time(&self) -> io::Result<Time> {
+        Ok(self.file_time()?.after(Duration::from_nanos(1)))
+    }
+
+    /// Blocks until files are stamped with `time` or later, unless the clock was set back.
+    pub fn await_file_time(&self, time: Time) -> io::Result<()> {
+        let deadline = Instant::now() + LONGEST_TICK;
+        while self.file_time()? < time && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_micros(250));
+        }
+        Ok(())
+    }
+
+    /// Returns a time that parts the changes before this call from those after it.
+    pub fn tick(&self) -> io::Result<Time> {
+        let time = self.next_file_time()?;
+        self.await_file_time(time).map(|()| time)
     }
 }

@@ -42,7 +42,7 @@ pub struct Plan {
 }
 
 /// Names a volume, and is the same in a session, its checkpoints, its forks and its record.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum VolumeId {
     /// By its place in the spec.

@@ -126,10 +126,6 @@ impl Records {
 
 #[cfg(test)]
 mod tests {
-    use std::collections::BTreeSet;
-
-    use isoexec_protocol::{BytePath, FileKind};
-
     use super::*;
 
     /// One session, as each version wrote it. These files never change.
@@ -140,8 +136,6 @@ mod tests {
     fn a_record_of_version_1_opens_whole() {
         let record = Record::parse(V1.as_bytes()).unwrap();
         assert_eq!(record.expires_at(), Some(Time(60_000_000_009)));
-        let removed = BTreeSet::from([(BytePath::from_bytes(b"old\xff".to_vec()), FileKind::Directory)]);
-        assert_eq!(record.manifest.chains[0].ledger.removed, removed);
         assert_eq!(record, Record::parse(V2.as_bytes()).unwrap());
     }
 

@@ -1,40 +1,44 @@
 //! Requests about a session's changes.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
+use std::sync::Arc;
 
 use isoexec_protocol::{
-    ArtifactRequest, BytePath, Channel, Commit, Committed, Context, Kind, Ledger, Reason, Reply, Result,
+    ArtifactRequest, BytePath, Channel, Commit, Committed, Context, Filter, Kind, Reason, Reply, Result,
 };
+use rustix::io::Errno;
+use tokio::sync::oneshot;
 
-use super::{files, guards};
-use crate::artifacts::{Committing, Overlay, Written, apply, diff};
+use super::{files, guards, isolation};
+use crate::artifacts::diff::Diff;
+use crate::artifacts::{Committing, Overlay, Witness, Written, apply};
 use crate::client::Client;
-use crate::plan::VolumePlan;
-use crate::session::{Exclusive, Session, Share, Steady, Still};
-use crate::{log, quota};
+use crate::layers::Layer;
+use crate::plan::{VolumeId, VolumePlan};
+use crate::session::{Exclusive, Session, Share, Still, Witnesses};
+use crate::transfer::Batches;
+use crate::{log, quota, tree};
 
 pub async fn serve(
     session: &Session,
     path: Option<BytePath>,
     request: ArtifactRequest,
+    filter: Filter,
     client: &mut Client,
 ) -> Result<Reply> {
     let workspace = pick(session, path.as_deref())?;
     match request {
         ArtifactRequest::Changes => {
-            let prepare = |share: &Share<'_>| {
-                let overlay = overlay(session, share, workspace)?;
-                Ok(move |client: &mut Channel| overlay.send_changes(client))
-            };
-            guards::transfer(session, client, prepare).await
+            read(session, workspace.id, client, move |reading, client| send_changes(reading, &filter, client))
+                .await
         }
         ArtifactRequest::Diff => {
             let limit = session.host.diff_max_bytes;
-            let prepare = |share: &Share<'_>| {
-                let overlay = overlay(session, share, workspace)?;
-                Ok(move |client: &mut Channel| diff::send(&overlay, limit, client))
-            };
-            guards::transfer(session, client, prepare).await
+            let spool = session.live().is_ok().then(|| new_spool(session));
+            read(session, workspace.id, client, move |reading, client| {
+                send_diff(reading, &filter, limit, spool, client)
+            })
+            .await
         }
         ArtifactRequest::Apply => apply(session, workspace, client).await,
         ArtifactRequest::Commit(request) => {
@@ -57,25 +61,95 @@ fn pick<'a>(session: &'a Session, path: Option<&Path>) -> Result<&'a VolumePlan>
         .ok_or_else(|| Kind::Invalid.because(format!("workspace: the session keeps no overlay at {path:?}")))
 }
 
-fn overlay(session: &Session, guard: &impl Steady, workspace: &VolumePlan) -> Result<Overlay> {
-    let spec = &session.plan.spec;
-    let spellings = [Some(&workspace.dest.0), session.plan.spelt(workspace.id)];
-    let inside =
-        |dest: &PathBuf| spellings.iter().flatten().find_map(|top| Some(dest.strip_prefix(top).ok()?.into()));
-    let dests =
-        spec.binds.iter().map(|bind| &bind.dest).chain(spec.workspaces.iter().map(|other| &other.path));
-    let volume = session.storage(guard).volume(workspace.id).clone();
-    Overlay::new(volume, dests.filter_map(inside).collect(), session.host.commits_dir())
+fn new_spool(session: &Session) -> std::io::Result<Arc<Layer>> {
+    session.peek(|storage| storage.store.new_layer(storage.store.roomiest_pool()))
+}
+
+/// A workspace whose session is paused until `moment` is dropped.
+struct Reading {
+    overlay: Overlay,
+    moment: Moment,
+}
+
+struct Moment {
+    workspace: VolumeId,
+    witnesses: tokio::sync::OwnedMutexGuard<Witnesses>,
+    /// Whether any process was stopped for it, other than an idle shell.
+    has_writers: bool,
+    _over: oneshot::Sender<()>,
+}
+
+impl Moment {
+    fn witness(&mut self) -> &mut Witness {
+        self.witnesses.entry(self.workspace).or_default()
+    }
+}
+
+/// Has a thread read the workspace at one moment, and then answer `client` while the session goes on.
+async fn read(
+    session: &Session,
+    workspace: VolumeId,
+    client: &mut Client,
+    work: impl FnOnce(Reading, &mut Channel) -> Result<Reply> + Send + 'static,
+) -> Result<Reply> {
+    // Changes can be told without this, unless they lean on what a commit has replaced. Then the error says so.
+    if session.gate.is_free() {
+        isolation::catch_up(session).await.unwrap_or_default();
+    }
+    let _transfer = guards::begin_transfer(session).await?;
+    let pause = session.pause().await?;
+    let (over, is_over) = oneshot::channel();
+    let moment = Moment {
+        workspace,
+        witnesses: session.witnesses().await,
+        has_writers: pause.has_writers,
+        _over: over,
+    };
+    let reading = Reading { overlay: session.overlay(workspace)?, moment };
+    let resume = async {
+        is_over.await.unwrap_or_default();
+        pause.end().await;
+    };
+    tokio::join!(client.on_thread(move |client| work(reading, client)), resume).0
+}
+
+fn send_changes(
+    Reading { overlay, mut moment }: Reading,
+    filter: &Filter,
+    client: &Channel,
+) -> Result<Reply> {
+    let changes = overlay.list(moment.witness(), filter)?;
+    drop(moment);
+    let mut batches = Batches::new(client, Reply::Changes);
+    changes.into_iter().try_for_each(|change| batches.push(change))?;
+    batches.finish().map(|_| Reply::Stale(overlay.is_stale()))
+}
+
+/// A session in which nothing can run needs no `spool`.
+fn send_diff(
+    Reading { overlay, mut moment }: Reading,
+    filter: &Filter,
+    limit: u64,
+    spool: Option<std::io::Result<Arc<Layer>>>,
+    client: &Channel,
+) -> Result<Reply> {
+    let mut diff = Diff::of(&overlay, moment.witness(), filter, limit)?;
+    match spool.map_or(Ok(()), |spool| diff.spool(&*spool?)) {
+        // A full disk must not keep anyone from saving their work.
+        Err(error) if tree::has_errno(&error, &[Errno::NOSPC, Errno::DQUOT]) && !moment.has_writers => {}
+        spooled => spooled.cannot("take a copy of the changed files")?,
+    }
+    drop(moment);
+    diff.send(client)
 }
 
 async fn apply(session: &Session, workspace: &VolumePlan, client: &mut Client) -> Result<Reply> {
     session.live()?;
     let room = quota::room(session, workspace).await?;
     // The spool's last user must be this thread, because the other will lack the rights to clear it away.
-    let spool = session.peek(|storage| storage.store.new_layer(storage.store.roomiest_pool()));
-    let spool = spool.cannot("make a place for the archive")?;
+    let spool = new_spool(session).cannot("make a place for the archive")?;
     let prepare = |share: &Share<'_>| {
-        let overlay = overlay(session, share, workspace)?;
+        let overlay = session.overlay(workspace.id)?;
         let files = files::access(session, share)?;
         let spool = spool.clone();
         Ok(move |client: &mut Channel| apply::receive(&overlay, &files, &spool, room, client))
@@ -92,19 +166,23 @@ async fn commit(
     let _busy = session.activity.hold();
     let mut alone = guards::alone(session, client).await?;
     let Ok(live) = session.live() else {
-        let (result, written) = write(session, &alone, workspace, request, u64::MAX, client).await?;
+        let (result, written) = write(session, &alone, workspace.id, request, u64::MAX, client).await?;
         if let Some(successor) = written.successor {
             session.replace_storage(&alone, session.storage(&alone).with(successor))?;
         }
         return result;
     };
     let commit = async |still: &mut Still<'_>| {
+        // As with reading them, changes can be committed without this.
+        isolation::catch_up_still(session, still).await.unwrap_or_default();
         let room = quota::room(session, workspace).await?;
-        let (result, written) = write(session, still, workspace, request, room, client).await?;
+        let (result, written) = write(session, still, workspace.id, request, room, client).await?;
         if let Some(successor) = written.successor {
+            let (base, ledger) = (successor.base.clone(), successor.ledger.clone());
             let switch = session.prepare_switch(still, session.storage(still).with(successor))?;
             session.kill_all(live, Reason::Interrupted).await?;
             let _old = session.switch(still, switch).await?;
+            base.inspect(|base| base.read_since(Some(ledger.began)));
             live.runner.restart(still.main, live.runner.state()).await?;
         } else if written.rebuilt {
             live.runner.reenter(still.main).await?;
@@ -118,28 +196,29 @@ async fn commit(
 async fn write(
     session: &Session,
     guard: &impl Exclusive,
-    workspace: &VolumePlan,
+    workspace: VolumeId,
     request: Commit,
     room: u64,
     client: &mut Client,
 ) -> Result<(Result<Committed>, Written)> {
-    let overlay = overlay(session, guard, workspace)?;
-    let storage = session.storage(guard);
-    let store = storage.store.clone();
-    let writer = session.recorder.as_ref().map(|recorder| recorder.ledger_writer(workspace.id));
+    let mut witnesses = session.witnesses().await;
+    let overlay = session.overlay(workspace)?;
     let work = client.on_thread(move |client| {
-        let save = |ledger: &Ledger| writer.as_ref().map_or(Ok(()), |write| write(ledger));
-        let written = Written::default();
+        let witness = witnesses.entry(workspace).or_default();
+        let written = Written::nothing(overlay.volume.clone());
         let mut committing =
-            Committing { overlay, request: &request, store: &store, client, room, save: &save, written };
-        Ok((committing.run(), committing.overlay, committing.written))
+            Committing { overlay: &overlay, witness, request: &request, client, room, written };
+        Ok((committing.run(), committing.written))
     });
-    let (result, Overlay { volume, ledger, .. }, written) = work.await?;
-    if written.touched || written.successor.is_some() {
-        let ledger = written.successor.as_ref().map_or(&ledger, |successor| &successor.ledger);
-        session.checkpoints.borrow_mut().outdate(workspace.id, ledger);
-        log::event(format!("committed to {:?}", workspace.dest));
+    let (result, written) = work.await?;
+    let mut checkpoints = session.checkpoints.borrow_mut();
+    match written.successor.as_ref().map(|successor| &successor.ledger).or(written.fresh_ledger.as_ref()) {
+        Some(ledger) => {
+            checkpoints.outdate(workspace, ledger);
+            log::event(format!("committed to {:?}", written.volume.plan.dest));
+        }
+        None => checkpoints.share_commits(workspace, &written.volume.ledger),
     }
-    session.replace_storage(guard, storage.with(volume.with_ledger(ledger)))?;
+    session.replace_storage(guard, session.storage(guard).with(written.volume.clone()))?;
     Ok((result, written))
 }

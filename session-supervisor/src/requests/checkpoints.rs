@@ -2,63 +2,92 @@
 //!
 //! Taking one seals each top that has been written and mounts a new one above it, so its cost does not depend on
 //! what was written. A process that holds the old mount would go on writing into the sealed layer; while there may
-//! be one, the tops are copied instead.
+//! be one, what has changed in the tops is copied instead.
 
 use isoexec_protocol::{Checkpoint, Context, Kind, Mode, Reason, Result, Uuid};
 
-use super::guards;
+use super::{guards, isolation};
 use crate::client::Client;
 use crate::init::messages::Call;
 use crate::layers::Pool;
-use crate::plan::VolumeId;
-use crate::session::{Session, Still};
-use crate::storage::{Chain, Manifest, Seal};
+use crate::session::{Saved, Session, Still};
+use crate::storage::{Chain, Manifest, Seal, Storage, Volume};
 use crate::threads::{self, on_thread};
 use crate::{log, quota};
 
 pub async fn take(session: &Session, client: &Client) -> Result<Checkpoint> {
     session.checkpoints.borrow().check_room()?;
-    let manifest = capture(session, client).await?;
-    let checkpoint = session.checkpoints.borrow_mut().add(manifest);
+    let saved = capture(session, client).await?;
+    let checkpoint = session.checkpoints.borrow_mut().add(saved);
     log::event(format!("checkpoint {}", checkpoint.id));
     Ok(checkpoint)
 }
 
 /// Captures the session as it is now.
-pub async fn capture(session: &Session, client: &Client) -> Result<Manifest> {
+pub async fn capture(session: &Session, client: &Client) -> Result<Saved> {
     check_reversible(session)?;
     let mut alone = guards::alone(session, client).await?;
     let capture = async |still: &mut Still<'_>| {
-        let written = session.storage(still).written(&still.live.mount_points())?;
+        isolation::catch_up_still(session, still).await?;
+        session.take_notes().await;
+        let storage = session.storage(still);
+        let at = storage.store.file_time().cannot("read the clock")?;
+        let mut seals = Vec::new();
+        for volume in storage.written(&still.live.mount_points())? {
+            seals.push(seal_of(session, still, storage.volume(volume)).await?);
+        }
         let chains = match still.has_other_users {
-            true => copy_tops(session, still, written).await?,
-            false => seal_tops(session, still, written).await?,
+            true => copy_tops(session, storage, seals).await?,
+            false => seal_tops(session, still, storage, seals).await?,
         };
-        Ok(Manifest { plan: session.plan.clone(), chains, shell: still.live.runner.state() })
+        Ok(Saved {
+            manifest: Manifest { plan: session.plan.clone(), chains, shell: still.live.runner.state() },
+            at,
+        })
     };
     session.live()?.hold_still(&mut alone, capture).await
 }
 
-async fn copy_tops(session: &Session, still: &Still<'_>, written: Vec<VolumeId>) -> Result<Vec<Chain>> {
-    quota::check_room_for_copies(session).await?;
-    let storage = session.storage(still);
-    on_thread(move || storage.copied_chains(&written)).await
+/// Files that only deleted checkpoints could show must not take the session over its limit.
+async fn seal_of(session: &Session, still: &Still<'_>, volume: &Volume) -> Result<Seal> {
+    let copied = volume.copied_chain().filter(|_| still.has_other_users);
+    let id = volume.plan.id;
+    let mut compact_above =
+        session.checkpoints.borrow().mergeable_above(id, copied.as_ref().unwrap_or(&volume.sealed));
+    if compact_above.is_some() && !quota::is_half_full(session, &volume.plan).await? {
+        compact_above = None;
+    }
+    Ok(Seal { volume: id, compact_above })
 }
 
-async fn seal_tops(session: &Session, still: &mut Still<'_>, written: Vec<VolumeId>) -> Result<Vec<Chain>> {
-    let storage = session.storage(still);
-    if written.is_empty() {
-        return Ok(storage.sealed_chains());
-    }
-    let mut seals = Vec::new();
-    for id in written {
-        // Files that only deleted checkpoints could show must not take the session over its limit.
-        let volume = storage.volume(id);
-        let mut compact_above = session.checkpoints.borrow().mergeable_above(id, &volume.sealed);
-        if compact_above.is_some() && !quota::is_half_full(session, &volume.plan).await? {
-            compact_above = None;
+async fn copy_tops(session: &Session, storage: Storage, seals: Vec<Seal>) -> Result<Vec<Chain>> {
+    let copy = async |rooms: Vec<u64>| {
+        let storage = storage.clone();
+        let copies: Vec<_> = seals.iter().copied().zip(rooms).collect();
+        on_thread(move || storage.copied_chains(&copies)).await
+    };
+    let volumes = || seals.iter().map(|seal| storage.volume(seal.volume));
+    // Measuring the room takes a walk of every layer, so a cheap lower bound is tried first.
+    match copy(volumes().map(quota::least_room).collect()).await {
+        Err(failure) if failure.kind == Kind::TooLarge => {
+            let mut rooms = Vec::new();
+            for volume in volumes() {
+                rooms.push(quota::room(session, &volume.plan).await?);
+            }
+            copy(rooms).await
         }
-        seals.push(Seal { volume: id, compact_above });
+        copied => copied,
+    }
+}
+
+async fn seal_tops(
+    session: &Session,
+    still: &mut Still<'_>,
+    storage: Storage,
+    seals: Vec<Seal>,
+) -> Result<Vec<Chain>> {
+    if seals.is_empty() {
+        return Ok(storage.sealed_chains());
     }
     let sealed = match storage.would_merge(&seals) {
         true => on_thread(move || storage.sealed(&seals)).await?,
@@ -74,15 +103,21 @@ async fn seal_tops(session: &Session, still: &mut Still<'_>, written: Vec<Volume
 pub async fn rollback(session: &Session, id: Option<Uuid>, client: &Client) -> Result<()> {
     check_reversible(session)?;
     let mut alone = guards::alone(session, client).await?;
-    let manifest = match id {
+    let saved = match id {
         Some(id) => session.checkpoints.borrow().get(id)?,
         None => session.checkpoints.borrow().origin(),
     };
+    check_unchanged(session, &saved).await?;
+    let manifest = &saved.manifest;
     let restore = async |still: &mut Still<'_>| {
         let live = still.live;
-        let restored =
-            session.storage(still).restored(&manifest.chains, &live.mount_points(), live.shown_at.get());
-        let switch = session.prepare_switch(still, restored.cannot("mount the checkpoint")?)?;
+        let hidden = live.mount_points();
+        let restored = session.storage(still).restored(&manifest.chains, &hidden, live.shown_at.get());
+        let mut restored = restored.cannot("mount the checkpoint")?;
+        if restored.is_behind() {
+            restored = on_thread(move || restored.caught_up(&hidden)).await?;
+        }
+        let switch = session.prepare_switch(still, restored)?;
         // Nothing is killed until all that can fail has been done.
         session.kill_all(live, Reason::Interrupted).await?;
         let _old = session.switch(still, switch).await?;
@@ -93,6 +128,13 @@ pub async fn rollback(session: &Session, id: Option<Uuid>, client: &Client) -> R
         Ok(())
     };
     session.live()?.hold_still(&mut alone, restore).await
+}
+
+/// Fails unless what `saved` takes from the workspaces is still as it was.
+pub async fn check_unchanged(session: &Session, Saved { manifest, at }: &Saved) -> Result<()> {
+    let (storage, hidden) = (session.peek(Storage::clone), session.live()?.mount_points());
+    let (chains, at) = (manifest.chains.clone(), *at);
+    on_thread(move || storage.check_unchanged(&chains, at, &hidden)).await
 }
 
 /// Makes the first workspace's next top in the background, if it may come to need one on disk.

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use isoexec_protocol::{Checkpoint, Context, Kind, Reply, Result, Time, Uuid, new_id};
 
-use super::checkpoints::{capture, check_reversible};
+use super::checkpoints::{capture, check_reversible, check_unchanged};
 use crate::client::Client;
 use crate::loan;
 use crate::session::Session;
@@ -13,12 +13,15 @@ use crate::session::Session;
 pub async fn offer(session: &Session, checkpoint: Option<Uuid>, client: &Client) -> Result<()> {
     check_reversible(session)?;
     check_workspaces_in_place(session)?;
-    let manifest = match checkpoint {
-        Some(id) => session.checkpoints.borrow().get(id)?,
+    let saved = match checkpoint {
+        Some(id) => {
+            let saved = session.checkpoints.borrow().get(id)?;
+            check_unchanged(session, &saved).await.map(|()| saved)?
+        }
         None => Rc::new(capture(session, client).await?),
     };
     let id = new_id();
-    session.checkpoints.borrow_mut().offers.insert(id, manifest);
+    session.checkpoints.borrow_mut().offers.insert(id, saved);
     let told = client.channel()?.send(&Reply::Checkpoint(Checkpoint { id, created_at: Time::now() })).await;
     tokio::select! {
         () = session.closed() => {}
@@ -45,8 +48,8 @@ fn check_workspaces_in_place(session: &Session) -> Result<()> {
 }
 
 pub async fn lend(session: &Session, offer: Uuid, client: &Client) -> Result<()> {
-    let manifest = session.checkpoints.borrow().offers.get(&offer).cloned();
-    let manifest =
-        manifest.ok_or_else(|| Kind::Conflict.because("the session committed while it was being forked"))?;
-    loan::lend(&manifest, client.channel()?).await
+    let saved = session.checkpoints.borrow().offers.get(&offer).cloned();
+    let saved =
+        saved.ok_or_else(|| Kind::Conflict.because("the session committed while it was being forked"))?;
+    loan::lend(&saved.manifest, client.channel()?).await
 }

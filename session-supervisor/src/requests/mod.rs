@@ -5,6 +5,7 @@ mod checkpoints;
 mod files;
 mod forks;
 mod guards;
+mod isolation;
 mod runs;
 
 use std::rc::Rc;
@@ -12,8 +13,8 @@ use std::time::Duration;
 
 use isoexec_protocol::{CheckpointRequest, Context, Inspection, Kind, Reply, Request, Result, Status};
 
-use crate::artifacts::stamps;
 use crate::client::Client;
+use crate::commits::stamps;
 use crate::log::{self, OrLog};
 use crate::quota;
 use crate::session::Session;
@@ -29,8 +30,8 @@ pub async fn serve(session: &Rc<Session>, request: Request, client: &mut Client)
         Request::Delete { purge } => session.delete(purge).await.map(|()| Reply::Done),
         Request::Run(request) => Box::pin(runs::serve(session, request, client)).await,
         Request::File(request) => Box::pin(files::serve(session, request, client)).await,
-        Request::Artifact { workspace, request, .. } => {
-            Box::pin(artifacts::serve(session, workspace, request, client)).await
+        Request::Artifact { workspace, request, filter } => {
+            Box::pin(artifacts::serve(session, workspace, request, filter, client)).await
         }
         Request::Checkpoint(request) => Box::pin(serve_checkpoint(session, request, client)).await,
     }
@@ -56,7 +57,7 @@ fn status(session: &Session) -> Status {
     let stale = session.peek(|storage| {
         let mut based =
             storage.workspaces().filter_map(|volume| Some((volume.base.as_ref()?, &volume.ledger)));
-        based.any(|(base, ledger)| stamps::is_stale(&directory, &base.path, ledger))
+        based.any(|(base, ledger)| stamps::read(&directory, &base.path).is_stale(ledger))
     });
     Status { stale, ..session.status() }
 }

@@ -4,12 +4,13 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use isoexec_protocol::{
-    Context, Kind, LogSpan, Outcome, Reason, Reply, Result, RunRequest, RunSpec, Stream, Uuid,
+    Context, Failure, Kind, LogSpan, Outcome, Reason, Reply, Result, RunRequest, RunSpec, Stream, Uuid,
 };
 use tokio::net::unix::pipe::Sender;
 use tokio::task::spawn_local;
 use tokio::time::timeout;
 
+use super::isolation;
 use crate::client::Client;
 use crate::log::{self, OrLog};
 use crate::quota;
@@ -59,6 +60,10 @@ async fn follow(session: &Session, run: &Run, after: u64, client: &Client) -> Re
 }
 
 async fn start(session: &Rc<Session>, spec: RunSpec) -> Result<Rc<Run>> {
+    // A run that must wait its turn is answered at once, and catches up when that comes.
+    if spec.background || !session.gate.is_turn_taken() {
+        isolation::catch_up(session).await?;
+    }
     let run = match session.peek(|storage| session.runs.borrow_mut().admit(&spec, &storage.store))? {
         Admission::New(run) => run,
         Admission::Known(run) => return Ok(run),
@@ -69,6 +74,7 @@ async fn start(session: &Rc<Session>, spec: RunSpec) -> Result<Rc<Run>> {
     }
     let started = async {
         let _share = session.gate.share().await;
+        session.unpaused().await;
         run.start();
         session.live()?.runner.start_job(&run, &spec).await
     };
@@ -87,6 +93,17 @@ async fn foreground(session: Rc<Session>, run: Rc<Run>, spec: RunSpec) {
         _ = run.next_signal() => None,
         turn = session.gate.turn() => Some(turn),
     };
+    let turn = match turn {
+        Some(turn) if isolation::is_behind(&session) => {
+            drop(turn);
+            if let Err(failure) = isolation::catch_up(&session).await {
+                return finish(&session, &run, cannot_start(&run, &failure));
+            }
+            Some(session.gate.turn().await)
+        }
+        turn => turn,
+    };
+    session.unpaused().await;
     let (Some(mut turn), Ok(live)) = (turn, session.live()) else {
         return finish(
             &session,
@@ -96,10 +113,8 @@ async fn foreground(session: Rc<Session>, run: Rc<Run>, spec: RunSpec) {
     };
     run.start();
     let limit = Duration::from_secs(spec.timeout_seconds.unwrap_or(session.plan.spec.run_timeout_seconds));
-    let outcome = live.runner.execute(&mut turn, &run, &spec, limit).await.unwrap_or_else(|failure| {
-        run.push(Stream::Stderr, format!("isoexec: {failure}\n").into_bytes());
-        Outcome { exit_code: CANNOT_START, ..Outcome::killed(Reason::Exited) }
-    });
+    let outcome = live.runner.execute(&mut turn, &run, &spec, limit).await;
+    let outcome = outcome.unwrap_or_else(|failure| cannot_start(&run, &failure));
     finish(&session, &run, judged(&session, outcome).await);
     // The run's caller is told of its end before the shell is attended to.
     tokio::task::yield_now().await;
@@ -111,6 +126,11 @@ async fn foreground(session: Rc<Session>, run: Rc<Run>, spec: RunSpec) {
             revived.or_log("start a new shell");
         }
     }
+}
+
+fn cannot_start(run: &Run, failure: &Failure) -> Outcome {
+    run.push(Stream::Stderr, format!("isoexec: {failure}\n").into_bytes());
+    Outcome { exit_code: CANNOT_START, ..Outcome::killed(Reason::Exited) }
 }
 
 async fn background(session: Rc<Session>, run: Rc<Run>, spec: RunSpec, job: Job) {
@@ -139,6 +159,7 @@ async fn background(session: Rc<Session>, run: Rc<Run>, spec: RunSpec, job: Job)
 
 /// The outcome in the light of what has become of the session.
 async fn judged(session: &Session, outcome: Outcome) -> Outcome {
+    session.take_notes().await;
     quota::enforce_after_run(session).await;
     if outcome.reason == Reason::SessionEnded {
         session.note_sandbox_lost().await;

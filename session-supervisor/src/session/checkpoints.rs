@@ -12,17 +12,25 @@ use crate::storage::Manifest;
 
 const MAX_CHECKPOINTS: usize = 4096;
 
+/// A state of the session.
+#[derive(Clone)]
+pub struct Saved {
+    pub manifest: Manifest,
+    /// When the workspaces showed through it as they should, on the clock that stamps files.
+    pub at: Time,
+}
+
 pub struct Checkpoints {
     /// Oldest first.
-    taken: Vec<(Checkpoint, Rc<Manifest>)>,
+    taken: Vec<(Checkpoint, Rc<Saved>)>,
     /// The session as created.
-    origin: Rc<Manifest>,
+    origin: Rc<Saved>,
     /// What forks may borrow.
-    pub offers: HashMap<Uuid, Rc<Manifest>>,
+    pub offers: HashMap<Uuid, Rc<Saved>>,
 }
 
 impl Checkpoints {
-    pub fn new(origin: Manifest) -> Self {
+    pub fn new(origin: Saved) -> Self {
         Self { taken: Vec::new(), origin: Rc::new(origin), offers: HashMap::new() }
     }
 
@@ -34,9 +42,9 @@ impl Checkpoints {
         Ok(())
     }
 
-    pub fn add(&mut self, manifest: Manifest) -> Checkpoint {
+    pub fn add(&mut self, saved: Saved) -> Checkpoint {
         let checkpoint = Checkpoint { id: new_id(), created_at: Time::now() };
-        self.taken.push((checkpoint, Rc::new(manifest)));
+        self.taken.push((checkpoint, Rc::new(saved)));
         checkpoint
     }
 
@@ -44,11 +52,11 @@ impl Checkpoints {
         self.taken.iter().map(|(checkpoint, _)| *checkpoint).collect()
     }
 
-    pub fn get(&self, id: Uuid) -> Result<Rc<Manifest>> {
+    pub fn get(&self, id: Uuid) -> Result<Rc<Saved>> {
         self.position(id).map(|position| self.taken[position].1.clone())
     }
 
-    pub fn origin(&self) -> Rc<Manifest> {
+    pub fn origin(&self) -> Rc<Saved> {
         self.origin.clone()
     }
 
@@ -64,27 +72,40 @@ impl Checkpoints {
 
     /// The layers that are kept for one volume, some more than once.
     pub fn layers(&self, volume: VolumeId) -> Vec<Arc<Layer>> {
-        let manifests = self.taken.iter().map(|(_, manifest)| manifest).chain([&self.origin]);
-        manifests.flat_map(|manifest| manifest.layers(volume)).cloned().collect()
+        let all = self.taken.iter().map(|(_, saved)| saved).chain([&self.origin]);
+        all.flat_map(|saved| saved.manifest.layers(volume)).cloned().collect()
     }
 
     /// If `chain` has a layer at which no checkpoint ends, how many of its layers the session began with.
     pub fn mergeable_above(&self, volume: VolumeId, chain: &[Arc<Layer>]) -> Option<usize> {
-        let inherited =
-            chain.iter().zip(self.origin.layers(volume)).take_while(|(a, b)| Arc::ptr_eq(a, b)).count();
-        let ends = self.taken.iter().filter_map(|(_, manifest)| manifest.layers(volume).last());
+        let inherited = chain
+            .iter()
+            .zip(self.origin.manifest.layers(volume))
+            .take_while(|(a, b)| Arc::ptr_eq(a, b))
+            .count();
+        let ends = self.taken.iter().filter_map(|(_, saved)| saved.manifest.layers(volume).last());
         let is_loose = |layer| !ends.clone().any(|end| Arc::ptr_eq(end, layer));
         chain[inherited..].iter().any(is_loose).then_some(inherited)
     }
 
     /// A commit has changed what lies beneath `volume`, and so what every checkpoint would show. From now on "as
     /// created" is the workspace as committed, even for a fork.
-    pub fn outdate(&mut self, volume: VolumeId, ledger: &Ledger) {
+    pub fn outdate(&mut self, volume: VolumeId, ledger: &Arc<Ledger>) {
         self.taken.clear();
         self.offers.clear();
-        if let Some(chain) = Rc::make_mut(&mut self.origin).chain_mut(volume) {
+        if let Some(chain) = Rc::make_mut(&mut self.origin).manifest.chain_mut(volume) {
             chain.layers.clear();
-            chain.ledger = ledger.for_empty_upper().into();
+            chain.ledger = ledger.clone();
+        }
+    }
+
+    /// A commit that failed before it changed any file has still left its stamps, which every state must know for its own.
+    pub fn share_commits(&mut self, volume: VolumeId, ledger: &Ledger) {
+        for saved in self.taken.iter_mut().map(|(_, saved)| saved).chain([&mut self.origin]) {
+            if let Some(chain) = Rc::make_mut(saved).manifest.chain_mut(volume) {
+                let own = Arc::make_mut(&mut chain.ledger);
+                own.commits.clone_from(&ledger.commits);
+            }
         }
     }
 }

@@ -113,6 +113,16 @@ impl<T> Gate<T> {
         }
     }
 
+    /// Whether no guard is out or waited for.
+    pub fn is_free(&self) -> bool {
+        let state = self.state.borrow();
+        state.holder.is_none() && state.shares.is_empty() && state.waiting.is_empty()
+    }
+
+    pub fn is_turn_taken(&self) -> bool {
+        self.state.borrow().holder == Some(Want::Turn)
+    }
+
     pub fn is_held_alone(&self) -> bool {
         self.state.borrow().holder == Some(Want::Alone)
     }

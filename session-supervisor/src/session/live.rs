@@ -48,11 +48,19 @@ impl Live {
         if !still.has_other_users {
             return work(&mut still).await;
         }
-        let result = match self.sandbox().call(Call::Freeze { except: still.main.shell_pid() }).await {
-            Ok(_) => work(&mut still).await,
+        let result = match self.freeze(still.main.shell_pid()).await {
+            Ok(()) => work(&mut still).await,
             Err(failure) => Err(failure),
         };
-        self.sandbox().call_unless_lost(Call::Thaw).await.or_log("let the session's processes go on");
+        self.thaw().await;
         result
+    }
+
+    pub(super) async fn freeze(&self, except: Option<u32>) -> Result<()> {
+        self.sandbox().call_unless_lost(Call::Freeze { except }).await
+    }
+
+    pub(super) async fn thaw(&self) {
+        self.sandbox().call_unless_lost(Call::Thaw).await.or_log("let the session's processes go on");
     }
 }

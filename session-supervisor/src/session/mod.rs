@@ -5,6 +5,8 @@ mod checkpoints;
 mod gate;
 mod life;
 mod live;
+mod notes;
+mod pause;
 mod recorder;
 
 use std::cell::RefCell;
@@ -14,22 +16,27 @@ use std::sync::Arc;
 use isoexec_protocol::{
     Context, Death, DeathReason, Failure, Host, Reason, Result, RunState, Status, Time, Uuid,
 };
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::{Mutex, Semaphore, watch};
 
 use self::activity::Activity;
+pub use self::activity::Busy;
 use self::checkpoints::Checkpoints;
+pub use self::checkpoints::Saved;
 use self::gate::Gate;
 pub use self::gate::Steady;
 use self::life::Life;
 pub use self::live::{Live, Still};
+pub use self::notes::Witnesses;
 pub use self::recorder::Intent;
 use self::recorder::Recorder;
+use crate::commits::{stamps, undo};
 use crate::init::messages::Call;
 use crate::layers::LayerStore;
 use crate::log::{self, OrLog};
 use crate::plan::Plan;
 use crate::run::{Main, Registry};
 use crate::storage::{Manifest, Storage};
+use crate::threads;
 use crate::tree::{self, Root};
 use crate::view::Change;
 
@@ -56,6 +63,9 @@ pub struct Session {
     pub activity: Activity,
     /// Bounds the threads that serve file calls and diffs. No one waits for it.
     pub transfers: Semaphore,
+    witnesses: Arc<Mutex<Witnesses>>,
+    /// Held while the session is paused.
+    pause: Mutex<()>,
 }
 
 /// A session that is ready for its first run, but has not begun.
@@ -72,6 +82,7 @@ impl Session {
         let recorder = Recorder::create(&host, id, &plan, created_at)?;
         recorder.iter().try_for_each(|recorder| recorder.update(&storage))?;
         let origin = Manifest { plan, chains: storage.sealed_chains(), shell: live.runner.state() };
+        let origin = Saved { manifest: origin, at: live.shown_at.get() };
         let session = Self::new(id, host, created_at, Life::Active, storage, origin);
         Ok(Self { gate: Gate::new(main), live: Some(live), recorder, ..session })
     }
@@ -86,22 +97,16 @@ impl Session {
         recorder.adopt(&storage);
         let origin =
             Manifest { plan: record.manifest.plan, chains: Vec::new(), shell: record.manifest.shell };
+        let origin = Saved { manifest: origin, at: record.created_at };
         let session = Self::new(id, host, record.created_at, Life::Retained(record.death), storage, origin);
         Ok(Self { recorder: Some(recorder), ..session })
     }
 
-    fn new(
-        id: Uuid,
-        host: Rc<Host>,
-        created_at: Time,
-        life: Life,
-        storage: Storage,
-        origin: Manifest,
-    ) -> Self {
+    fn new(id: Uuid, host: Rc<Host>, created_at: Time, life: Life, storage: Storage, origin: Saved) -> Self {
         Self {
             id,
             host,
-            plan: origin.plan.clone(),
+            plan: origin.manifest.plan.clone(),
             created_at,
             life: watch::Sender::new(life),
             gate: Gate::new(Main::default()),
@@ -112,6 +117,8 @@ impl Session {
             runs: RefCell::default(),
             activity: Activity::new(created_at),
             transfers: Semaphore::new(MAX_TRANSFERS),
+            witnesses: Arc::default(),
+            pause: Mutex::default(),
         }
     }
 
@@ -229,6 +236,10 @@ impl Session {
             return Ok(());
         }
         self.halt(Life::Closing).await;
+        if self.recorder.is_some() && self.live.is_some() && !purge {
+            self.take_notes().await;
+        }
+        self.stop_reading();
         let mut recorded = Ok(());
         match &self.recorder {
             Some(recorder) if purge => recorded = recorder.purge(),
@@ -241,6 +252,22 @@ impl Session {
         }
         self.life.send_replace(Life::Closed);
         recorded
+    }
+
+    /// Lets go of what other sessions' commits have kept for this one.
+    fn stop_reading(&self) {
+        let storage = self.storage.borrow();
+        let mut has_undos = false;
+        for (volume, base) in storage.workspaces().filter_map(|volume| Some((volume, volume.base.as_ref()?)))
+        {
+            base.read_since(None);
+            volume.undone.layers.iter().for_each(|undo| undo.leave());
+            has_undos |= stamps::read(&storage.store.commits, &base.path).within >= volume.ledger.began;
+        }
+        if has_undos {
+            let commits = storage.store.commits.clone();
+            threads::later(move || undo::collect(&commits).or_log("remove old undo layers"));
+        }
     }
 
     /// Resolves once the session has been deleted.

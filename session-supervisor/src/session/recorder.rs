@@ -5,13 +5,13 @@ use std::fs::File;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use isoexec_protocol::{Context, Host, Kind, Ledger, Result, Time, Uuid};
+use isoexec_protocol::{Context, Host, Kind, Result, Time, Uuid};
 use rustix::fs::{self, FlockOperation};
 
-use crate::artifacts::stamps::lock_by;
+use crate::commits::stamps::lock_by;
 use crate::layers::Layer;
 use crate::log::OrLog;
-use crate::plan::{Plan, VolumeId};
+use crate::plan::Plan;
 use crate::record::{Record, Records};
 use crate::storage::{Manifest, Storage};
 use crate::{threads, tree};
@@ -114,19 +114,6 @@ impl Recorder {
                 tree::if_present(synced).or_log(format_args!("sync {path:?}"));
             }
         });
-    }
-
-    /// A way for a thread to put a workspace's ledger on disk.
-    pub fn ledger_writer(&self, volume: VolumeId) -> impl Fn(&Ledger) -> Result<()> + Send + use<> {
-        let records = self.records.clone();
-        let record = self.record();
-        move |ledger| {
-            let mut record = record.clone();
-            if let Some(chain) = record.manifest.chain_mut(volume) {
-                chain.ledger = Arc::new(ledger.clone());
-            }
-            records.save(&record, true).cannot("write the session's record")
-        }
     }
 
     /// Starts the retention.

@@ -9,7 +9,7 @@ use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::Arc;
 
-use isoexec_protocol::{Context, Create, Ledger, Result, ShellState, Spec};
+use isoexec_protocol::{Context, Create, Result, ShellState, Spec};
 use rustix::fs::OFlags;
 
 use super::namespace::Namespace;
@@ -73,6 +73,8 @@ pub(super) fn mount_ahead(
         return None;
     }
     let mounted = shell.mount(Arc::new(plan), &sources, None).ok()?;
+    // Until it has a session, no commit need keep anything for it.
+    mounted.storage.workspaces().flat_map(|volume| &volume.base).for_each(|base| base.read_since(None));
     // Mounting anything inside the overlay would look up the way there.
     let workspace = &*mounted.plan.served.first()?.dest;
     let has_mount_inside =
@@ -113,6 +115,7 @@ impl PreparedSession {
     /// `volume` with the times that its base has now, if that is still the same directory and is shown in its place.
     fn as_of_now(&self, volume: &Volume, sources: &Sources) -> Option<Volume> {
         let base = volume.base.as_ref()?;
+        let ledger = base.find(self.shell.store()).ok()?;
         let then =
             Identity { inode: Meta::of(&base.directory).ok()?.inode, attributes: (*volume.initial).clone() };
         let now = Identity::of(sources.open(&base.path).ok()?)?;
@@ -130,7 +133,7 @@ impl PreparedSession {
         let mut volume = volume.clone();
         volume.initial = Arc::new(now.attributes);
         volume.gauge.note_free_space(&volume.top);
-        Some(volume.with_ledger(Ledger { began: self.shell.store().file_time().ok()?, ..Ledger::default() }))
+        Some(volume.with_ledger(ledger.into()))
     }
 
     /// What its creator should be told. Fails if the session could not even enter its workspace.

@@ -65,7 +65,8 @@ impl PreparedShell {
     /// Mounts the rest of `plan`, over what a fork has `inherited`. Nothing in the namespace changes.
     pub fn mount(&self, plan: Arc<Plan>, sources: &Sources, inherited: Option<&Manifest>) -> Result<Mounted> {
         let chains = inherited.map_or(&[][..], |manifest| &manifest.chains);
-        let storage = self.namespace.storage.provide(&plan.volumes, sources, chains)?.mounted()?;
+        let storage = self.namespace.storage.provide(&plan.volumes, sources, chains)?;
+        let storage = if inherited.is_some() { storage.caught_up(&[])? } else { storage }.mounted()?;
         let binds = [self.binds.clone(), open(&plan.binds, sources, self.store())?].concat();
         let layout = Layout::new(&self.namespace.container, &storage, &binds, &plan.hidden)?;
         Ok(Mounted { plan, storage, layout })

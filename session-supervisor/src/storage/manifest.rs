@@ -23,7 +23,7 @@ pub struct Chain<L = Arc<Layer>> {
     pub volume: VolumeId,
     /// Oldest first.
     pub layers: Vec<L>,
-    /// For a workspace, what the session's commits of these layers did.
+    /// For a workspace, when the session found it and when it committed to it.
     pub ledger: Arc<Ledger>,
 }
 

@@ -3,6 +3,7 @@
 //! A [`Storage`] is a value. A checkpoint or a rollback makes the next one and leaves this one whole, so a step that
 //! fails changes nothing. All of that is work on directories; only [`Storage::mounted`] needs a mount namespace.
 
+mod beneath;
 mod manifest;
 mod mount;
 #[cfg(test)]
@@ -13,8 +14,9 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use isoexec_protocol::{Context, Kind, Ledger, Result, Time};
+use isoexec_protocol::{Context, Kind, Result, Time};
 
+pub use self::beneath::{Beneath, Undone};
 pub use self::manifest::{Chain, Manifest};
 pub use self::volume::{Base, Volume};
 use crate::layers::{LayerStore, Pool};
@@ -56,10 +58,13 @@ impl Storage {
                     Volume::start(&self.store, plan.clone(), base, sealed)?
                 }
             };
-            if let Some(chain) = chain {
-                volume.ledger = chain.ledger.clone();
-            } else if plan.is_workspace() {
-                volume.ledger = Arc::new(Ledger { began: self.store.file_time()?, ..Ledger::default() });
+            match (volume.base.as_ref().filter(|_| plan.is_workspace()), chain) {
+                (Some(base), Some(chain)) => {
+                    base.read_since(Some(chain.ledger.began));
+                    volume.ledger = chain.ledger.clone();
+                }
+                (Some(base), None) => volume.ledger = base.find(&self.store)?.into(),
+                (None, _) => {}
             }
             io::Result::Ok(volume)
         };
@@ -166,16 +171,21 @@ impl Storage {
         })
     }
 
-    /// Chains that hold all that is there now, with a copy of each `written` top. Nothing may write meanwhile.
-    pub fn copied_chains(&self, written: &[VolumeId]) -> Result<Vec<Chain>> {
+    /// Chains that hold all that is there now, with a copy of each of these tops, which has the room that is given
+    /// beside it. Nothing may write meanwhile.
+    pub fn copied_chains(&self, copies: &[(Seal, u64)]) -> Result<Vec<Chain>> {
         let chain = |volume: &Volume| {
-            let layers = match written.contains(&volume.plan.id) {
-                true => {
-                    volume.chain_with_copy(&self.store).cannot(format_args!("copy {:?}", volume.plan.dest))?
-                }
-                false => volume.sealed.clone(),
+            let dest = &volume.plan.dest;
+            let Some((seal, room)) = copies.iter().find(|(seal, _)| seal.volume == volume.plan.id) else {
+                return Ok(volume.chain_of(volume.sealed.clone()));
             };
-            Ok(volume.chain_of(layers))
+            match volume.chain_with_copy(&self.store, seal.compact_above, *room).cannot(format_args!("copy {dest:?}"))? {
+                Some(layers) => Ok(volume.chain_of(layers)),
+                None => Err(Kind::TooLarge.because(format!(
+                    "while a process or an open file is left, a checkpoint copies the latest writes, and that \
+                     would take {dest:?} over its size limit; end it first"
+                ))),
+            }
         };
         self.volumes.iter().map(chain).collect()
     }
@@ -185,13 +195,54 @@ impl Storage {
     pub fn restored(&self, chains: &[Chain], mount_points: &[PathBuf], shown_at: Time) -> io::Result<Self> {
         chains.iter().try_fold(self.clone(), |storage, chain| {
             let present = self.volume(chain.volume);
-            let is_same = present.sealed.iter().map(Arc::as_ptr).eq(chain.layers.iter().map(Arc::as_ptr));
-            let mut volume = match is_same && present.is_untouched(mount_points, shown_at)? {
+            let is_same = present.sealed.iter().map(Arc::as_ptr).eq(chain.layers.iter().map(Arc::as_ptr))
+                && present.ledger.began == chain.ledger.began;
+            let volume = match is_same && present.is_untouched(mount_points, shown_at)? {
                 true => present.clone(),
                 false => present.restarted(&self.store, chain.layers.clone())?,
             };
-            volume.ledger = chain.ledger.clone();
+            Ok(storage.with(volume.with_ledger(chain.ledger.clone())))
+        })
+    }
+
+    /// Whether a commit has come to some workspace since it was last [`Storage::caught_up`].
+    pub fn is_behind(&self) -> bool {
+        self.workspaces().any(|volume| volume.is_behind(&self.store.commits))
+    }
+
+    /// The same files as before other sessions committed. A volume that needs other undo layers for that must be
+    /// mounted anew, so nothing may write to its top again. `hidden` are the places that show something else.
+    pub fn caught_up(&self, hidden: &[PathBuf]) -> Result<Self> {
+        let mut behind = self.workspaces().filter(|volume| volume.is_behind(&self.store.commits));
+        behind.try_fold(self.clone(), |storage, present| {
+            let mut volume = present.clone();
+            volume.undone = present.undone_now(&self.store.commits, hidden)?;
+            if volume.root().is_some() && volume.undone.layers.len() != present.undone.layers.len() {
+                let chain = match volume.is_written(&[]) {
+                    Ok(false) => Ok(volume.sealed.clone()),
+                    _ => volume.chain_with_top(&self.store),
+                };
+                let restarted = chain.and_then(|chain| volume.restarted(&self.store, chain));
+                volume = restarted.cannot(format_args!("seal {:?}", volume.plan.dest))?;
+            }
             Ok(storage.with(volume))
         })
+    }
+
+    /// Fails unless `chains`, which were saved at `time`, still show what they did then.
+    pub fn check_unchanged(&self, chains: &[Chain], time: Time, hidden: &[PathBuf]) -> Result<()> {
+        for chain in chains {
+            let mut volume = self.volume(chain.volume).clone().with_ledger(chain.ledger.clone());
+            if volume.is_behind(&self.store.commits) {
+                volume.undone = volume.undone_now(&self.store.commits, hidden)?;
+            }
+            if let Some(path) = volume.first_change(time, hidden)? {
+                return Err(Kind::Stale.because(format!(
+                    "{path:?} has been changed outside the session since that state was saved, so its files are no \
+                     longer to be had; start a new session"
+                )));
+            }
+        }
+        Ok(())
     }
 }

@@ -3,13 +3,13 @@
 use std::io;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use isoexec_protocol::{Context, Kind, Result};
 use rustix::fs::{OFlags, StatVfsMountFlags};
 use rustix::mount::MountFlags;
 
-use super::{Base, Volume};
+use super::Volume;
 use crate::layers::{Layer, LayerStore};
 use crate::log::OrLog;
 use crate::{mounts, threads, tree};
@@ -51,31 +51,40 @@ impl Volume {
     /// Mounts it, unless it is mounted already.
     pub fn mounted(mut self, store: &LayerStore) -> Result<Self> {
         if self.mount.is_none() {
-            let lower = self.base.as_deref().map(|base| self.lower(store, base)).transpose()?;
+            let undos = self.undone.layers.iter().map(|undo| (&undo.root, &undo.id_mapped));
+            let lower = undos.chain(self.base.iter().map(|base| (&*base.directory, &base.id_mapped)));
+            let lower = lower
+                .map(|(directory, mapped)| self.lower(store, directory, mapped))
+                .collect::<Result<_>>()?;
             let mount = self.mount_over(store, lower);
             self.mount = Some(mount.cannot(format_args!("mount an overlay on {:?}", self.plan.dest))?);
         }
         Ok(self)
     }
 
-    /// The base, with the owners that the session is to see.
-    fn lower<'a>(&self, store: &LayerStore, base: &'a Base) -> Result<&'a OwnedFd> {
+    /// The base or an undo layer, with the owners that the session is to see.
+    fn lower<'a>(
+        &self,
+        store: &LayerStore,
+        directory: &'a OwnedFd,
+        id_mapped: &'a OnceLock<OwnedFd>,
+    ) -> Result<&'a OwnedFd> {
         let owners = self.plan.owners();
         if owners.is_identity() {
-            return Ok(&base.directory);
+            return Ok(directory);
         }
-        if let Some(mapped) = base.id_mapped.get() {
+        if let Some(mapped) = id_mapped.get() {
             return Ok(mapped);
         }
-        let mapped = store.new_mount_point().and_then(|point| owners.mount(&base.directory, &point));
+        let mapped = store.new_mount_point().and_then(|point| owners.mount(directory, &point));
         let mapped = mapped.map_err(|error| {
             Kind::Unsupported
-                .because(format!("own: cannot make an id-mapped mount of {:?}: {error}", base.path))
+                .because(format!("own: cannot make an id-mapped mount of {:?}: {error}", self.plan.dest))
         })?;
-        Ok(base.id_mapped.get_or_init(|| mapped))
+        Ok(id_mapped.get_or_init(|| mapped))
     }
 
-    fn mount_over(&self, store: &LayerStore, base: Option<&OwnedFd>) -> io::Result<Mount> {
+    fn mount_over(&self, store: &LayerStore, base: Vec<&OwnedFd>) -> io::Result<Mount> {
         let upper = self.top.upper()?;
         let sealed: Vec<_> =
             self.sealed.iter().rev().map(|layer| layer.upper()).collect::<io::Result<_>>()?;

@@ -26,9 +26,13 @@ struct Fixture {
 impl Fixture {
     /// A workspace that the session sees elsewhere than the host has it, and a private directory with a skeleton.
     fn new() -> Self {
-        let (scratch, root) = root_with("mkdir store layers project; echo base > project/file");
-        let store =
-            LayerStore::open(new_id(), scratch.path().join("store"), Some(scratch.path().join("layers")));
+        let (scratch, root) = root_with("mkdir commits store layers project; echo base > project/file");
+        let store = LayerStore::open(
+            new_id(),
+            scratch.path().join("store"),
+            Some(scratch.path().join("layers")),
+            scratch.path().join("commits"),
+        );
         let workspace = Role::Workspace { limit: 0, is_durable: true, owners: IdMap::default() };
         let locks =
             SkeletonEntry::Directory { path: "lock".into(), mode: 0o700, owner: (shape().uid, shape().gid) };
@@ -115,7 +119,8 @@ fn every_checkpoint_of_a_long_chain_reads_as_it_did() {
 fn a_copied_top_does_not_follow_later_writes() {
     let mut fixture = Fixture::new();
     fixture.write(WORK, "log", "early");
-    let chains = fixture.storage.copied_chains(&[WORK]).unwrap();
+    let chains =
+        fixture.storage.copied_chains(&[(Seal { volume: WORK, compact_above: None }, u64::MAX)]).unwrap();
     fixture.write(WORK, "log", "late");
     fixture.restore(&chains);
     assert_eq!(files(&fixture.storage, WORK), ["log=early"]);

@@ -3,17 +3,23 @@
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use isoexec_protocol::{Ledger, Time};
 use rustix::fs::{FileType, OFlags};
 
-use super::Chain;
 use super::mount::Mount;
-use crate::layers::merge::{self, Files};
+use super::{Beneath, Chain, Undone};
+use crate::commits::{stamps, undo};
+use crate::id_map::IdMap;
+use crate::layers::merge;
+use crate::layers::mirror::Mirror;
+use crate::layers::stack::Stack;
 use crate::layers::usage::Gauge;
 use crate::layers::{Layer, LayerStore};
+use crate::log::OrLog;
 use crate::plan::{Role, SkeletonEntry, Sources, VolumePlan};
+use crate::threads::locked;
 use crate::tree::{self, Attributes, Meta, Root};
 
 /// Every lookup that misses asks every layer, so chains are kept far shorter than the kernel's limit of 500.
@@ -27,6 +33,8 @@ pub struct Base {
     /// Where it was on the host when it was opened.
     pub path: PathBuf,
     pub directory: Arc<OwnedFd>,
+    /// Carries the lock by which commits know that this session reads it.
+    reader: OwnedFd,
     /// A mount of it with other owners, made when it is first needed as a lower.
     pub(super) id_mapped: OnceLock<OwnedFd>,
     host_root: Arc<Root>,
@@ -35,7 +43,7 @@ pub struct Base {
 impl Base {
     pub(super) fn open(sources: &Sources, path: &Path) -> io::Result<Self> {
         match sources.open(path)? {
-            directory if Meta::of(&directory)?.is_dir() => Ok(Self::new(sources, path, directory)),
+            directory if Meta::of(&directory)?.is_dir() => Self::new(sources, path, directory),
             _ => Err(rustix::io::Errno::NOTDIR.into()),
         }
     }
@@ -45,11 +53,36 @@ impl Base {
         let empty = store.new_mount_point()?;
         let directory = tree::open_trusted_dir(&empty)?;
         std::fs::remove_dir(empty)?;
-        Ok(Self::new(sources, path, Arc::new(directory)))
+        Self::new(sources, path, Arc::new(directory))
     }
 
-    fn new(sources: &Sources, path: &Path, directory: Arc<OwnedFd>) -> Self {
-        Self { path: path.into(), directory, id_mapped: OnceLock::new(), host_root: sources.root.clone() }
+    fn new(sources: &Sources, path: &Path, directory: Arc<OwnedFd>) -> io::Result<Self> {
+        let reader = tree::open_dir(&directory, "")?;
+        Ok(Self {
+            path: path.into(),
+            directory,
+            reader,
+            id_mapped: OnceLock::new(),
+            host_root: sources.root.clone(),
+        })
+    }
+
+    /// Begins a session's reading of it, between two commits.
+    pub fn find(&self, store: &LayerStore) -> io::Result<Ledger> {
+        // A commit that takes its turn after this sees the reader, and one that took it before is waited for.
+        self.read_since(Some(store.file_time()?));
+        stamps::await_commit(&store.commits, &self.path)?;
+        store.next_file_time().map(Ledger::starting)
+    }
+
+    /// Has commits keep what they displace after `time`. Where that fails, a session is refused instead.
+    pub fn read_since(&self, time: Option<Time>) {
+        undo::set_reader(&self.reader, time).or_log(format_args!("lock {:?}", self.path));
+    }
+
+    /// Whether another session reads it as it was at `time` or earlier.
+    pub fn has_other_reader(&self, time: Time) -> bool {
+        undo::has_reader(&self.reader, time)
     }
 
     /// Whether it is still the directory at its path.
@@ -75,11 +108,21 @@ pub struct Volume {
     pub sealed: Vec<Arc<Layer>>,
     /// Takes the writes.
     pub top: Arc<Layer>,
-    /// For a workspace, what the session's commits of these layers did.
+    /// For a workspace, when the session found it and when it committed to it.
     pub ledger: Arc<Ledger>,
+    pub undone: Undone,
+    copies: Arc<Mutex<Copies>>,
     /// Shared by all its states.
     pub gauge: Arc<Gauge>,
     pub(super) mount: Option<Mount>,
+}
+
+/// The last copy of a top.
+#[derive(Debug, Default)]
+struct Copies {
+    mirror: Mirror,
+    /// The chain that shows it. Only checkpoints keep that alive.
+    chain: Vec<Weak<Layer>>,
 }
 
 impl Volume {
@@ -103,7 +146,7 @@ impl Volume {
     ) -> io::Result<Self> {
         let daemon = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
         let initial = match (&base, &plan.role) {
-            (Some(base), Role::Workspace { owners, .. }) => owners.attributes_of(&base.directory)?,
+            (Some(base), Role::Workspace { owners, .. }) => root_attributes(base, *owners, &top)?,
             // Its top is in a tmpfs, which may have no extended attributes.
             (Some(base), Role::Private { .. }) => {
                 Attributes { xattrs: Vec::new(), ..Attributes::of_dir(&base.directory)? }
@@ -122,6 +165,8 @@ impl Volume {
             sealed,
             top,
             ledger: Arc::default(),
+            undone: Undone::default(),
+            copies: Arc::default(),
             gauge,
             mount: None,
         })
@@ -129,8 +174,16 @@ impl Volume {
 
     /// The same directory with `sealed` beneath a new, empty top. It is yet to be mounted.
     pub fn restarted(&self, store: &LayerStore, sealed: Vec<Arc<Layer>>) -> io::Result<Self> {
-        Self { sealed, top: store.new_layer(self.plan.pool)?, mount: None, ..self.clone() }
-            .with_top_prepared()
+        let top = store.new_layer(self.plan.pool)?;
+        Self { sealed, top, copies: Arc::default(), mount: None, ..self.clone() }.with_top_prepared()
+    }
+
+    /// Takes the base's root directory, as it is now, for what an empty top shows.
+    pub fn reread_root(&mut self) -> io::Result<()> {
+        if let Some(base) = &self.base {
+            self.initial = root_attributes(base, self.plan.owners(), &self.top)?.into();
+        }
+        Ok(())
     }
 
     fn with_top_prepared(self) -> io::Result<Self> {
@@ -147,8 +200,10 @@ impl Volume {
         self.base.is_none() && self.sealed.is_empty()
     }
 
-    pub fn with_ledger(self, ledger: Ledger) -> Self {
-        Self { ledger: ledger.into(), ..self }
+    /// Undo layers lead back to the time that a ledger began, so they do not serve one that began at another.
+    pub fn with_ledger(self, ledger: Arc<Ledger>) -> Self {
+        let undone = if ledger.began == self.ledger.began { self.undone } else { Undone::default() };
+        Self { ledger, undone, ..self }
     }
 
     /// `layers` as a chain of this volume.
@@ -170,7 +225,7 @@ impl Volume {
 
     /// Whether the top holds anything worth keeping. In a volume that has nothing else, the skeleton, the
     /// `mount_points` and their parents do not count: they are made anew wherever they are needed.
-    pub(super) fn is_written(&self, mount_points: &[PathBuf]) -> io::Result<bool> {
+    pub fn is_written(&self, mount_points: &[PathBuf]) -> io::Result<bool> {
         let mut fixtures = Vec::new();
         if self.is_only_a_top() {
             let inside = mount_points.iter().filter_map(|point| point.strip_prefix(&*self.plan.dest).ok());
@@ -178,6 +233,7 @@ impl Volume {
         }
         let upper = self.top.upper()?;
         Ok(holds_more_than(&upper, Path::new(""), &fixtures)?
+            || self.top.journal_bytes() > 0
             || !Attributes::of_dir(&upper)?.same_access(&self.attributes_beneath()?))
     }
 
@@ -204,10 +260,48 @@ impl Volume {
         self.merged_above(store, self.layers(), keep.min(MAX_SEALED - 1))
     }
 
-    /// The chain for a top that stays in use. Nothing may write while it is copied.
-    pub(super) fn chain_with_copy(&self, store: &LayerStore) -> io::Result<Vec<Arc<Layer>>> {
-        let copy = self.merged(store, &self.layers(), self.sealed.len(), Files::Copy)?;
-        self.shortened(store, self.sealed.iter().cloned().chain([copy]).collect())
+    /// The chain that the last copy of the top left, if it is still there.
+    pub fn copied_chain(&self) -> Option<Vec<Arc<Layer>>> {
+        let chain: Option<Vec<_>> = locked(&self.copies).chain.iter().map(Weak::upgrade).collect();
+        chain.filter(|chain| !chain.is_empty())
+    }
+
+    /// The chain for a top that stays in use, to which nothing may write meanwhile. `None` if what must be copied
+    /// is more than `room`.
+    pub(super) fn chain_with_copy(
+        &self,
+        store: &LayerStore,
+        compact_above: Option<usize>,
+        room: u64,
+    ) -> io::Result<Option<Vec<Arc<Layer>>>> {
+        let earlier = self.copied_chain();
+        let mut copies = locked(&self.copies);
+        let delta = earlier.as_ref().map(|_| copies.mirror.delta(&self.top)).transpose()?.flatten();
+        let (mut chain, delta) = match earlier.zip(delta) {
+            Some(incremental) => incremental,
+            None => (
+                self.sealed.clone(),
+                Mirror::default().delta(&self.top)?.expect("a whole copy needs no earlier one"),
+            ),
+        };
+        if delta.bytes > room {
+            return Ok(None);
+        }
+        if !delta.is_empty() {
+            let copy = store.new_layer(self.plan.pool)?;
+            delta.copy(&self.top, &copy)?;
+            chain.push(copy);
+        }
+        let chain = match compact_above.map(|keep| keep.max(self.sealed.len())) {
+            Some(keep) if keep + 1 < chain.len() && keep < MAX_SEALED => {
+                self.merged_above(store, chain, keep)?
+            }
+            _ => self.shortened(store, chain)?,
+        };
+        // The next copy goes by time stamps, so no later write may share one with an earlier.
+        store.tick()?;
+        *copies = Copies { mirror: delta.into_mirror(), chain: chain.iter().map(Arc::downgrade).collect() };
+        Ok(Some(chain))
     }
 
     /// Whether [`Volume::chain_with_top`] has files to go through.
@@ -231,25 +325,25 @@ impl Volume {
         mut chain: Vec<Arc<Layer>>,
         keep: usize,
     ) -> io::Result<Vec<Arc<Layer>>> {
-        let merged = self.merged(store, &chain, keep, Files::Link)?;
+        let merged = store.new_layer(self.plan.pool)?;
+        let mut beneath = Stack::of(&chain[..keep])?;
+        if let Some(base) = &self.base {
+            beneath.0.extend(Beneath::of(self, base)?.stack.0);
+        }
+        merge::merge(&chain[keep..], beneath, &merged)?;
         chain.truncate(keep);
         chain.push(merged);
         Ok(chain)
     }
+}
 
-    /// One new layer that does the work of `chain[from..]`.
-    fn merged(
-        &self,
-        store: &LayerStore,
-        chain: &[Arc<Layer>],
-        from: usize,
-        files: Files,
-    ) -> io::Result<Arc<Layer>> {
-        let layer = store.new_layer(self.plan.pool)?;
-        let base = self.base.as_deref().map(|base| &*base.directory);
-        merge::merge(&chain[from..], &chain[..from], base, &layer, files)?;
-        Ok(layer)
+/// Those of a workspace's own directory, as far as `top` can hold them.
+fn root_attributes(base: &Base, owners: IdMap, top: &Layer) -> io::Result<Attributes> {
+    let mut attributes = owners.attributes_of(&base.directory)?;
+    if !attributes.xattrs.is_empty() && !top.has_user_xattrs() {
+        attributes.take_user_xattrs();
     }
+    Ok(attributes)
 }
 
 fn make_entry(upper: &OwnedFd, entry: &SkeletonEntry) -> io::Result<()> {

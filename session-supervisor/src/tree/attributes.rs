@@ -58,6 +58,11 @@ impl Attributes {
         (self.mode, self.owner, &self.xattrs) == (other.mode, other.owner, &other.xattrs)
     }
 
+    /// Removes the `user.*` attributes, and returns them.
+    pub fn take_user_xattrs(&mut self) -> Vec<(OsString, Vec<u8>)> {
+        self.xattrs.extract_if(.., |(name, _)| name.as_bytes().starts_with(b"user.")).collect()
+    }
+
     /// Gives them to an open file or directory. Extended attributes that it has besides are removed.
     pub fn give(&self, file: &File) -> io::Result<()> {
         // A change of owner clears setuid bits and file capabilities, so it goes first.

@@ -58,22 +58,6 @@ pub fn copy_entry(
     attributes.give_at(to, new_name, meta.kind)
 }
 
-/// Whether two files hold the same bytes.
-pub fn same_content(mut left: File, mut right: File) -> io::Result<bool> {
-    const CHUNK: u64 = 256 << 10;
-    let mut ours = Vec::new();
-    let mut theirs = Vec::new();
-    loop {
-        ours.clear();
-        theirs.clear();
-        (&mut left).take(CHUNK).read_to_end(&mut ours)?;
-        (&mut right).take(CHUNK).read_to_end(&mut theirs)?;
-        if ours != theirs || ours.is_empty() {
-            return Ok(ours == theirs);
-        }
-    }
-}
-
 /// Keeps the names of one file together while a tree is copied.
 #[derive(Default)]
 pub struct Linker(HashMap<(u64, u64), PathBuf>);

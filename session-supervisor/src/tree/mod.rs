@@ -2,8 +2,10 @@
 
 mod attributes;
 mod copy;
+mod digest;
 mod remove;
 mod root;
+mod walk;
 
 use std::ffi::{OsStr, OsString};
 use std::io;
@@ -19,14 +21,23 @@ use rustix::fs::{
 use rustix::io::Errno;
 
 pub use attributes::{Attributes, is_carried};
-pub use copy::{Linker, copy_entry, data_ranges, same_content};
+pub use copy::{Linker, copy_entry, data_ranges};
+pub use digest::Digest;
 pub use remove::remove_all;
 pub use root::{Root, read_text};
+pub use walk::walk;
 
 /// Starts the name of anything half-made that we put in a workspace. Such names are never changes.
 pub const TEMPORARY_PREFIX: &str = ".isoexec-tmp-";
-/// Walks recurse, so they stop here. No path that the kernel accepts is deeper.
+/// The kernel takes no path this long.
+pub const MAX_PATH_BYTES: usize = libc::PATH_MAX as usize;
+/// Walks that recurse stop here. No path that the kernel accepts is deeper.
 pub const MAX_DEPTH: usize = 2048;
+
+/// The error for a path of [`MAX_PATH_BYTES`] or more.
+pub fn too_long(path: &Path) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidFilename, format!("the path {path:?} is too long"))
+}
 
 pub fn temporary_name() -> String {
     format!("{TEMPORARY_PREFIX}{}", new_id().simple())
@@ -138,26 +149,6 @@ pub fn entries(directory: impl AsFd) -> io::Result<Vec<(OsString, FileType)>> {
     Ok(entries)
 }
 
-/// Calls `visit` with everything beneath a directory opened for listing. What vanishes meanwhile is passed over.
-pub fn walk(directory: &OwnedFd, visit: &mut impl FnMut(&Meta)) -> io::Result<()> {
-    fn descend(directory: &OwnedFd, depth: usize, visit: &mut impl FnMut(&Meta)) -> io::Result<()> {
-        if depth > MAX_DEPTH {
-            return Err(Errno::NAMETOOLONG.into());
-        }
-        for (name, _) in if_present(entries(directory))?.unwrap_or_default() {
-            let Some(meta) = if_present(Meta::at(directory, &name))? else { continue };
-            visit(&meta);
-            if meta.is_dir()
-                && let Some(child) = if_present(open_dir(directory, &name))?
-            {
-                descend(&child, depth + 1, visit)?;
-            }
-        }
-        Ok(())
-    }
-    descend(directory, 0, visit)
-}
-
 pub fn read_link(directory: impl AsFd, name: &OsStr) -> io::Result<PathBuf> {
     Ok(OsString::from_vec(fs::readlinkat(directory, name, Vec::new())?.into_bytes()).into())
 }
@@ -176,6 +167,8 @@ pub struct Meta {
     pub inode: (u64, u64),
     /// Overlayfs's mark of a deletion: the character device 0:0.
     pub is_whiteout: bool,
+    /// Whether it is the root of a mount.
+    pub is_mount: bool,
     pub accessed: Timespec,
     pub modified: Timespec,
     pub changed: Time,
@@ -203,6 +196,7 @@ impl Meta {
             inode: (fs::makedev(stat.stx_dev_major, stat.stx_dev_minor), stat.stx_ino),
             is_whiteout: kind == FileType::CharacterDevice
                 && (stat.stx_rdev_major, stat.stx_rdev_minor) == (0, 0),
+            is_mount: stat.stx_attributes.contains(fs::StatxAttributes::MOUNT_ROOT),
             accessed: timespec(stat.stx_atime),
             modified: timespec(stat.stx_mtime),
             changed: time(stat.stx_ctime),
@@ -213,6 +207,10 @@ impl Meta {
     /// Whatever `fd` is open on.
     pub fn of(fd: impl AsFd) -> io::Result<Self> {
         Self::at(fd, "")
+    }
+
+    pub fn modified_at(&self) -> Time {
+        Time::from_parts(self.modified.tv_sec, self.modified.tv_nsec.try_into().unwrap_or(0))
     }
 
     pub fn is_dir(&self) -> bool {

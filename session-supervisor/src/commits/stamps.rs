@@ -1,4 +1,4 @@
-//! How commits to one workspace take turns, and how other sessions learn of them, with no gateway needed.
+//! How commits to one workspace take turns, and how other sessions learn of them.
 //!
 //! Each directory has two files here, named by a digest of its path: `.at` for commits to it and `.within` for
 //! commits to it or anywhere beneath. Each holds the time of the last, then the path. `.within` is also the lock.
@@ -13,23 +13,62 @@ use std::time::{Duration, Instant};
 use isoexec_protocol::{BytePath, Context, Kind, Ledger, Result, Time};
 use rustix::fs::{FlockOperation, flock};
 use rustix::io::Errno;
-use sha2::{Digest, Sha256};
 
 /// For the commits ahead of this one.
 const TURN_TIMEOUT: Duration = Duration::from_secs(600);
 const TIME_BYTES: usize = size_of::<u64>();
 
 fn path(stamps: &Path, directory: &Path, suffix: &str) -> PathBuf {
-    stamps.join(format!("{:.32x}.{suffix}", Sha256::digest(directory.as_os_str().as_bytes())))
+    stamps.join(format!("{}.{suffix}", super::key(directory)))
 }
 
-/// Whether anyone else has committed above, at or beneath `workspace` since the session began.
-pub fn is_stale(stamps: &Path, workspace: &Path, ledger: &Ledger) -> bool {
-    let above = workspace.ancestors().skip(1).map(|directory| path(stamps, directory, "at"));
-    let mut times = above
-        .chain([path(stamps, workspace, "within")])
-        .filter_map(|path| Some(Time(u64::from_le_bytes(*fs::read(path).ok()?.first_chunk()?))));
-    ledger.stale || times.any(|time| super::is_foreign(ledger, time))
+/// When the last commits that concern a workspace were made.
+#[derive(Debug, Clone, Copy)]
+pub struct Stamps {
+    /// To a directory above it.
+    pub above: Time,
+    /// To it, or to a directory beneath it.
+    pub within: Time,
+}
+
+impl Stamps {
+    pub fn latest(self) -> Time {
+        self.above.max(self.within)
+    }
+
+    /// Whether anyone else has committed since the session began.
+    pub fn is_stale(self, ledger: &Ledger) -> bool {
+        ledger.stale
+            || [self.above, self.within].iter().any(|&time| time >= ledger.began && !ledger.is_own(time))
+    }
+}
+
+pub fn read(stamps: &Path, workspace: &Path) -> Stamps {
+    let time = |path: PathBuf| {
+        let mut bytes = [0; TIME_BYTES];
+        let read = File::open(path).and_then(|file| file.read_exact_at(&mut bytes, 0));
+        read.map_or(Time::default(), |()| Time(u64::from_le_bytes(bytes)))
+    };
+    let above = workspace.ancestors().skip(1).map(|directory| time(path(stamps, directory, "at"))).max();
+    Stamps { above: above.unwrap_or_default(), within: time(path(stamps, workspace, "within")) }
+}
+
+/// Whether someone has the turn of the workspace with this key.
+pub(super) fn is_turn_taken(stamps: &Path, key: &str) -> bool {
+    let file = File::open(stamps.join(format!("{key}.within")));
+    file.is_ok_and(|file| flock(file, FlockOperation::NonBlockingLockShared).is_err())
+}
+
+/// Returns once no commit to `workspace` is under way.
+pub fn await_commit(stamps: &Path, workspace: &Path) -> io::Result<()> {
+    match File::open(path(stamps, workspace, "within")) {
+        Ok(file)
+            if !lock_by(&file, FlockOperation::NonBlockingLockShared, Instant::now() + TURN_TIMEOUT)? =>
+        {
+            Err(io::Error::new(io::ErrorKind::TimedOut, "a commit to it does not end"))
+        }
+        _ => Ok(()),
+    }
 }
 
 /// The right to commit to a workspace.
@@ -82,7 +121,7 @@ pub fn lock_by(file: &File, lock: FlockOperation, deadline: Instant) -> io::Resu
 }
 
 /// Removes the stamps of directories that no longer exist.
-pub fn collect(stamps: &Path) -> io::Result<()> {
+pub(super) fn collect(stamps: &Path) -> io::Result<()> {
     for entry in fs::read_dir(stamps)? {
         let file = entry?.path();
         let Ok(content) = fs::read(&file) else { continue };

@@ -1,0 +1,131 @@
+//! Picking among the changes by `paths` and `exclude`.
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+
+use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
+use isoexec_protocol::{BytePath, Kind, Result};
+
+use super::Overlay;
+use super::changes::{Action, Changes};
+use super::notes::Found;
+use crate::tree::{self, Meta};
+
+/// What becomes of an entry in the list of changes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Fate {
+    Left,
+    /// Left, though it was asked for.
+    Skipped,
+    Taken,
+    /// A directory that is needed only for what is taken inside it.
+    Holder,
+    /// It goes with a directory that is deleted or replaced.
+    Implied,
+}
+
+impl Fate {
+    /// Whether the entry is one that a diff or a commit deals with by itself.
+    pub fn is_step(self) -> bool {
+        matches!(self, Self::Taken | Self::Holder)
+    }
+}
+
+pub struct Selection {
+    /// Relative to the workspace.
+    paths: Option<HashSet<PathBuf>>,
+    exclude: GlobSet,
+}
+
+impl Selection {
+    pub fn new(overlay: &Overlay, paths: Option<&[BytePath]>, exclude: &[String]) -> Result<Self> {
+        let dest = &*overlay.volume.plan.dest;
+        let relative = |asked: &BytePath| {
+            let path: PathBuf =
+                asked.strip_prefix(dest).unwrap_or(asked).iter().filter(|name| *name != ".").collect();
+            if path.is_absolute() || path.iter().any(|name| name == "..") {
+                return Err(Kind::Invalid.because(format!("paths: {asked:?} is outside the workspace")));
+            }
+            Ok(path)
+        };
+        let invalid = |error| Kind::Invalid.because(format!("exclude: {error}"));
+        let mut globs = GlobSetBuilder::new();
+        for pattern in exclude {
+            // As in `.gitignore`, a pattern with no slash before its end matches a name at any depth.
+            let pattern = pattern.trim_end_matches('/');
+            let inside = Path::new(pattern).strip_prefix(dest).ok().and_then(Path::to_str).unwrap_or(pattern);
+            let glob = match pattern.contains('/') {
+                true => inside.trim_start_matches("./").trim_start_matches('/').to_owned(),
+                false => format!("**/{pattern}"),
+            };
+            globs.add(GlobBuilder::new(&glob).literal_separator(true).build().map_err(invalid)?);
+        }
+        let paths = paths.map(|paths| paths.iter().map(relative).collect()).transpose()?;
+        Ok(Self { paths, exclude: globs.build().map_err(invalid)? })
+    }
+
+    /// Fails for a path that names nothing, which is likely to be misspelt.
+    pub fn check_paths(&self, changes: &Changes<'_>) -> Result<()> {
+        let Some(paths) = &self.paths else { return Ok(()) };
+        let listed: HashSet<_> = changes.list.iter().map(|change| change.path.as_path()).collect();
+        let is_present = |path| {
+            tree::open_parent(&changes.base, path).and_then(|(parent, name)| Meta::at(parent, name)).is_ok()
+        };
+        match paths.iter().filter(|path| !listed.contains(path.as_path()) && !is_present(path)).min() {
+            Some(path) => {
+                Err(Kind::Invalid
+                    .because(format!("paths: {path:?} is neither a change nor in the workspace")))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// The fate of each entry of `changes`. One whose index `is_skipped` is left, with all beneath it.
+    pub fn fates(&self, changes: &Changes<'_>, is_skipped: impl Fn(usize) -> bool) -> Vec<Fate> {
+        let list = &changes.list;
+        // Down the tree: what is asked for, and what is ruled out.
+        let mut is_asked = vec![self.paths.is_none(); list.len()];
+        let mut is_barred = vec![false; list.len()];
+        let mut fates = vec![Fate::Left; list.len()];
+        for (index, change) in list.iter().enumerate() {
+            is_asked[index] = is_asked[change.parent]
+                || self.paths.as_ref().is_some_and(|paths| paths.contains(&change.path));
+            is_barred[index] = is_barred[change.parent] || index > 0 && self.exclude.is_match(&change.path);
+            if !is_barred[index] && is_skipped(index) {
+                is_barred[index] = true;
+                fates[index] = if is_asked[index] { Fate::Skipped } else { Fate::Left };
+            }
+        }
+        // Up the tree: a directory goes only with all that is in it, and stays for anything that is written in it.
+        let mut is_whole = vec![true; list.len()];
+        let mut holds = vec![false; list.len()];
+        for (index, change) in list.iter().enumerate().rev() {
+            let is_wanted = is_asked[index] && !is_barred[index];
+            fates[index] = match &change.action {
+                Action::Keep(_) if is_wanted && change.obstacle.is_some() => Fate::Taken,
+                Action::Write(_) if is_wanted && change.is_dir() => Fate::Taken,
+                _ if change.is_dir() && holds[index] => Fate::Holder,
+                Action::Write(_) | Action::Delete if is_wanted && is_whole[index] => Fate::Taken,
+                Action::Write(_) if is_wanted => Fate::Skipped,
+                _ => fates[index],
+            };
+            is_whole[change.parent] &= fates[index] == Fate::Taken;
+            holds[change.parent] |= holds[index] || fates[index].is_step();
+        }
+        // Down again: what the session never found is deleted only with its directory.
+        for (index, change) in list.iter().enumerate().skip(1) {
+            if !list[change.parent].is_dir() && matches!(fates[change.parent], Fate::Taken | Fate::Implied) {
+                fates[index] = Fate::Implied;
+            } else if matches!(change.action, Action::Delete) && change.found == Found::Nothing {
+                fates[index] = Fate::Left;
+            }
+        }
+        fates
+    }
+}
+
+/// Fails if something that is picked cannot be written.
+pub fn check_obstacles(changes: &Changes<'_>, is_picked: impl Fn(usize) -> bool) -> Result<()> {
+    let mut picked = changes.list.iter().enumerate().filter(|(index, _)| is_picked(*index));
+    picked.find_map(|(_, change)| change.obstacle.as_deref()).map_or(Ok(()), |failure| Err(failure.clone()))
+}

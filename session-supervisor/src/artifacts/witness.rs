@@ -1,0 +1,166 @@
+//! Taking note of what lay beneath the session's latest writes, before anyone else can change it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use isoexec_protocol::Time;
+use rustix::fs::OFlags;
+
+use super::Overlay;
+use super::notes::{Directory, Found, Notes};
+use super::survey::{Site, Survey};
+use crate::storage::Volume;
+use crate::tree::{self, Meta};
+
+/// Watches one top. A first write to a path puts its name in a directory there, which stamps that directory.
+#[derive(Default)]
+pub struct Witness {
+    top: String,
+    /// Loaded when they are first needed.
+    notes: Option<Notes>,
+    /// The directories of the top whose names have notes, with the change times that they had then.
+    watched: BTreeMap<PathBuf, Time>,
+}
+
+impl Witness {
+    /// Whether [`Witness::look`] has anything to do. This takes one `stat` for each watched directory.
+    pub fn has_news(&mut self, overlay: &Overlay) -> io::Result<bool> {
+        self.follow(&overlay.volume);
+        if self.watched.is_empty() {
+            let root =
+                steady_time(&Meta::at(overlay.volume.top.directory(), "upper")?, overlay.store.file_time()?);
+            let is_written = overlay.volume.is_written(&[])?;
+            self.watched.extend(root.filter(|_| !is_written).map(|time| (PathBuf::new(), time)));
+            return Ok(is_written);
+        }
+        Ok(self.watched.iter().any(|(path, time)| changed(&overlay.volume, path) != Some(*time)))
+    }
+
+    fn follow(&mut self, volume: &Volume) {
+        let top = volume.top.name();
+        if self.top != top {
+            *self = Self { top, ..Self::default() };
+        }
+    }
+
+    /// Brings the notes up to date. They are yet to be saved.
+    pub(super) fn look(&mut self, overlay: &Overlay) -> io::Result<&mut Notes> {
+        let volume = &overlay.volume;
+        self.follow(volume);
+        let mut notes = self.notes.take().map_or_else(|| Notes::load(&volume.layers()), Ok)?;
+        let looked = self.note_news(overlay, &mut notes);
+        if looked.is_err() {
+            self.watched.clear();
+        }
+        let notes = self.notes.insert(notes);
+        looked.map(|()| notes)
+    }
+
+    /// Brings the notes up to date, and puts them in the top's journal.
+    pub fn record(&mut self, overlay: &Overlay) -> io::Result<()> {
+        let notes = self.look(overlay)?;
+        // Notes alone would make an empty top worth a layer in the next checkpoint.
+        if overlay.volume.is_written(&[])? { notes.save(&overlay.volume.top) } else { Ok(()) }
+    }
+
+    fn note_news(&mut self, overlay: &Overlay, notes: &mut Notes) -> io::Result<()> {
+        let volume = &overlay.volume;
+        let is_first = notes.root.found.is_none();
+        if let Some(&(_, ended)) =
+            volume.ledger.commits.last().filter(|_| is_first && notes.unnoted_until.0 == 0)
+        {
+            notes.set_unnoted_until(ended);
+        }
+        let survey = Survey::new(overlay, notes)?;
+        let now = overlay.store.file_time()?;
+        if is_first {
+            notes.set(Path::new(""), survey.observe_root(&survey.root()?)?);
+            self.watched.clear();
+        }
+        let mut pending: BTreeSet<_> = self
+            .watched
+            .iter()
+            .filter(|(path, time)| changed(volume, path) != Some(**time))
+            .map(|(path, _)| path.clone())
+            .collect();
+        pending.extend(self.watched.is_empty().then(PathBuf::new));
+        self.watched.retain(|path, _| !pending.contains(path));
+        let mut look = Look { survey: &survey, notes, watched: &mut self.watched, now, is_first };
+        for path in pending {
+            if !look.watched.contains_key(&path) {
+                let site = survey.find(&path, look.notes)?;
+                look.directory(&site)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn changed(volume: &Volume, path: &Path) -> Option<Time> {
+    let directory = tree::open(volume.top.directory(), Path::new("upper").join(path), OFlags::PATH);
+    Some(directory.and_then(Meta::of).ok()?.changed)
+}
+
+/// A change time, if it is too old for a later change to leave it the same.
+fn steady_time(meta: &Meta, now: Time) -> Option<Time> {
+    (meta.changed < now).then_some(meta.changed)
+}
+
+struct Look<'a> {
+    survey: &'a Survey<'a>,
+    notes: &'a mut Notes,
+    watched: &'a mut BTreeMap<PathBuf, Time>,
+    now: Time,
+    /// Whether the sealed layers have no notes either.
+    is_first: bool,
+}
+
+impl Look<'_> {
+    fn directory(&mut self, site: &Site) -> io::Result<()> {
+        let top = site.view.parts.first().filter(|part| part.layer == 0);
+        let mut names = if self.is_first { site.view.names()? } else { BTreeSet::new() };
+        if let Some(top) = top {
+            let time = steady_time(&Meta::of(&top.directory)?, self.now);
+            self.watched.insert(site.path.clone(), time.unwrap_or_default());
+            names.extend(
+                tree::if_present(tree::entries(&top.directory))?.into_iter().flatten().map(|(name, _)| name),
+            );
+        } else if !self.is_first {
+            return Ok(());
+        }
+        // What a replaced directory had is deleted, whatever becomes of it in the workspace.
+        let is_replaced = !site.is_merged && !site.is_listed;
+        if is_replaced {
+            names.extend(site.below.names()?);
+        }
+        for name in names {
+            let path = site.path.join(&name);
+            if path.as_os_str().len() >= tree::MAX_PATH_BYTES - "upper/".len() {
+                continue;
+            }
+            let found = match self.notes.get(&path) {
+                Some(found) => found,
+                None if site.is_listed => continue,
+                None => {
+                    // A process may have removed it since it was listed.
+                    let Some(found) = tree::if_present(self.survey.observe(site, &name))? else { continue };
+                    self.notes.set(&path, found);
+                    found
+                }
+            };
+            if found.directory().is_some() && !self.watched.contains_key(&path) {
+                let child = self.survey.enter(site, &name, &found)?;
+                if !child.view.parts.is_empty() {
+                    self.directory(&child)?;
+                }
+            }
+        }
+        if let Some(found) =
+            self.notes.get(&site.path).and_then(|found| found.directory()).filter(|_| is_replaced)
+        {
+            self.notes.set(&site.path, Found::Directory(Directory { is_listed: true, ..found }));
+        }
+        Ok(())
+    }
+}

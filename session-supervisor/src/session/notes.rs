@@ -1,0 +1,56 @@
+//! Having each workspace's witness look at the latest writes.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+
+use isoexec_protocol::{Context, Result};
+use tokio::sync::OwnedMutexGuard;
+
+use super::Session;
+use crate::artifacts::{Overlay, Witness};
+use crate::log::OrLog;
+use crate::plan::VolumeId;
+use crate::threads::on_thread;
+
+pub type Witnesses = HashMap<VolumeId, Witness>;
+
+impl Session {
+    /// A workspace as it is now. It stays the session's only while a guard is held.
+    pub fn overlay(&self, id: VolumeId) -> Result<Overlay> {
+        let (volume, store) = self.peek(|storage| (storage.volume(id).clone(), storage.store.clone()));
+        let spec = &self.plan.spec;
+        let spellings = [Some(&volume.plan.dest.0), self.plan.spelt(id)];
+        let inside = |dest: &PathBuf| {
+            spellings.iter().flatten().find_map(|top| Some(dest.strip_prefix(top).ok()?.into()))
+        };
+        let dests =
+            spec.binds.iter().map(|bind| &bind.dest).chain(spec.workspaces.iter().map(|other| &other.path));
+        let mount_points = dests.filter_map(inside).collect();
+        Overlay::new(volume, store, mount_points)
+    }
+
+    pub async fn witnesses(&self) -> OwnedMutexGuard<Witnesses> {
+        self.witnesses.clone().lock_owned().await
+    }
+
+    /// Notes what lay beneath the latest writes. A path that has no note is only the more likely to count as a conflict.
+    pub async fn take_notes(&self) {
+        for workspace in self.plan.volumes.iter().filter(|volume| volume.is_workspace()) {
+            let noted = self.note(workspace.id).await;
+            // A full disk is the session's to hear of, and the notes are kept until there is room.
+            if noted.as_ref().is_err_and(|failure| failure.kind != isoexec_protocol::Kind::Unavailable) {
+                noted.or_log(format_args!("note the writes to {:?}", workspace.dest));
+            }
+        }
+    }
+
+    async fn note(&self, id: VolumeId) -> Result<()> {
+        let mut witnesses = self.witnesses().await;
+        let overlay = self.overlay(id)?;
+        if witnesses.entry(id).or_default().has_news(&overlay).cannot("read the upper")? {
+            on_thread(move || witnesses.entry(id).or_default().record(&overlay).cannot("keep the notes"))
+                .await?;
+        }
+        Ok(())
+    }
+}
