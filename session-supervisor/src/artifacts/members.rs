@@ -1,4 +1,4 @@
-//! Reading a tar.gz that a client sent, as GNU tar, Python and our own diff write them.
+//! Reading a tar or tar.gz that a client sent, as GNU tar, Python and our own diff write them.
 
 use std::cell::Cell;
 use std::ffi::OsStr;
@@ -6,7 +6,7 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Component, PathBuf};
 
 use flate2::bufread::MultiGzDecoder;
 use isoexec_protocol::{BytePath, Context, Failure, Kind, Result};
@@ -45,8 +45,9 @@ pub struct Member<'a> {
     pub attributes: Attributes,
     /// The bytes of its content, without holes.
     pub stored: u64,
+    /// Its length, with holes.
+    pub size: u64,
     content: &'a mut dyn Read,
-    size: u64,
     holes: Holes,
 }
 
@@ -62,21 +63,31 @@ fn refusal(why: impl std::fmt::Display) -> Failure {
     Kind::Invalid.because(format!("the archive {why}"))
 }
 
-/// Calls `visit` with each member, and checks that the archive is whole. `limit` bounds its unpacked size.
-pub fn for_each(
-    mut archive: &File,
-    limit: u64,
-    mut visit: impl FnMut(Member<'_>) -> Result<()>,
-) -> Result<()> {
-    let mut magic = [0; 2];
-    if archive.read_exact_at(&mut magic, 0).is_err() || magic != [0x1f, 0x8b] {
-        return Err(refusal("is not gzip data"));
-    }
+/// The tar in `archive`, which may be compressed with gzip.
+fn decompressed(mut archive: &File) -> Result<Box<dyn Read + '_>> {
+    /// Where a tar header names its format.
+    const FORMAT_OFFSET: usize = 257;
+    const UNSUPPORTED: [(&str, &[u8]); 4] =
+        [("zstd", b"\x28\xb5\x2f\xfd"), ("xz", b"\xfd7zXZ"), ("bzip2", b"BZh"), ("zip", b"PK\x03\x04")];
     archive.rewind().cannot("read the archive")?;
+    let mut reader = BufReader::with_capacity(CHUNK_BYTES, archive);
+    let start = reader.fill_buf().cannot("read the archive")?;
+    if start.starts_with(b"\x1f\x8b") {
+        return Ok(Box::new(MultiGzDecoder::new(reader)));
+    }
+    let is_tar = start.get(FORMAT_OFFSET..).is_some_and(|format| format.starts_with(b"ustar"));
+    match UNSUPPORTED.iter().find(|(_, magic)| !is_tar && start.starts_with(magic)) {
+        Some((name, _)) => Err(refusal(format_args!("is {name} data; send a tar, plain or with gzip"))),
+        None if start.len() < BLOCK_BYTES => Err(refusal("is neither a tar nor gzip data")),
+        None => Ok(Box::new(reader)),
+    }
+}
+
+/// Calls `visit` with each member, and checks that the archive is whole. `limit` bounds its unpacked size.
+pub fn for_each(archive: &File, limit: u64, mut visit: impl FnMut(Member<'_>) -> Result<()>) -> Result<()> {
     let meter =
         Meter { limit, total: Cell::new(0), until: Cell::new(MAX_HEADER_BYTES), has_ended: Cell::new(false) };
-    let unpacked =
-        Metered { inner: MultiGzDecoder::new(BufReader::with_capacity(CHUNK_BYTES, archive)), meter: &meter };
+    let unpacked = Metered { inner: decompressed(archive)?, meter: &meter };
     let mut tar = tar::Archive::new(unpacked);
     let damaged = |error: io::Error| match error.kind() {
         io::ErrorKind::FileTooLarge => Kind::TooLarge.because(format!("the archive {error}")),
@@ -224,9 +235,22 @@ impl<'a> Member<'a> {
         }))
     }
 
-    /// The directory that holds it.
-    pub fn parent(&self) -> &Path {
-        self.path.parent().unwrap_or(&self.path)
+    /// Refuses a map of holes that does not fit its file. This uses up the content.
+    pub fn check_holes(&mut self) -> Result<()> {
+        if !matches!(self.holes, Holes::Mapped) {
+            return Ok(());
+        }
+        let fits = |ranges: Vec<(u64, u64)>| {
+            let data = ranges.iter().try_fold(0_u64, |data, &(offset, length)| {
+                offset.checked_add(length).filter(|&end| end <= self.size)?;
+                data.checked_add(length)
+            });
+            data.is_some_and(|data| data <= self.stored) && i64::try_from(self.size).is_ok()
+        };
+        match read_map(&mut BufReader::new(&mut self.content)).is_ok_and(fits) {
+            true => Ok(()),
+            false => Err(refusal(format_args!("has a sparse file whose map is damaged: {:?}", self.path))),
+        }
     }
 
     /// Writes a file's content, holes as holes.

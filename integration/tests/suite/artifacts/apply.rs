@@ -34,6 +34,11 @@ fn archives_of_gnu_tar_are_taken() {
 }
 
 #[test]
+fn a_plain_tar_is_taken() {
+    assert_taken("tar -c .", "");
+}
+
+#[test]
 fn sparse_archives_of_gnu_tar_keep_their_holes() {
     for format in ["gnu", "posix"] {
         assert_taken(&format!("tar -cSz --format={format} ."), "test $(stat -c %b holes) -lt 2048");
@@ -106,6 +111,62 @@ fn whiteouts_hide_what_was_there_and_not_what_the_archive_brings() {
 }
 
 #[test]
+fn whiteouts_beneath_what_the_archive_replaces_spare_a_link_s_target() {
+    let gateway = Gateway::start();
+    let workspace = workspace_with(&gateway, "put c/g; put f/g; put real/g; ln -s real d; ln -s /etc e");
+    let session = gateway.session_over(&workspace, json!({}));
+    // When a directory becomes a link or a file, umoci writes that and then a whiteout for each old entry.
+    let members = [
+        (EntryType::Symlink, "c", "real"),
+        file("c/.wh.g"),
+        file("f"),
+        file("f/.wh.g"),
+        file("d/.wh..wh..opq"),
+        (EntryType::Directory, "d", ""),
+        (EntryType::Symlink, "e", "real"),
+        file("e/.wh.g"),
+    ];
+    for _ in 0..2 {
+        session.apply(&archive_of(&members)).expect(200);
+        assert_eq!(contents(&session), "f=applied real/g=real/g");
+        assert_eq!(session.sh("readlink c e; stat -c %F d"), "real\nreal\ndirectory\n");
+    }
+}
+
+#[test]
+fn members_follow_links_that_stay_in_the_workspace() {
+    let gateway = Gateway::start();
+    let links = "ln -s usr/bin bin; ln -s $PWD/usr/lib lib; ln -s ../../bin usr/lib/back";
+    let setup = format!("put usr/bin/old; put usr/bin/older; put usr/lib/sub/old; {links}");
+    let session = gateway.session_over(&workspace_with(&gateway, &setup), json!({}));
+    let members = [
+        file("bin/.wh.old"),
+        file("lib/back/.wh.older"),
+        file("lib/sub/.wh..wh..opq"),
+        file("bin/new"),
+        (EntryType::Symlink, "way", "lib/sub"),
+        (EntryType::Link, "way/twin", "bin/new"),
+    ];
+    session.apply(&archive_of(&members)).expect(200);
+    assert_eq!(contents(&session), "usr/bin/new=applied usr/lib/sub/twin=applied");
+}
+
+#[test]
+fn a_mount_in_the_way_is_400_before_anything_is_written() {
+    let gateway = Gateway::start();
+    let workspace = workspace_with(&gateway, PROJECT);
+    let session =
+        gateway.session_over(&workspace, json!({"overlays": [{"path": workspace.join("dir/sub")}]}));
+    for member in
+        [file(".wh.dir"), file("dir"), file("dir/.wh..wh..opq"), (EntryType::Link, "twin", "dir/sub/two")]
+    {
+        let archive = archive_of(&[file(".wh.removed"), file("first"), member]);
+        session.apply(&archive).expect_error_naming(400, "INVALID_REQUEST_BODY", "mount");
+        assert_eq!(session.changes(), [""; 0]);
+    }
+}
+
+#[test]
 fn a_refused_archive_says_why_and_writes_nothing() {
     let gateway = Gateway::start();
     let outside = workspace_with(&gateway, "put victim");
@@ -122,11 +183,23 @@ fn a_refused_archive_says_why_and_writes_nothing() {
     let obsolete_sparse = gateway
         .workspace()
         .output("truncate -s 1M holes; tar -cSz --format=posix --sparse-version=0.1 holes");
+    let by_python = |call: &str| {
+        let script = format!(
+            "import sys, tarfile
+def add(name, **fields):
+    member = tarfile.TarInfo(name)
+    for field in fields.items(): setattr(member, *field)
+    out.addfile(member)
+with tarfile.open(fileobj=sys.stdout.buffer, mode='w|') as out: add('edited'); {call}"
+        );
+        gateway.workspace().output(&format!("PATH=/usr/bin:$PATH python3 -c \"{script}\""))
+    };
     let mut bad_checksum = whole.clone();
     bad_checksum[whole.len() - 6] ^= 1;
     for (archive, reason) in [
         (Vec::new(), "gzip"),
-        (plain.clone(), "gzip"),
+        (b"\x28\xb5\x2f\xfd".to_vec(), "zstd"),
+        (plain[..3000].to_vec(), "truncated"),
         (whole[..whole.len() / 2].to_vec(), "truncated"),
         (whole[..whole.len() - 4].to_vec(), "truncated"),
         (gzip(&plain[..3000]), "truncated"),
@@ -141,6 +214,20 @@ fn a_refused_archive_says_why_and_writes_nothing() {
         (after_a_good_one(&[file("exit/.wh.victim")]), "exit"),
         (after_a_good_one(&[(EntryType::Symlink, "door", &way_out), file("door/victim")]), "door"),
         (after_a_good_one(&[(EntryType::Link, "twin", &climbing)]), "victim"),
+        (after_a_good_one(&[(EntryType::Link, "twin", "absent")]), "absent"),
+        (after_a_good_one(&[(EntryType::Link, "twin", "dir")]), "twin"),
+        (after_a_good_one(&[file(".wh.kept"), (EntryType::Link, "twin", "kept")]), "kept"),
+        (after_a_good_one(&[(EntryType::Symlink, "nowhere", "")]), "nowhere"),
+        (after_a_good_one(&[(EntryType::Symlink, "loop", "loop"), file("loop/in")]), "too many links"),
+        (after_a_good_one(&[file("kept/in")]), "kept/in"),
+        (after_a_good_one(&[file("new"), file("new/in")]), "new/in"),
+        (by_python("add('n' * 300)"), "too long"),
+        (by_python("add('new/' + 'n' * 300)"), "too long"),
+        (by_python("add('deep/' * 900 + 'file')"), "too long"),
+        (by_python("add('link', type=tarfile.SYMTYPE, linkname='n' * 5000)"), "too long"),
+        (by_python("add('odd', pax_headers={'SCHILY.xattr.unknown.name': '1'})"), "odd"),
+        (by_python("add('big', pax_headers={'SCHILY.xattr.user.a': 'v' * 70000})"), "big"),
+        (by_python("add('holes', pax_headers={'GNU.sparse.realsize': '9'})"), "holes"),
         (after_a_good_one(&[(EntryType::Char, "null", "")]), "device"),
         (after_a_good_one(&[(EntryType::Block, "disk", "")]), "device"),
     ] {
@@ -197,11 +284,27 @@ fn an_archive_cannot_set_the_attributes_of_the_overlay() {
 #[test]
 fn apply_has_the_rights_of_the_session() {
     let gateway = Gateway::start();
-    let workspace = workspace_with(&gateway, &format!("{PROJECT}; chown 1234 ."));
+    let others = "put shared/theirs; chmod 1777 shared; put own/theirs/file; mkdir -m 555 closed";
+    let workspace = workspace_with(&gateway, &format!("{PROJECT}; {others}; chown 1234 . own closed"));
     let session = gateway.session_over(&workspace, json!({"uid": 1234, "gid": 1234}));
-    for name in ["dir/one", "dir/.wh.one"] {
-        session.apply(&archive_of(&[file(name)])).expect_error(403, "PERMISSION_DENIED");
+    let names = [
+        "dir/one",
+        "dir/.wh.one",
+        "dir/new/file",
+        "dir/.wh..wh..opq",
+        "shared/theirs",
+        ".wh.own",
+        "own",
+        "closed/new",
+    ];
+    for member in names.map(file).into_iter().chain([(EntryType::Link, "twin", "kept")]) {
+        println!("-- {member:?}");
+        let archive = archive_of(&[file(".wh.removed"), file("first"), member]);
+        session.apply(&archive).expect_error(403, "PERMISSION_DENIED");
+        assert_eq!(session.changes(), [""; 0]);
     }
+    let members = [(EntryType::Directory, "closed", ""), file("closed/new"), file("shared/new")];
+    session.apply(&archive_of(&members)).expect(200);
     // The archive says that root owns it, which this uid cannot arrange.
     session.apply(&archive_of(&[file("mine")])).expect(200);
     assert_eq!(session.sh("stat -c %u:%g mine; cat dir/one"), "1234:1234\ndir/one");
