@@ -1,6 +1,6 @@
 //! Finding, stopping and killing the processes of a run.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
@@ -74,23 +74,66 @@ fn ends_by(pid: u32, deadline: Instant) -> bool {
 }
 
 /// Carries out `Call::Freeze`. What was stopped already is not added to `frozen`, and so stays stopped.
+///
+/// A parent that runs while its child is stopped learns of it from `wait`: a shell with job control then gives the
+/// job up as "Stopped", and tmux continues it. So a process is stopped only once its ancestors have stopped.
 pub fn freeze(procfs: &Procfs, except: Option<u32>, frozen: &mut Vec<u32>) -> Result<()> {
     let is_still = |pid| procfs.thread_states(pid).all(|state| matches!(state, 'T' | 't' | 'Z' | 'X'));
-    let mut seen = except.into_iter().collect();
-    let deadline = Instant::now() + FREEZE_TIMEOUT;
+    let mut seen: HashSet<u32> = except.into_iter().collect();
+    let give_up = Instant::now() + KILL_TIMEOUT;
+    // A child that was forked before its parent stopped shows only in the next round.
     loop {
-        let stopping = stop_all(procfs, &mut seen, |pid| !is_still(pid))?;
-        if stopping.is_empty() {
+        let levels = by_depth(procfs, |pid| !seen.contains(&pid) && !is_still(pid))?;
+        if levels.is_empty() {
             return Ok(());
         }
-        frozen.extend(&stopping);
-        // Only a parent is told that a process has stopped, so there is no event to wait for.
-        while !stopping.iter().all(|&pid| is_still(pid)) && Instant::now() < deadline {
-            rustix::thread::sched_yield();
+        if Instant::now() > give_up {
+            return Err(
+                Kind::Unavailable.because("the session starts processes faster than they can be stopped")
+            );
+        }
+        for level in levels.into_values() {
+            // `script` goes by the cause that comes with SIGCHLD, and stops itself for good if that is a stop. Only
+            // one SIGCHLD can be pending, so this one, which has no cause, takes the place of the kernel's.
+            let parents: HashSet<u32> = level.iter().map(|member| member.parent).collect();
+            let held = parents.into_iter().filter(|parent| seen.contains(parent) && Some(*parent) != except);
+            held.for_each(|parent| send(parent, libc::SIGCHLD));
+
+            let mut level: Vec<u32> = level.iter().map(|member| member.pid).collect();
+            level.iter().for_each(|&pid| send(pid, libc::SIGSTOP));
+            seen.extend(&level);
+            frozen.extend(&level);
+            let deadline = give_up.min(Instant::now() + FREEZE_TIMEOUT);
+            // Only a parent is told that a process has stopped, so there is no event to wait for.
+            while !level.is_empty() && Instant::now() < deadline {
+                rustix::thread::sched_yield();
+                level.retain(|&pid| !is_still(pid));
+            }
         }
     }
 }
 
+struct Member {
+    pid: u32,
+    parent: u32,
+}
+
+/// The processes that `wanted` picks, by how many ancestors they have.
+fn by_depth(procfs: &Procfs, wanted: impl Fn(u32) -> bool) -> Result<BTreeMap<usize, Vec<Member>>> {
+    let pids = procfs.pids().cannot("list processes")?;
+    let parents: HashMap<u32, u32> =
+        pids.iter().filter_map(|&pid| Some((pid, procfs.stat(pid)?.parent))).collect();
+    let mut levels = BTreeMap::<_, Vec<_>>::new();
+    for (&pid, &parent) in parents.iter().filter(|&(&pid, _)| wanted(pid)) {
+        // A pid that was used again while the parents were read could close a cycle.
+        let ancestors = std::iter::successors(parents.get(&pid), |parent| parents.get(parent));
+        levels.entry(ancestors.take(parents.len()).count()).or_default().push(Member { pid, parent });
+    }
+    Ok(levels)
+}
+
+/// Continues children before their parents. SIGCONT withdraws the report of the stop before `kill` returns, so no
+/// parent finds one.
 pub fn thaw(frozen: &mut Vec<u32>) {
-    frozen.drain(..).for_each(|pid| send(pid, libc::SIGCONT));
+    frozen.drain(..).rev().for_each(|pid| send(pid, libc::SIGCONT));
 }

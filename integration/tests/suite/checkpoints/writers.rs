@@ -1,6 +1,6 @@
 //! Checkpoints taken while other processes hold the session's files.
 
-use isoexec_integration::{Gateway, eventually, json};
+use isoexec_integration::{Gateway, eventually, eventually_some, json};
 
 use super::PROJECT;
 use crate::trees::{Calls, Gate, Place, on_each_upper, workspace_with};
@@ -91,4 +91,31 @@ fn a_descriptor_of_the_shell_itself_never_changes_the_checkpoint() {
     assert_eq!(session.sh("echo two >&5; cat log"), "one\ntwo\n");
     session.rollback(Some(&checkpoint));
     assert_eq!(session.sh("cat log"), "one\n");
+}
+
+#[test]
+fn a_job_under_job_control_never_notices_being_held_still() {
+    let gateway = Gateway::start();
+    let session = gateway.session();
+    // Each bash asks `wait` about stops, as tmux does, and `script` reads the cause of each SIGCHLD.
+    session.upload("outer", "bash --norc -i inner; echo \"outer $?\"\n").expect(200);
+    session
+        .upload("inner", "set -m; sh -c 'echo \"job $$.\"; exec sleep 1000'; echo \"inner $?\"\n")
+        .expect(200);
+    let terminal = "script -qec \"bash --norc -ic '. ./outer'\" /dev/null";
+    let run = session.background(json!({"code": terminal, "stdin_open": true}));
+    let job = eventually_some("the job starts", || {
+        Some(session.logs(&run).split_once("job ")?.1.split_once('.')?.0.to_owned())
+    });
+    for round in 0..10 {
+        session.sh(&format!("touch {round}"));
+        session.checkpoint();
+        session.fork().end();
+        session.diff();
+        session.commit(json!({}));
+    }
+    session.sh(&format!("kill {job}"));
+    session.wait_for(&run);
+    let log = session.logs(&run);
+    assert!(log.contains("inner 143") && log.contains("outer 0") && !log.contains("Stopped"), "{log}");
 }
