@@ -4,16 +4,22 @@ use axum::body::Body;
 use axum::extract::State;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
-use isoexec_protocol::{BytePath, Change, Commit, Committed, Strategy, Uuid, call};
+use isoexec_protocol::{
+    BytePath, Change, ChangeKind, Commit, Committed, FileKind, Filter, Strategy, Uuid, call,
+};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::error::{Result, invalid};
-use super::files::{MAX_PATHS, checked_path};
+use super::files::{MAX_PATHS, checked_path, octal_digits};
 use super::wire::{Ids, Json, Query, relay_in, relay_out};
 use super::{Api, Binary, Shared};
 use crate::probe::Feature;
 use crate::supervisors::Link;
+
+/// Globs are compiled for each request, and every change is matched against them.
+const MAX_GLOBS: usize = 1000;
+const MAX_GLOB_BYTES: usize = 1024;
 
 #[derive(IntoParams)]
 #[into_params(parameter_in = Query)]
@@ -30,19 +36,97 @@ impl Which {
     }
 }
 
+#[derive(IntoParams)]
+#[into_params(parameter_in = Query)]
+#[expect(dead_code, reason = "it only describes the query, whose values are read as bytes")]
+struct Selection {
+    /// Only these, and what lies beneath them. Each is relative to the workspace, or absolute inside it.
+    path: Option<Vec<String>>,
+    /// Globs for what to leave out.
+    exclude: Option<Vec<String>>,
+}
+
+impl Selection {
+    fn of(query: &Query) -> Result<Filter> {
+        let paths = checked_paths("path", query.all("path").collect())?;
+        let text = |glob: BytePath| {
+            let text = glob.to_str().map(str::to_owned);
+            text.ok_or_else(|| invalid("exclude", format_args!("{glob:?} is not UTF-8")))
+        };
+        let exclude = checked_globs(query.all("exclude").map(text).collect::<Result<_>>()?)?;
+        Ok(Filter { paths: (!paths.is_empty()).then_some(paths), exclude })
+    }
+}
+
+fn checked_paths(field: &str, paths: Vec<BytePath>) -> Result<Vec<BytePath>> {
+    if paths.len() > MAX_PATHS {
+        return Err(invalid(field, format_args!("has more than {MAX_PATHS} entries")));
+    }
+    paths.into_iter().map(|path| checked_path(field, path)).collect()
+}
+
+fn checked_globs(globs: Vec<String>) -> Result<Vec<String>> {
+    if globs.len() > MAX_GLOBS {
+        return Err(invalid("exclude", format_args!("has more than {MAX_GLOBS} entries")));
+    }
+    if globs.iter().any(|glob| glob.is_empty() || glob.len() > MAX_GLOB_BYTES) {
+        return Err(invalid("exclude", format_args!("a glob has from 1 to {MAX_GLOB_BYTES} bytes")));
+    }
+    Ok(globs)
+}
+
+/// One changed path. It has `mode`, `uid` and `gid` if it is new, or if any of them changed.
+#[derive(Serialize, ToSchema)]
+pub struct ChangeEntry {
+    /// Relative to the workspace, which itself is `.`.
+    #[schema(value_type = String)]
+    pub path: BytePath,
+    /// `added`, `modified` or `deleted`.
+    #[schema(value_type = String)]
+    pub change: ChangeKind,
+    /// `file`, `directory`, `symlink` or `other`.
+    #[serde(rename = "type")]
+    #[schema(value_type = String)]
+    pub kind: FileKind,
+    size: u64,
+    /// The octal digits, read as a decimal number.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mode: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub uid: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gid: Option<u32>,
+}
+
+impl From<Change> for ChangeEntry {
+    fn from(Change { path, change, kind, size, access }: Change) -> Self {
+        Self {
+            path: if path.as_bytes().is_empty() { ".".into() } else { path },
+            change,
+            kind,
+            size,
+            mode: access.map(|access| octal_digits(access.mode)),
+            uid: access.map(|access| access.uid),
+            gid: access.map(|access| access.gid),
+        }
+    }
+}
+
 #[derive(Serialize, ToSchema)]
 pub struct ChangeList {
-    /// Each has `path`, `change` (`added`, `modified` or `deleted`), `type` and `size`.
-    #[schema(value_type = Vec<Object>)]
-    pub changes: Vec<Change>,
+    pub changes: Vec<ChangeEntry>,
     pub stale: bool,
 }
 
 impl ChangeList {
-    pub async fn fetch(link: Link, workspace: Option<BytePath>) -> isoexec_protocol::Result<Self> {
+    pub async fn fetch(
+        link: Link,
+        workspace: Option<BytePath>,
+        filter: Filter,
+    ) -> isoexec_protocol::Result<Self> {
         let mut changes = Vec::new();
-        let stale =
-            link.gather(call::changes(workspace, Default::default()), |batch| changes.extend(batch)).await?.0;
+        let take = |batch: Vec<Change>| changes.extend(batch.into_iter().map(ChangeEntry::from));
+        let stale = link.gather(call::changes(workspace, filter), take).await?.0;
         Ok(Self { changes, stale })
     }
 }
@@ -50,11 +134,16 @@ impl ChangeList {
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct CommitOptions {
+    /// `fail-on-conflict` by default.
     #[schema(value_type = Option<String>, pattern = "^(overwrite|skip-existing|fail-on-conflict)$")]
     strategy: Option<Strategy>,
     /// Only these, and what lies beneath them.
     #[schema(value_type = Option<Vec<String>>)]
     paths: Option<Vec<BytePath>>,
+    /// Globs for what to leave out.
+    exclude: Option<Vec<String>>,
+    /// Keep the setuid and setgid bits and the capabilities that the session gave to files.
+    keep_special_bits: Option<bool>,
     /// Kill background processes, and drop what was committed from the upper.
     reset_upper_after: Option<bool>,
 }
@@ -64,6 +153,16 @@ pub struct CommitResult {
     committed: u64,
     #[schema(value_type = Vec<String>)]
     skipped: Vec<BytePath>,
+    /// The files that were written without their special bits, if any.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schema(value_type = Option<Vec<String>>)]
+    cleared: Vec<BytePath>,
+}
+
+impl From<Committed> for CommitResult {
+    fn from(Committed { committed, skipped, cleared }: Committed) -> Self {
+        Self { committed, skipped, cleared }
+    }
 }
 
 async fn link(api: &Api, session: Uuid) -> isoexec_protocol::Result<Link> {
@@ -72,16 +171,18 @@ async fn link(api: &Api, session: Uuid) -> isoexec_protocol::Result<Link> {
 }
 
 /// List what the session changed
-#[utoipa::path(get, path = "/session/{session_id}/changes", params(Which), responses((status = 200, body = ChangeList)))]
+#[utoipa::path(get, path = "/session/{session_id}/changes", params(Which, Selection), responses((status = 200, body = ChangeList)))]
 pub async fn changes(State(api): Shared, Ids([session]): Ids<1>, query: Query) -> Result<Json<ChangeList>> {
-    Ok(Json(ChangeList::fetch(link(&api, session).await?, Which::of(&query)).await?))
+    let filter = Selection::of(&query)?;
+    Ok(Json(ChangeList::fetch(link(&api, session).await?, Which::of(&query), filter).await?))
 }
 
 /// Download the changes as an OCI layer
-#[utoipa::path(get, path = "/session/{session_id}/diff", params(Which), responses((status = 200, body = Binary, content_type = "application/gzip")))]
+#[utoipa::path(get, path = "/session/{session_id}/diff", params(Which, Selection), responses((status = 200, body = Binary, content_type = "application/gzip")))]
 pub async fn diff(State(api): Shared, Ids([session]): Ids<1>, query: Query) -> Result<Response> {
+    let filter = Selection::of(&query)?;
     let mut link = link(&api, session).await?;
-    link.call(call::diff(Which::of(&query), Default::default())).await?;
+    link.call(call::diff(Which::of(&query), filter)).await?;
     let disposition = format!("attachment; filename=\"{session}.tar.gz\"");
     Ok((
         [(header::CONTENT_TYPE, "application/gzip".into()), (header::CONTENT_DISPOSITION, disposition)],
@@ -93,7 +194,7 @@ pub async fn diff(State(api): Shared, Ids([session]): Ids<1>, query: Query) -> R
 /// Take an OCI layer into the session
 #[utoipa::path(
     post, path = "/session/{session_id}/apply", params(Which),
-    request_body(content = Binary, content_type = "application/gzip"), responses((status = 200)),
+    request_body(content((Binary = "application/gzip"), (Binary = "application/x-tar"))), responses((status = 200)),
 )]
 pub async fn apply(State(api): Shared, Ids([session]): Ids<1>, query: Query, body: Body) -> Result<()> {
     relay_in(api.sessions.link(session).await?, call::apply(Which::of(&query)), body).await
@@ -110,22 +211,17 @@ pub async fn commit(
     query: Query,
     Json(options): Json<CommitOptions>,
 ) -> Result<Json<CommitResult>> {
-    let CommitOptions { strategy, paths, reset_upper_after } = options;
-    if paths.as_ref().is_some_and(|paths| paths.len() > MAX_PATHS) {
-        return Err(invalid("paths", format_args!("has more than {MAX_PATHS} entries")));
-    }
-    let paths =
-        paths.map(|paths| paths.into_iter().map(|path| checked_path("paths", path)).collect()).transpose()?;
+    let CommitOptions { strategy, paths, exclude, keep_special_bits, reset_upper_after } = options;
     let commit = Commit {
         strategy: strategy.unwrap_or_default(),
-        paths,
+        paths: paths.map(|paths| checked_paths("paths", paths)).transpose()?,
         reset: reset_upper_after.unwrap_or(false),
-        ..Commit::default()
+        exclude: checked_globs(exclude.unwrap_or_default())?,
+        keep_special_bits: keep_special_bits.unwrap_or(false),
     };
     let link = link(&api, session).await?;
-    let Committed { committed, skipped, .. } =
-        link.gather(call::commit(Which::of(&query), commit), |_| {}).await?;
+    let result = link.gather(call::commit(Which::of(&query), commit), |_| {}).await?;
     api.table.count_commit();
-    tracing::info!(session_id = %session, committed, "committed");
-    Ok(Json(CommitResult { committed, skipped }))
+    tracing::info!(session_id = %session, committed = result.committed, "committed");
+    Ok(Json(result.into()))
 }

@@ -38,7 +38,6 @@ impl From<protocol::FileInfo> for FileInfo {
     fn from(
         protocol::FileInfo { path, kind, size, modified_at, created_at, owner, group, mode }: protocol::FileInfo,
     ) -> Self {
-        let mode = (0..4).map(|digit| (mode >> (3 * digit) & 7) * 10_u32.pow(digit)).sum();
         Self {
             path,
             kind,
@@ -47,9 +46,14 @@ impl From<protocol::FileInfo> for FileInfo {
             created_at: Timestamp(created_at),
             owner,
             group,
-            mode,
+            mode: octal_digits(mode),
         }
     }
+}
+
+/// A mode as the API writes it: `0o644` is 644.
+pub fn octal_digits(mode: u32) -> u32 {
+    (0..4).map(|digit| (mode >> (3 * digit) & 7) * 10_u32.pow(digit)).sum()
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -290,6 +294,7 @@ pub async fn set_permissions(
 /// Replace every occurrence of a text
 #[utoipa::path(
     post, path = "/session/{session_id}/files/replace", request_body = BTreeMap<String, Replacement>,
+    params(("verbose" = Option<bool>, Query, description = "Has no effect: the counts are always sent")),
     responses((status = 200, body = BTreeMap<String, Replaced>)),
 )]
 pub async fn replace(

@@ -9,6 +9,7 @@ mod events;
 mod files;
 mod forward;
 pub mod openapi;
+mod query_keys;
 mod runs;
 mod sessions;
 mod spec;
@@ -21,6 +22,7 @@ use std::sync::Arc;
 use axum::Router;
 use axum::extract::{Request, State};
 use axum::http::StatusCode;
+use axum::middleware::from_extractor_with_state;
 use axum::response::{IntoResponse, Response};
 use isoexec_protocol::{Answer, Call, Kind, Uuid};
 use subtle::ConstantTimeEq;
@@ -29,9 +31,10 @@ use utoipa::ToSchema;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-pub use self::artifacts::ChangeList;
+pub use self::artifacts::{ChangeList, CommitResult};
 pub use self::checkpoints::MAX_FORKS;
 use self::error::ApiError;
+use self::query_keys::{DeclaredKeys, OnlyDeclaredKeys};
 pub use self::runs::{MAX_TEXT_BYTES, RunStatus};
 pub use self::spec::{Defaults, SessionSettings};
 use self::unread::Unread;
@@ -124,7 +127,9 @@ pub struct Handler {
 
 impl Handler {
     pub fn new(api: Arc<Api>) -> Self {
-        let router = Router::from(routes())
+        let (router, document) = routes().split_for_parts();
+        let router = router
+            .route_layer(from_extractor_with_state::<OnlyDeclaredKeys, _>(DeclaredKeys::of(&document)))
             .fallback(async || ApiError::new(StatusCode::NOT_FOUND, "NOT_FOUND", "no such route"))
             .method_not_allowed_fallback(async || {
                 ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "NOT_FOUND", "no such method on this route")

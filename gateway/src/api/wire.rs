@@ -1,5 +1,6 @@
 //! Reading requests and writing replies: JSON, queries, ids, times and byte streams.
 
+use std::borrow::Cow;
 use std::convert::Infallible;
 use std::fmt;
 use std::marker::PhantomData;
@@ -9,7 +10,7 @@ use std::time::Duration;
 use axum::body::Body;
 use axum::extract::{FromRequest, FromRequestParts, RawPathParams, Request};
 use axum::http::request::Parts;
-use axum::http::{StatusCode, header};
+use axum::http::{StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use http_body::Body as _;
@@ -156,14 +157,30 @@ impl<S: Sync> FromRequestParts<S> for Query {
     type Rejection = Infallible;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> std::result::Result<Self, Infallible> {
-        Ok(Self(parts.uri.query().unwrap_or_default().replace('+', " ")))
+        Ok(Self::of(&parts.uri))
     }
 }
 
 impl Query {
+    pub fn of(uri: &Uri) -> Self {
+        Self(uri.query().unwrap_or_default().replace('+', " "))
+    }
+
+    /// Each key, decoded, with its value as it was sent.
+    fn pairs(&self) -> impl Iterator<Item = (Cow<'_, str>, &str)> {
+        self.0.split('&').filter(|pair| !pair.is_empty()).map(|pair| {
+            let (key, value) = pair.split_once('=').unwrap_or((pair, ""));
+            (percent_decode(key.as_bytes()).decode_utf8_lossy(), value)
+        })
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = Cow<'_, str>> {
+        self.pairs().map(|(key, _)| key)
+    }
+
     pub fn all(&self, name: &str) -> impl Iterator<Item = BytePath> {
-        let values = self.0.split('&').filter_map(move |pair| pair.strip_prefix(name)?.strip_prefix('='));
-        values.map(|value| BytePath::from_bytes(percent_decode(value.as_bytes()).collect()))
+        let values = self.pairs().filter(move |(key, _)| key == name);
+        values.map(|(_, value)| BytePath::from_bytes(percent_decode(value.as_bytes()).collect()))
     }
 
     /// An empty value counts as absent.

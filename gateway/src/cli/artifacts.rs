@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 
 use clap::{Args, ValueEnum};
 use isoexec_protocol::{
-    self as protocol, BytePath, ChangeKind, Commit, Committed, Context, FileKind, Kind, Progress, Result,
-    call,
+    self as protocol, BytePath, ChangeKind, Commit, Committed, Context, FileKind, Filter, Kind, Progress,
+    Result, call,
 };
 
 use super::finder::resolve;
-use super::output::{Output, progress, table};
-use crate::api::ChangeList;
+use super::output::{Output, printable, progress, table};
+use crate::api::{ChangeList, CommitResult};
 use crate::service::Sessions;
 use crate::supervisors::Link;
 
@@ -24,16 +24,58 @@ pub struct Target {
     workspace: Option<PathBuf>,
 }
 
+// Which of the changes a command takes.
+#[derive(Args)]
+pub struct Selection {
+    /// Take only this and what lies beneath it, relative to the workspace
+    #[arg(long)]
+    path: Vec<PathBuf>,
+    /// Leave out what matches this
+    #[arg(long, value_name = "GLOB")]
+    exclude: Vec<String>,
+}
+
+impl From<Selection> for Filter {
+    fn from(Selection { path, exclude }: Selection) -> Self {
+        Self { paths: (!path.is_empty()).then(|| path.into_iter().map(Into::into).collect()), exclude }
+    }
+}
+
+// How a commit writes.
+#[derive(Args)]
+pub struct CommitPolicy {
+    /// What a commit does with paths that the workspace has [default: fail-on-conflict]
+    #[arg(long)]
+    strategy: Option<Strategy>,
+    /// Commit the setuid and setgid bits and the capabilities that the session gave to files
+    #[arg(long)]
+    keep_special_bits: bool,
+}
+
+impl CommitPolicy {
+    pub fn is_given(&self) -> bool {
+        self.strategy.is_some() || self.keep_special_bits
+    }
+
+    pub fn request(&self, Filter { paths, exclude }: Filter) -> Commit {
+        let strategy = match self.strategy {
+            None => protocol::Strategy::default(),
+            Some(Strategy::Overwrite) => protocol::Strategy::Overwrite,
+            Some(Strategy::SkipExisting) => protocol::Strategy::SkipExisting,
+            Some(Strategy::FailOnConflict) => protocol::Strategy::FailOnConflict,
+        };
+        Commit { strategy, paths, reset: false, exclude, keep_special_bits: self.keep_special_bits }
+    }
+}
+
 #[derive(Args)]
 pub struct CommitFlags {
     #[command(flatten)]
     target: Target,
-    /// What to do with paths that the workspace has
-    #[arg(long, default_value = "overwrite")]
-    strategy: Strategy,
-    /// Commit only this, relative to the workspace
-    #[arg(long)]
-    path: Vec<PathBuf>,
+    #[command(flatten)]
+    selection: Selection,
+    #[command(flatten)]
+    policy: CommitPolicy,
     /// Kill background processes, and drop what was committed from the upper
     #[arg(long)]
     reset: bool,
@@ -53,9 +95,9 @@ impl Target {
     }
 }
 
-pub async fn changes(sessions: &Sessions, target: Target, output: Output) -> Result<()> {
+pub async fn changes(sessions: &Sessions, target: Target, filter: Filter, output: Output) -> Result<()> {
     let (link, workspace) = target.open(sessions).await?;
-    let list = ChangeList::fetch(link, workspace).await?;
+    let list = ChangeList::fetch(link, workspace, filter).await?;
     output.show(&list, || {
         table(list.changes.iter().map(|change| {
             let verb = match change.change {
@@ -65,6 +107,8 @@ pub async fn changes(sessions: &Sessions, target: Target, output: Output) -> Res
             };
             [
                 verb.into(),
+                change.mode.map(|digits| format!("{digits:03}")).unwrap_or_default(),
+                change.uid.zip(change.gid).map(|(uid, gid)| format!("{uid}:{gid}")).unwrap_or_default(),
                 format!(
                     "{}{}",
                     change.path.display(),
@@ -75,18 +119,23 @@ pub async fn changes(sessions: &Sessions, target: Target, output: Output) -> Res
     })
 }
 
-pub async fn diff(sessions: &Sessions, target: Target, file: Option<PathBuf>) -> Result<()> {
+pub async fn diff(sessions: &Sessions, target: Target, filter: Filter, file: Option<PathBuf>) -> Result<()> {
     if file.is_none() && io::stdout().is_terminal() {
         return Err(Kind::Invalid.because("a diff is a tar.gz; pass -o FILE, or redirect it"));
     }
     let (link, workspace) = target.open(sessions).await?;
-    save_diff(link, workspace, file.as_deref()).await
+    save_diff(link, workspace, filter, file.as_deref()).await
 }
 
 /// Opens `file` only once there is a diff to put in it.
-pub async fn save_diff(mut link: Link, workspace: Option<BytePath>, file: Option<&Path>) -> Result<()> {
+pub async fn save_diff(
+    mut link: Link,
+    workspace: Option<BytePath>,
+    filter: Filter,
+    file: Option<&Path>,
+) -> Result<()> {
     let bar = progress("{spinner} diff: {bytes} ({bytes_per_sec})");
-    link.call(call::diff(workspace, Default::default())).await?;
+    link.call(call::diff(workspace, filter)).await?;
     let mut sink: Box<dyn Write> = match file {
         Some(path) => Box::new(File::create(path).cannot(format_args!("write {path:?}"))?),
         None => Box::new(io::stdout()),
@@ -100,22 +149,22 @@ pub async fn save_diff(mut link: Link, workspace: Option<BytePath>, file: Option
 
 pub async fn commit(
     sessions: &Sessions,
-    CommitFlags { target, strategy, path, reset }: CommitFlags,
+    CommitFlags { target, selection, policy, reset }: CommitFlags,
     output: Output,
 ) -> Result<()> {
-    let strategy = match strategy {
-        Strategy::Overwrite => protocol::Strategy::Overwrite,
-        Strategy::SkipExisting => protocol::Strategy::SkipExisting,
-        Strategy::FailOnConflict => protocol::Strategy::FailOnConflict,
-    };
-    let paths = (!path.is_empty()).then(|| path.into_iter().map(Into::into).collect());
     let (link, workspace) = target.open(sessions).await?;
-    let result =
-        commit_with_progress(link, workspace, Commit { strategy, paths, reset, ..Commit::default() }).await?;
-    output.show(&result, || {
-        let skipped = table(result.skipped.iter().map(|path| ["skipped".into(), path.display().to_string()]));
-        format!("{skipped}committed {} change(s)\n", result.committed)
-    })
+    let request = Commit { reset, ..policy.request(selection.into()) };
+    let result = commit_with_progress(link, workspace, request).await?;
+    let text = format!("{}committed {} change(s)\n", exceptions(&result), result.committed);
+    output.show(&CommitResult::from(result), || text)
+}
+
+/// A line for each path that a commit did not write as the session had it.
+pub fn exceptions(result: &Committed) -> String {
+    let skipped = result.skipped.iter().map(|path| ("skipped", path));
+    let cleared = result.cleared.iter().map(|path| ("cleared the special bits of", path));
+    let line = |(what, path): (&str, &BytePath)| format!("{what} {}\n", printable(&path.to_string_lossy()));
+    skipped.chain(cleared).map(line).collect()
 }
 
 pub async fn commit_with_progress(

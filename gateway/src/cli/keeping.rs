@@ -3,11 +3,11 @@
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use isoexec_protocol::{Commit, Context, Result, Uuid};
+use isoexec_protocol::{Commit, Context, Failure, Filter, Result, Uuid, call};
 
-use super::artifacts::{commit_with_progress, save_diff};
+use super::artifacts::{commit_with_progress, exceptions, save_diff};
 use crate::service::Sessions;
 
 /// Leaves no new file, which the command would see in its workspace.
@@ -25,42 +25,73 @@ pub struct Changes<'a> {
     pub session: Uuid,
 }
 
+/// Why the changes were not kept as asked. The message says where they are.
+pub struct NotKept {
+    pub failure: Failure,
+    /// Whether only the session has them, so that it must live on.
+    pub needs_session: bool,
+}
+
 impl Changes<'_> {
-    /// Tries both ways that were asked for. If none works, saves a diff among the temporary files.
-    pub async fn keep(&self, diff: Option<&Path>, commit: bool) -> Result<()> {
-        let mut results = Vec::new();
+    /// Tries both ways that were asked for. If none works, saves a diff among the temporary files, and failing that
+    /// leaves the changes in the session.
+    pub async fn keep(
+        &self,
+        diff: Option<&Path>,
+        filter: Filter,
+        commit: Option<Commit>,
+    ) -> Result<(), NotKept> {
+        let mut failure = None;
+        let mut fate = None;
         if let Some(path) = diff {
-            results.push(self.save(path).await);
+            match self.save(path, filter).await {
+                Ok(()) => fate = Some(format!("the changes are in {path:?}")),
+                Err(failed) => failure = Some(failed),
+            }
         }
-        if commit {
-            results.push(self.commit().await);
+        if let Some(request) = commit {
+            match self.commit(request).await {
+                Ok(()) => fate = Some("the changes were committed".into()),
+                Err(failed) => failure = Some(failed),
+            }
         }
-        let failures: Vec<_> = results.iter().filter_map(|result| result.as_ref().err()).collect();
-        let Some(failure) = failures.last() else { return Ok(()) };
-        let fate = match diff {
-            _ if failures.len() == results.len() => self.rescue().await,
-            Some(path) if results[0].is_ok() => format!("the changes are in {path:?}"),
-            _ => "the changes were committed".into(),
-        };
-        Err(failure.kind.because(format!("{failure}; {fate}")))
+        let Some(failure) = failure else { return Ok(()) };
+        if fate.is_none() {
+            fate = self.rescue().await.ok().map(|path| format!("the changes are in {path:?}"));
+        }
+        let needs_session = fate.is_none() && self.session_answers().await;
+        let fate = fate.unwrap_or_else(|| match needs_session {
+            true => format!("the changes are in session {}, which lives until `isoexec rm`", self.session),
+            false => "the changes are lost".into(),
+        });
+        Err(NotKept { failure: failure.kind.because(format!("{failure}; {fate}")), needs_session })
     }
 
-    /// Says what became of the changes.
-    async fn rescue(&self) -> String {
+    /// Saves all the changes, since the filter may be what failed.
+    async fn rescue(&self) -> Result<PathBuf> {
         let path = std::env::temp_dir().join(format!("isoexec-{}.tar.gz", self.session));
-        let save = async {
-            File::options().write(true).create_new(true).mode(0o600).open(&path).cannot("make a file")?;
-            self.save(&path).await.inspect_err(|_| drop(std::fs::remove_file(&path)))
-        };
-        save.await.map_or("the changes are lost".into(), |()| format!("the changes are in {path:?}"))
+        File::options().write(true).create_new(true).mode(0o600).open(&path).cannot("make a file")?;
+        let saved = self.save(&path, Filter::default()).await;
+        if saved.is_err() {
+            // Half a diff is of no use, and the caller is not told of this file.
+            let _ = std::fs::remove_file(&path);
+        }
+        saved.map(|()| path)
+    }
+
+    async fn session_answers(&self) -> bool {
+        let Ok(link) = self.sessions.link(self.session).await else { return false };
+        link.ask(call::status()).await.is_ok()
     }
 
     /// Like `commit`, it takes a connection of its own, since a failure may leave one in the middle of a reply.
-    async fn save(&self, path: &Path) -> Result<()> {
-        save_diff(self.sessions.link(self.session).await?, None, Some(path)).await
+    async fn save(&self, path: &Path, filter: Filter) -> Result<()> {
+        save_diff(self.sessions.link(self.session).await?, None, filter, Some(path)).await
     }
 
-    async fn commit(&self) -> Result<()> {
-        commit_with_progress(self.sessions.link(self.session).await?, None, Commit::default()).await.map(drop)
+    async fn commit(&self, request: Commit) -> Result<()> {
+        let result = commit_with_progress(self.sessions.link(self.session).await?, None, request).await?;
+        exceptions(&result).lines().for_each(|line| eprintln!("isoexec: {line}"));
+        Ok(())
     }
 }

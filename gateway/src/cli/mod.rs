@@ -58,11 +58,18 @@ enum Command {
     /// End a session and drop its upper
     Rm { id: String },
     /// List what a session changed
-    Changes(artifacts::Target),
+    Changes {
+        #[command(flatten)]
+        target: artifacts::Target,
+        #[command(flatten)]
+        selection: artifacts::Selection,
+    },
     /// Write a session's changes as a tar.gz
     Diff {
         #[command(flatten)]
         target: artifacts::Target,
+        #[command(flatten)]
+        selection: artifacts::Selection,
         /// Write here and not to standard output
         #[arg(short, long, value_name = "FILE")]
         output: Option<PathBuf>,
@@ -145,8 +152,12 @@ fn execute(Cli { runtime_dir, json, command }: Cli) -> Result<ExitCode> {
         Command::Logs { id, run } => block_on(sessions::logs(&service, &id, run.as_deref(), output)),
         Command::Kill { id } => block_on(sessions::end(&service, &id, false)),
         Command::Rm { id } => block_on(sessions::end(&service, &id, true)),
-        Command::Changes(target) => block_on(artifacts::changes(&service, target, output)),
-        Command::Diff { target, output } => block_on(artifacts::diff(&service, target, output)),
+        Command::Changes { target, selection } => {
+            block_on(artifacts::changes(&service, target, selection.into(), output))
+        }
+        Command::Diff { target, selection, output } => {
+            block_on(artifacts::diff(&service, target, selection.into(), output))
+        }
         Command::Commit(flags) => block_on(artifacts::commit(&service, flags, output)),
         Command::Checkpoint { id } => block_on(checkpoints::take(&service, &id, output)),
         Command::Rollback { id, checkpoint } => {

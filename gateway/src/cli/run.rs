@@ -8,14 +8,15 @@ use std::sync::Arc;
 
 use clap::{Args, ValueEnum};
 use isoexec_protocol::{
-    self as protocol, Context, Create, Kind, Preparation, Reason, Result, RunSpec, Stream, new_id,
+    self as protocol, Context, Create, Filter, Kind, Preparation, Reason, Result, RunSpec, Stream, new_id,
 };
 use isoexec_supervisor::shell_text::push_quoted;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag::register_conditional_shutdown;
 
+use super::artifacts::{CommitPolicy, Selection};
 use super::finder::resolve;
-use super::keeping::{Changes, check_writable};
+use super::keeping::{Changes, NotKept, check_writable};
 use crate::api::MAX_TEXT_BYTES;
 use crate::plain::plain_spec;
 use crate::probe::{Feature, Findings};
@@ -45,6 +46,10 @@ pub struct Options {
     /// Write the changes to the directory, if the command succeeds
     #[arg(long)]
     commit: bool,
+    #[command(flatten)]
+    selection: Selection,
+    #[command(flatten)]
+    policy: CommitPolicy,
     /// Shell text, or a program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<String>,
@@ -59,9 +64,16 @@ enum Mode {
 
 pub async fn run(isolation: Isolation, options: Options) -> Result<ExitCode> {
     exit_on_signals()?;
-    let Options { workspace, mode, diff, commit, command } = options;
+    let Options { workspace, mode, diff, commit, selection, policy, command } = options;
+    let filter = Filter::from(selection);
     if mode != Mode::Overlay && (commit || diff.is_some()) {
         return Err(Kind::Invalid.because("--diff and --commit need --mode overlay"));
+    }
+    if policy.is_given() && !commit {
+        return Err(Kind::Invalid.because("--strategy and --keep-special-bits need --commit"));
+    }
+    if filter != Filter::default() && !commit && diff.is_none() {
+        return Err(Kind::Invalid.because("--path and --exclude need --diff or --commit"));
     }
     // Better refused now than after the work has been done.
     if let Some(path) = &diff {
@@ -79,16 +91,27 @@ pub async fn run(isolation: Isolation, options: Options) -> Result<ExitCode> {
 
     let spec = plain_spec(workspace, mode, isolation.upper_max_bytes);
     let mut session = findings.launcher().spare(Preparation::Nothing)?;
+    let mut keeps_session = false;
     let work = async {
         let warnings = session.create(Create { spec, parent: None, is_lenient: true }).await?.warnings;
         warnings.iter().for_each(|warning| eprintln!("isoexec: {warning}"));
         let code = stream(&mut session.link, run).await?;
         let sessions = Sessions::standalone(findings.host.runtime_dir.clone(), None);
         let changes = Changes { sessions: &sessions, session: session.id };
-        changes.keep(diff.as_deref(), commit && code == 0).await.map(|()| code)
+        let request = (commit && code == 0).then(|| policy.request(filter.clone()));
+        if let Err(NotKept { failure, needs_session }) = changes.keep(diff.as_deref(), filter, request).await
+        {
+            keeps_session = needs_session;
+            return Err(failure);
+        }
+        Ok(code)
     };
     let code = work.await.map(ExitCode::from);
-    session.end().await;
+    if keeps_session {
+        session.keep();
+    } else {
+        session.end().await;
+    }
     code
 }
 

@@ -52,7 +52,7 @@ fn commit_takes_a_strategy_paths_and_reset() {
     let orphan = Orphan::after("echo session > old; touch a b c");
     write_file(orphan.workspace.join("old"), "outside\n");
 
-    assert_fails(&mut orphan.command("commit", &["--strategy", "fail-on-conflict"]), "old");
+    assert_fails(&mut orphan.command("commit", &[]), "old");
     assert_eq!(host::entries(&orphan.workspace), ["old"]);
 
     orphan.ok("commit", &["--path", "a", "--path", "b", "--reset"]);
@@ -62,6 +62,37 @@ fn commit_takes_a_strategy_paths_and_reset() {
 
     orphan.ok("commit", &["--strategy", "skip-existing"]);
     assert_eq!(host::sh(&orphan.workspace, "cat c old"), "outside\n");
+}
+
+#[test]
+fn paths_and_globs_select_the_changes() {
+    let orphan = Orphan::after("mkdir src; touch src/a.py src/a.pyc other");
+    let chosen = ["--path", "src", "--exclude", "*.pyc"];
+    let table = orphan.ok("changes", &chosen);
+    let paths: Vec<_> = table.lines().filter_map(|line| line.split(' ').next_back()).collect();
+    assert_eq!(paths, ["src/", "src/a.py"]);
+    let root = orphan.gateway.root();
+    fs::write(root.join("diff.tgz"), orphan.command("diff", &chosen).output().unwrap().stdout).unwrap();
+    assert_eq!(host::sh(root, "tar -tzf diff.tgz | grep -v '^src/*$'"), "src/a.py\n");
+    orphan.ok("commit", &chosen);
+    assert_eq!(host::sh(&orphan.workspace, "echo * src/*"), "old src src/a.py\n");
+}
+
+#[test]
+fn modes_and_owners_are_shown_and_special_bits_cleared_unless_kept() {
+    let orphan = Orphan::after("rm old; touch a b; chown 7:8 a; chmod 4755 a b");
+    let table = orphan.ok("changes", &[]);
+    assert!(table.lines().any(|line| line.split_whitespace().eq(["added", "4755", "7:8", "a"])), "{table}");
+    let listed = |path| json_of(&mut orphan.command("changes", &["--path", path]))["changes"].take();
+    let a =
+        json!({"path": "a", "change": "added", "type": "file", "size": 0, "mode": 4755, "uid": 7, "gid": 8});
+    assert_eq!(listed("a"), json!([a]));
+    assert_eq!(listed("old")[0].as_object().unwrap().len(), 4);
+
+    assert!(orphan.ok("commit", &["--path", "a"]).contains("cleared the special bits of a\n"));
+    let kept = json_of(&mut orphan.command("commit", &["--path", "b", "--keep-special-bits"]));
+    assert_eq!(kept, json!({"committed": 1, "skipped": []}));
+    assert_eq!(host::sh(&orphan.workspace, "stat -c %a a b"), "755\n4755\n");
 }
 
 #[test]

@@ -2,11 +2,12 @@
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
-use std::path::PathBuf;
+use std::net::TcpListener;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
 use isoexec_integration::process::{self, Signal};
-use isoexec_integration::{Gateway, eventually, host, write_file};
+use isoexec_integration::{Gateway, eventually, eventually_some, host, write_file};
 
 use super::{assert_fails, outcome};
 use crate::fixtures::{await_exit, await_no_state, without_spares};
@@ -42,6 +43,23 @@ impl Project {
         BufReader::new(child.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
         assert_eq!(line, "up\n");
         child
+    }
+
+    /// Runs a command that appends to `old` and makes `new`, while the host writes `old` too. Returns the exit code
+    /// and standard error.
+    fn run_in_conflict(&self, flags: &[&str], temporary: &Path) -> (Option<i32>, String) {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        listener.set_nonblocking(true).unwrap();
+        let port = listener.local_addr().unwrap().port();
+        let code = format!("echo session >> old; touch new; cat </dev/tcp/127.0.0.1/{port}");
+        let mut command = self.run(flags);
+        command.args(["--commit", "--", &code]).env("TMPDIR", temporary);
+        let child = command.stderr(Stdio::piped()).spawn().unwrap();
+        let waiting = eventually_some("the command has written", || listener.accept().ok());
+        write_file(self.workspace.join("old"), "host\n");
+        drop(waiting);
+        let output = child.wait_with_output().unwrap();
+        (output.status.code(), String::from_utf8_lossy(&output.stderr).into())
     }
 
     #[track_caller]
@@ -138,6 +156,49 @@ fn changes_are_kept_another_way_when_one_fails() {
     cramped.args(inner.get_args()).envs(inner.get_envs().filter_map(|(name, value)| Some((name, value?))));
     assert_fails(cramped.env("TMPDIR", &temporary).stdin(Stdio::null()), temporary.to_str().unwrap());
     assert_eq!(host::sh(&temporary, "tar -xOzf isoexec-*.tar.gz new | tail -n 1"), "10000\n");
+}
+
+#[test]
+fn a_conflict_writes_nothing_and_the_changes_are_saved() {
+    let project = Project::new();
+    let temporary = project.gateway.directory("temporary");
+    let (code, said) = project.run_in_conflict(&[], &temporary);
+    assert_eq!(code, Some(1));
+    assert!(said.contains("\"old\"") && said.contains(temporary.to_str().unwrap()), "{said}");
+    assert_eq!(host::sh(&temporary, "tar -xOzf isoexec-*.tar.gz old new"), "old\nsession\n");
+    assert_eq!(host::sh(&project.workspace, "cat old"), "host\n");
+    project.assert_no_trace();
+}
+
+#[test]
+fn changes_that_cannot_be_saved_stay_in_the_session() {
+    let project = Project::new();
+    let (code, said) = project.run_in_conflict(&[], &project.gateway.root().join("absent"));
+    assert_eq!(code, Some(1));
+    let id = said.split_once("in session ").and_then(|(_, rest)| rest.split(',').next()).expect(&said);
+    host::output(project.gateway.command().args(["commit", id, "--strategy", "overwrite"]));
+    assert_eq!(host::sh(&project.workspace, "cat old new"), "old\nsession\n");
+    host::output(project.gateway.command().args(["rm", id]));
+    eventually("the supervisor ends", || project.gateway.supervisors().is_empty());
+}
+
+#[test]
+fn a_strategy_settles_a_conflict() {
+    for (strategy, said, content) in
+        [("overwrite", "", "old\nsession\n"), ("skip-existing", "isoexec: skipped old\n", "host\n")]
+    {
+        let project = Project::new();
+        let found = project.run_in_conflict(&["--strategy", strategy], project.gateway.root());
+        assert_eq!(found, (Some(0), said.into()));
+        assert_eq!(host::sh(&project.workspace, "cat old new"), content);
+    }
+}
+
+#[test]
+fn flags_for_changes_that_nothing_keeps_are_refused() {
+    let project = Project::new();
+    assert_fails(&mut project.run(&["--strategy", "overwrite", "--", "true"]), "--commit");
+    assert_fails(&mut project.run(&["--exclude", "*.pyc", "--", "true"]), "--diff");
 }
 
 #[test]

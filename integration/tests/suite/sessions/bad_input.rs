@@ -211,3 +211,49 @@ fn the_longest_timeouts_work() {
         "ran\n"
     );
 }
+
+#[test]
+fn an_unknown_query_key_is_named_on_every_route_and_nothing_is_done() {
+    let gateway = Gateway::start();
+    let session = gateway.session();
+    session.sh("touch new");
+    let document = gateway.get("/openapi.json").expect(200).json();
+    for (route, methods) in document["paths"].as_object().unwrap() {
+        let path = route.replace("{session_id}", &session.id).replace(['{', '}'], "");
+        for method in methods.as_object().unwrap().keys() {
+            for query in ["workspce=B", "workspce", "&works%70ce="] {
+                let reply = gateway.at("").request(&method.to_uppercase(), &format!("{path}?{query}")).send();
+                reply.expect_error_naming(400, "INVALID_REQUEST_BODY", "workspce");
+            }
+        }
+    }
+    // A key of one route is unknown to another.
+    session.post("/commit?path=other", json!({})).expect_error_naming(400, "INVALID_REQUEST_BODY", "`path`");
+    assert_eq!(session.changes(), ["added new"]);
+    assert!(!session.workspace().join("new").exists());
+
+    // The generated part of OpenSandbox's Python SDK sends `verbose`.
+    session.post("/files/replace?verbose=false", json!({})).expect(200);
+    assert!(session.get("/files/info?p%61th=new&").expect(200).json()["new"].is_object());
+}
+
+#[test]
+fn a_bad_filter_is_named() {
+    let gateway = Gateway::start();
+    let session = gateway.session();
+    for route in ["changes", "diff"] {
+        for (key, value) in [("path", ""), ("path", "a%00"), ("exclude", ""), ("exclude", "%ff")] {
+            session.get(&format!("/{route}?{key}={value}")).expect_error_naming(
+                400,
+                "INVALID_REQUEST_BODY",
+                key,
+            );
+        }
+    }
+    let cases = vec![
+        (json!({"exclude": "*.pyc"}), "exclude"),
+        (json!({"exclude": ["x".repeat(2000)]}), "exclude"),
+        (json!({"keep_special_bits": "yes"}), "keep_special_bits"),
+    ];
+    assert_refused("INVALID_REQUEST_BODY", cases, |body| session.post("/commit", body));
+}
