@@ -83,11 +83,37 @@ def test_commit_names_its_conflicts(session, workspace):
     session.run("echo mine | tee kept added").check()
     (workspace / "kept").write_text("theirs\n")
     with pytest.raises(isoexec.Conflict) as conflict:
-        session.commit("fail-on-conflict")
+        session.commit()
     assert conflict.value.paths == ["kept"]
     assert session.commit("skip-existing") == isoexec.Commit(1, ["kept"])
-    session.commit(paths=["kept"])
+    session.commit("overwrite", paths=["kept"])
     assert (workspace / "kept").read_text() == "mine\n"
+
+
+def test_paths_and_globs_select_changes(session, workspace):
+    session.run("mkdir src; touch src/a.py src/a.pyc 'b &c' other").check()
+    chosen = {"paths": [workspace / "src", "b &c"], "exclude": "*.pyc"}
+    assert sorted(change.path for change in session.changes(**chosen)) == ["b &c", "src", "src/a.py"]
+    with tarfile.open(fileobj=io.BytesIO(session.diff(**chosen))) as archive:
+        assert sorted(archive.getnames()) == ["b &c", "src", "src/a.py"]
+    with pytest.raises(ValueError, match="paths"):
+        session.changes(paths=[])
+    session.commit(exclude=["*.pyc", "other"])
+    assert sorted(path.name for path in workspace.rglob("*")) == ["a.py", "b &c", "kept", "src"]
+
+
+def test_special_bits_are_shown_and_cleared_unless_kept(session, workspace):
+    session.run("rm kept; touch a b; chown 7:8 a; chmod 4755 a b").check()
+    access = {change.path: (change.mode, change.uid, change.gid) for change in session.changes()}
+    assert (access["a"], access["kept"]) == ((0o4755, 7, 8), (None, None, None))
+    assert session.commit(paths=["a"]).cleared == ["a"]
+    assert session.commit(paths=["b"], keep_special_bits=True).cleared == []
+    assert [(workspace / name).stat().st_mode & 0o7777 for name in "ab"] == [0o755, 0o4755]
+
+
+def test_a_result_has_the_warnings_of_its_run(session):
+    assert session.run("true").warnings == []
+    assert isoexec.RunResult._parse({"exit_code": 0, "warnings": ["lost"]}).warnings == ["lost"]
 
 
 def test_retained_changes_outlive_the_session_until_purged(client, workspace, tmp_path):

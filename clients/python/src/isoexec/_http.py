@@ -60,7 +60,8 @@ class Http:
             options["content"] = to_json(body)
         # Encoded here because httpx refuses the lone surrogates that stand for bytes of a name.
         given = {name: value for name, value in (query or {}).items() if value is not None}
-        url = f"{route}?{urlencode(given, errors='surrogateescape')}" if given else route
+        given = {name: _query_value(value) for name, value in given.items()}
+        url = f"{route}?{urlencode(given, doseq=True, errors='surrogateescape')}" if given else route
         request = self.io.http.build_request(method, url, **options)
         try:
             response = await self.io.send(request)
@@ -96,6 +97,13 @@ class Http:
                 if not (self._has_answered and (unsent or repeatable)):
                     raise
                 await backoff.pause_or_raise(error)
+
+
+def _query_value(value: object) -> object:
+    """`urlencode` would take `str()` of a `PathLike`, which need not be its path."""
+    if isinstance(value, list):
+        return [_query_value(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def to_json(value: object) -> bytes:

@@ -1,7 +1,7 @@
 """Requests and replies. Fields mean what they do in the HTTP API."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import MISSING, dataclass, field, fields
 from datetime import datetime
 from os import PathLike
 from typing import Any, Literal, Self, TypedDict
@@ -45,7 +45,8 @@ class _Reply:
     @classmethod
     def _parse(cls, body: Mapping[str, Any]) -> Self:
         """Ignores unknown fields, which a newer gateway may add."""
-        values = {field.name: body.get(field.name) for field in fields(cls)}
+        given = (f.name for f in fields(cls) if f.default_factory is MISSING or body.get(f.name) is not None)
+        values = {name: body.get(name) for name in given}
         times = {k: datetime.fromisoformat(v) for k, v in values.items() if v and k.endswith("_at")}
         return cls(**values | times)
 
@@ -68,6 +69,8 @@ class RunResult(_Reply):
     truncated: bool
     """The session dropped some output while the client was away."""
     usage: Mapping[str, int]
+    warnings: list[str] = field(default_factory=list)
+    """What the session could not keep of the shell's state."""
 
     @property
     def ok(self) -> bool:
@@ -133,12 +136,23 @@ class Change(_Reply):
     change: Literal["added", "modified", "deleted"]
     type: str
     size: int
+    mode: int | None = None
+    """Permission bits as `os.chmod` takes them. Set, with the owner, if the path is new or these changed."""
+    uid: int | None = None
+    gid: int | None = None
+
+    @classmethod
+    def _parse(cls, body: Mapping[str, Any]) -> Self:
+        digits = body.get("mode")
+        return super()._parse({**body, "mode": None if digits is None else int(str(digits), 8)})
 
 
 @dataclass(frozen=True)
 class Commit(_Reply):
     committed: int
     skipped: list[str]
+    cleared: list[str] = field(default_factory=list)
+    """The files that were written without their setuid and setgid bits and capabilities."""
 
 
 @dataclass(frozen=True)

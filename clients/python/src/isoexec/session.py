@@ -171,39 +171,68 @@ class _Session(Generic[S]):
         """Like `rm -f`, or `rm -rf`."""
         await self._call("DELETE", "directories" if recursive else "files", query={"path": path})
 
-    # Artifacts. `workspace` picks one of several overlays.
+    # Artifacts. `workspace` picks one of several overlays, `paths` takes only those and what lies beneath
+    # them, and `exclude` holds globs for what to leave out.
 
     @operation
-    async def changes(self, *, workspace: StrPath | None = None) -> list[Change]:
-        """What differs from the workspace as the session found it."""
-        return [Change._parse(c) for c in (await self._get("changes", workspace=workspace))["changes"]]
+    async def changes(
+        self,
+        *,
+        paths: Sequence[StrPath] | None = None,
+        exclude: Sequence[str] = (),
+        workspace: StrPath | None = None,
+    ) -> list[Change]:
+        """What the session has changed and not yet committed."""
+        reply = await self._get("changes", **_selection(paths, exclude, workspace))
+        return [Change._parse(change) for change in reply["changes"]]
 
     @operation
-    async def diff(self, *, workspace: StrPath | None = None) -> bytes:
+    async def diff(
+        self,
+        *,
+        paths: Sequence[StrPath] | None = None,
+        exclude: Sequence[str] = (),
+        workspace: StrPath | None = None,
+    ) -> bytes:
         """The changes as a tar.gz in the OCI layer convention."""
-        return (await self._call("GET", "diff", query={"workspace": workspace})).content
+        return (await self._call("GET", "diff", query=_selection(paths, exclude, workspace))).content
 
     @operation
-    async def download_diff(self, into: IO[bytes], *, workspace: StrPath | None = None) -> None:
+    async def download_diff(
+        self,
+        into: IO[bytes],
+        *,
+        paths: Sequence[StrPath] | None = None,
+        exclude: Sequence[str] = (),
+        workspace: StrPath | None = None,
+    ) -> None:
         """Copies the diff out without holding it in memory."""
-        await self._call("GET", "diff", query={"workspace": workspace}, into=into)
+        await self._call("GET", "diff", query=_selection(paths, exclude, workspace), into=into)
 
     @operation
     async def apply(self, diff: bytes, *, workspace: StrPath | None = None) -> None:
-        """Takes another session's diff into this one."""
+        """Takes another session's diff, or any tar or tar.gz, into this one."""
         await self._call("POST", "apply", content=diff, query={"workspace": workspace})
 
     @operation
     async def commit(
         self,
-        strategy: Literal["overwrite", "skip-existing", "fail-on-conflict"] = "overwrite",
+        strategy: Literal["overwrite", "skip-existing", "fail-on-conflict"] = "fail-on-conflict",
         *,
         paths: Sequence[StrPath] | None = None,
+        exclude: Sequence[str] = (),
+        keep_special_bits: bool = False,
         reset_upper_after: bool = False,
         workspace: StrPath | None = None,
     ) -> Commit:
         """Writes the changes to the real workspace, and drops the session's checkpoints."""
-        body = {"strategy": strategy, "paths": paths, "reset_upper_after": reset_upper_after}
+        body = {
+            "strategy": strategy,
+            "paths": None if paths is None else _listed(paths),
+            "exclude": _listed(exclude),
+            "keep_special_bits": keep_special_bits,
+            "reset_upper_after": reset_upper_after,
+        }
         return Commit._parse(
             (await self._call("POST", "commit", body, query={"workspace": workspace})).json()
         )
@@ -244,6 +273,21 @@ class Session(_Session["Session"], Blocking):
 
 class AsyncSession(_Session["AsyncSession"], Awaited):
     """A session of an `AsyncClient`. Leaving its `async with` block deletes it."""
+
+
+def _listed(items: Sequence[StrPath]) -> list[StrPath]:
+    """A lone string is a sequence too, but is meant as one item: the `*` of `"*.pyc"` would match all."""
+    return [items] if isinstance(items, str | os.PathLike) else list(items)
+
+
+def _selection(
+    paths: Sequence[StrPath] | None, exclude: Sequence[str], workspace: StrPath | None
+) -> dict[str, object]:
+    """The query of `changes` and `diff`."""
+    selected = None if paths is None else _listed(paths)
+    if selected == []:
+        raise ValueError("paths is empty, which a query cannot tell from None, for everything")
+    return {"path": selected, "exclude": _listed(exclude) or None, "workspace": workspace}
 
 
 def _wire_mode(mode: int | None) -> int | None:
