@@ -1,12 +1,13 @@
 //! Diff, commit and delete.
 
-use isoexec_integration::json;
+use isoexec_integration::{Value, json};
 
 use crate::Bench;
 use crate::baselines::{self, MAKE_VENV};
-use crate::client::Result;
+use crate::client::{Connection, Result};
 use crate::files::make_tree;
 use crate::report::{Samples, time};
+use crate::sessions::REST;
 
 pub fn diff(bench: &mut Bench) -> Result<()> {
     let (target, plain) = (bench.target(&[])?, bench.directory("plain")?);
@@ -28,9 +29,11 @@ pub fn commit(bench: &mut Bench) -> Result<()> {
     let mut connection = target.connect()?;
     let mut commits = |workspace| {
         Samples::take(15, |_| {
+            // Before Linux 6.13, a write in the same tick as a session's start counts as a conflict.
+            std::thread::sleep(REST);
             let session = connection.create(workspace, json!({}))?;
             connection.run(&session, CHANGE)?;
-            let commit = time(|| connection.post(&format!("{session}/commit"), json!({})));
+            let commit = timed_commit(&mut connection, &session, json!({}), 10);
             connection.delete(&session).and(commit)
         })
     };
@@ -43,6 +46,38 @@ pub fn commit(bench: &mut Bench) -> Result<()> {
         .at_most(2.0);
     bench.report.timed("The same", &in_large).against("`rsync`", rsync);
     Ok(())
+}
+
+pub fn commit_paths(bench: &mut Bench) -> Result<()> {
+    let target = bench.target(&[])?;
+    let mut connection = target.connect()?;
+    let mut commits = |changes: usize| {
+        // Every tenth file of the tree.
+        let paths: Vec<_> =
+            (0..changes / 10).map(|n| format!("tree/{}/f{}.py", n / 10 + 1, n % 10 * 10 + 1)).collect();
+        Samples::take(3, |_| {
+            let session = connection.create(&bench.directory("workspace")?, json!({}))?;
+            connection.run(&session, &format!("{}; sync", make_tree(changes)))?;
+            let commit = timed_commit(&mut connection, &session, json!({"paths": paths}), paths.len());
+            connection.delete(&session).and(commit)
+        })
+    };
+    let few = commits(5000)?;
+    let many = commits(50_000)?;
+    bench
+        .report
+        .timed("Commit of 5,000 paths among 50,000 changes", &many)
+        .against("500 among 5,000", few.p50())
+        .at_most(15.0);
+    Ok(())
+}
+
+/// Fails unless the commit writes at least `expected` changes, since one that writes nothing is fast.
+fn timed_commit(connection: &mut Connection, session: &str, options: Value, expected: usize) -> Result<f64> {
+    time(|| match connection.post(&format!("{session}/commit"), options)? {
+        reply if reply["committed"].as_u64() >= Some(expected as u64) => Ok(()),
+        reply => Err(format!("a commit of {expected} changes gave {reply}").into()),
+    })
 }
 
 pub fn delete(bench: &mut Bench) -> Result<()> {

@@ -69,6 +69,31 @@ fn after(bench: &mut Bench, size: &str, write: &str, count: usize) -> Result<()>
     used.iter().try_for_each(|session| connection.delete(session))
 }
 
+/// A process that stands in the workspace keeps the overlay from being swapped for a new one.
+pub fn beside_server(bench: &mut Bench) -> Result<()> {
+    let target = bench.target(&[])?;
+    let workspace = bench.directory("workspace")?;
+    let mut connection = target.connect()?;
+    let mut used = Vec::new();
+    let sample = |_| {
+        let session = connection.create(&workspace, json!({}))?;
+        let route = format!("{session}/checkpoints");
+        connection.run(&session, &format!("{MAKE_VENV}; sleep 1000 >server.log 2>&1 &"))?;
+        connection.post(&route, json!({}))?;
+        connection.run(&session, "sync; head -c 1000 /dev/zero >data")?;
+        used.push(session);
+        std::thread::sleep(REST);
+        time(|| connection.post(&route, json!({})))
+    };
+    let (bwrap, samples) = baselines::bwrap_around(&workspace, || Samples::take(5, sample))?;
+    bench
+        .report
+        .timed("Second checkpoint beside a live server: 200 MB, then 1 KB", &samples)
+        .against("B", bwrap)
+        .at_most(2.0);
+    used.iter().try_for_each(|session| connection.delete(session))
+}
+
 pub fn fork(bench: &mut Bench) -> Result<()> {
     let (target, workspace) = (bench.target(&[])?, bench.directory("workspace")?);
     let mut connection = target.connect()?;

@@ -98,7 +98,7 @@ impl Bench {
 
 type Group = (&'static str, fn(&mut Bench) -> Result<()>);
 
-const GROUPS: [Group; 17] = [
+const GROUPS: [Group; 19] = [
     ("create", sessions::create),
     ("create without spares", sessions::create_cold),
     ("cycle with bwrap", sessions::cycle),
@@ -112,9 +112,11 @@ const GROUPS: [Group; 17] = [
     ("search", files::search),
     ("diff", artifacts::diff),
     ("commit", artifacts::commit),
+    ("commit of chosen paths", artifacts::commit_paths),
     ("delete", artifacts::delete),
     ("checkpoint after 1 KB", checkpoints::small),
     ("checkpoint after 200 MB", checkpoints::large),
+    ("checkpoint beside a server", checkpoints::beside_server),
     ("fork", checkpoints::fork),
 ];
 
