@@ -28,7 +28,7 @@ done; if (($${#missing[@]})); then \
 fi
 endef
 
-.PHONY: build run test test-unit test-suite test-upgrade test-pod test-sdks test-clients test-vm test-dist test-kuberay lint bench soak dist openapi tools
+.PHONY: build run test test-unit test-suite test-properties test-upgrade test-pod test-sdks test-clients test-vm test-dist test-kuberay lint bench soak dist openapi tools
 
 build:
 	$(call install,gcc libc6-dev musl-tools)
@@ -61,6 +61,12 @@ test-unit:
 
 test-suite: build tools
 	suite=$(SUITE); for isolator in bwrap native; do $(AS_ROOT) env ISOEXEC_TEST_ISOLATOR=$$isolator $$suite --quiet; done
+
+# `make test` runs these with fixed seeds. This searches further, from a new seed each time.
+test-properties: build tools
+	suite=$(SUITE); seed=$${ISOEXEC_TEST_SEED:-$$((RANDOM << 15 | RANDOM))}; cases=$${ISOEXEC_TEST_CASES:-100}; \
+	echo "ISOEXEC_TEST_SEED=$$seed ISOEXEC_TEST_CASES=$$cases"; \
+	$(AS_ROOT) env ISOEXEC_TEST_SEED=$$seed ISOEXEC_TEST_CASES=$$cases $$suite --quiet properties:: runs::differential
 
 test-upgrade: build tools $(RELEASES)
 	suite=$(SUITE); for release in $(abspath $(RELEASES)); do for isolator in bwrap native; do \

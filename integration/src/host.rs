@@ -1,6 +1,7 @@
 //! What the tests are told about their surroundings, and commands run outside any session.
 
 use std::env;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -28,6 +29,16 @@ pub fn isolator() -> String {
 /// Whether the tests run in the emulated machine.
 pub fn is_vm() -> bool {
     env::var("ISOEXEC_TEST_HOST").is_ok_and(|host| host == "vm")
+}
+
+/// The seeds of a property test: `ISOEXEC_TEST_CASES` of them, or `cases`, from `ISOEXEC_TEST_SEED`, or 0.
+pub fn seeds(cases: u64) -> Range<u64> {
+    let number = |name| {
+        let value = env::var(name).ok()?;
+        Some(value.parse().unwrap_or_else(|_| panic!("{name} is not a number: {value}")))
+    };
+    let first = number("ISOEXEC_TEST_SEED").unwrap_or(0);
+    first..first + number("ISOEXEC_TEST_CASES").unwrap_or(cases)
 }
 
 /// Runs a command that must succeed and returns its standard output.

@@ -1,16 +1,10 @@
 //! Commit: its strategies, `paths`, reset, and the processes that live through it.
 
-use isoexec_integration::{Gateway, Value, json, snapshot};
+use isoexec_integration::{Gateway, json, snapshot};
 
-use super::{PROJECT, contents, edited_session};
-use crate::fixtures::persisted;
-use crate::trees::{Calls, Gate, Place, copy_of, layer, on_each_upper, workspace_with};
-
-fn sorted(paths: &Value) -> Vec<String> {
-    let mut paths: Vec<String> = serde_json::from_value(paths.clone()).expect("a list of paths");
-    paths.sort();
-    paths
-}
+use super::{PROJECT, contents, edited_session, sorted};
+use crate::fixtures::{assert_has, persisted};
+use crate::trees::{Calls, Gate, Place, copy_of, layer, on_each_upper, overwrite, workspace_with};
 
 #[test]
 fn overwrite_wins_and_leaves_alone_what_the_session_did_not_change() {
@@ -22,8 +16,7 @@ fn overwrite_wins_and_leaves_alone_what_the_session_did_not_change() {
         let identities =
             || workspace.edit("stat -c '%i %z' kept dir/one dir/theirs; stat -c '%i %a %u:%g' . dir");
         let before = identities();
-        let reply = session.request("POST", "/commit").send().expect(200).json();
-        assert_eq!(reply, json!({"committed": 6, "skipped": []}));
+        assert_has(&session.commit(overwrite()), json!({"committed": 6, "skipped": []}));
         assert_eq!(workspace.edit("cat edited; echo ' ' *"), "changed  dir edited kept new\n");
         assert_eq!(identities(), before);
     });
@@ -65,10 +58,8 @@ fn fail_on_conflict_names_the_paths_and_writes_nothing() {
         ("put edited theirs; put dir/added theirs; put kept theirs", vec!["dir/added", "edited"]),
         ("cp -p edited t; put edited EDITED; touch -r t edited; rm t", vec!["edited"]),
         ("put removed theirs", vec!["removed"]),
-        ("chmod 700 dir", vec!["dir"]),
-        ("chmod 700 .", vec!["."]),
         ("rm edited", vec!["edited"]),
-        ("put old/three theirs", vec!["old"]),
+        ("put old/three theirs", vec!["old/three"]),
     ] {
         println!("-- {theirs}");
         let (session, workspace) = edited_session(&gateway, json!({}));
@@ -77,8 +68,7 @@ fn fail_on_conflict_names_the_paths_and_writes_nothing() {
         let reply = session.post("/commit", json!({"strategy": "fail-on-conflict"}));
         let paths = reply.json()["paths"].take();
         reply.expect_error(409, "CONFLICT");
-        let named: Vec<_> = sorted(&paths).iter().map(|path| path.replace("old/three", "old")).collect();
-        assert_eq!(named, conflicts);
+        assert_eq!(sorted(&paths), conflicts);
         assert_eq!(snapshot(&workspace), before);
         session.commit(json!({"strategy": "fail-on-conflict", "paths": ["new"]}));
     }
@@ -98,7 +88,8 @@ fn neither_other_paths_nor_a_session_s_own_commits_are_conflicts() {
     session.commit(careful.clone());
     assert_eq!(workspace.edit("cat edited kept; ls new"), "lasttheirs");
     workspace.edit("put edited theirs");
-    session.post("/commit", careful).expect_error(409, "CONFLICT");
+    assert_eq!(session.commit(careful)["committed"], 0);
+    assert_eq!(workspace.edit("cat edited"), "theirs");
 }
 
 #[test]
@@ -186,21 +177,22 @@ fn bad_options_are_400_and_write_nothing() {
 }
 
 #[test]
-fn changes_stay_against_the_original_until_a_reset() {
-    on_each_upper(|gateway, fields| {
-        let (session, workspace) = edited_session(gateway, fields);
-        let (original, changes) = (copy_of(gateway, &workspace), session.changes());
-        session.commit(json!({}));
-        assert_eq!(session.changes(), changes);
+fn changes_are_against_the_last_commit() {
+    for reset in [false, true] {
+        on_each_upper(|gateway, fields| {
+            let (session, workspace) = edited_session(gateway, fields);
+            session.commit(json!({"reset_upper_after": reset}));
+            session.assert_unchanged();
 
-        session.edit("rm -r new; put removed back; put old/other; mv dir moved");
-        let view = session.tree();
-        layer::applied(gateway, &original, &session.diff()).tree().assert_is(&view, "the diff");
-        session.commit(json!({"reset_upper_after": true}));
-        workspace.tree().assert_is(&view, "the workspace");
-        session.edit("put edited once-more");
-        assert_eq!(session.changes(), ["modified edited"]);
-    });
+            session.edit("rm -r new; put removed back; put old/other; mv dir moved");
+            let view = session.tree();
+            layer::applied(gateway, &workspace, &session.diff()).tree().assert_is(&view, "the diff");
+            session.commit(json!({"reset_upper_after": reset}));
+            workspace.tree().assert_is(&view, "the workspace");
+            session.edit("put edited once-more");
+            assert_eq!(session.changes(), ["modified edited"]);
+        });
+    }
 }
 
 #[test]
@@ -275,7 +267,8 @@ fn commit_follows_no_link_in_the_workspace() {
     let to = outside.display();
     workspace
         .edit(&format!("rm -r dir old edited; ln -s {to} dir; ln -s {to} old; ln -s {to}/target edited"));
-    session.commit(json!({}));
+    session.post("/commit", json!({})).expect_error(409, "CONFLICT");
+    session.commit(overwrite());
     assert_eq!(snapshot(&outside), before);
     assert_eq!(workspace.edit("find -type l; cat edited dir/added"), "changeddir/added");
 }

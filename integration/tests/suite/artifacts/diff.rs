@@ -3,7 +3,7 @@
 use isoexec_integration::{Gateway, json, text};
 
 use super::{PROJECT, contents, edited_session};
-use crate::fixtures::persisted;
+use crate::fixtures::{assert_has, persisted};
 use crate::trees::{Calls, Place, layer, on_disk, on_each_upper, workspace_with};
 
 #[test]
@@ -32,10 +32,9 @@ fn changes_see_through_renamed_and_replaced_directories() {
     let gateway = Gateway::start();
     let session = gateway.session_over(&workspace_with(&gateway, PROJECT), json!({}));
     session.edit("mv old moved; rm -r dir; put dir/one again");
-    let mut changes = session.changes();
-    changes.retain(|line| line != "modified dir");
     let expected = "added moved, added moved/three, deleted dir/sub, deleted old, modified dir/one";
-    assert_eq!(changes.join(", "), expected);
+    assert_eq!(session.changes().join(", "), expected);
+    assert_eq!(layer::file_names(&session.diff()), [".wh.old", "dir/.wh.sub", "dir/one", "moved/three"]);
 }
 
 #[test]
@@ -43,9 +42,8 @@ fn an_untouched_session_has_no_changes_and_an_empty_diff() {
     on_each_upper(|gateway, fields| {
         let session = gateway.session_over(&workspace_with(gateway, PROJECT), fields);
         session.sh("grep -r . .; touch /tmp/a /var/tmp/b ~/c");
-        assert_eq!(session.changes(), [""; 0]);
-        assert_eq!(layer::members(&session.diff()).len(), 0);
-        assert_eq!(session.commit(json!({})), json!({"committed": 0, "skipped": []}));
+        session.assert_unchanged();
+        assert_has(&session.commit(json!({})), json!({"committed": 0, "skipped": []}));
     });
 }
 
@@ -72,14 +70,54 @@ fn a_file_named_like_a_whiteout_never_turns_into_a_deletion() {
     let gateway = Gateway::start();
     let (session, workspace) = edited_session(&gateway, json!({}));
     session.edit("put .wh.kept");
-    let reply = session.get("/diff");
-    if reply.status == 200 {
-        assert!(layer::applied(&gateway, &workspace, &reply.bytes).join("kept").exists());
-    } else {
-        reply.expect_error_naming(409, "CONFLICT", ".wh.kept");
-    }
+    session.get("/diff").expect_error_naming(409, "CONFLICT", ".wh.kept");
+    assert!(session.changes().contains(&"added .wh.kept".into()));
+    let rest = session.get("/diff?exclude=.wh.kept").expect(200).bytes;
+    assert_eq!(layer::file_names(&rest), [".wh.old", ".wh.removed", "dir/added", "edited", "new/file"]);
+    assert_eq!(layer::file_names(&session.get("/diff?path=new").expect(200).bytes), ["new/file"]);
     session.commit(json!({}));
     assert_eq!(workspace.edit("cat kept .wh.kept"), "kept.wh.kept");
+}
+
+#[test]
+fn a_diff_keeps_a_deletion_that_the_host_has_made_too() {
+    for has_checkpoint in [false, true] {
+        on_each_upper(|gateway, fields| {
+            let workspace = workspace_with(gateway, PROJECT);
+            let session = gateway.session_over(&workspace, fields);
+            session.sh("rm -r removed old dir/one");
+            if has_checkpoint {
+                session.checkpoint();
+            }
+            workspace.edit("rm -r removed old dir/one");
+            assert_eq!(session.changes(), ["deleted dir/one", "deleted old", "deleted removed"]);
+            assert_eq!(layer::file_names(&session.diff()), [".wh.old", ".wh.removed", "dir/.wh.one"]);
+            session.commit(json!({}));
+        });
+    }
+}
+
+#[test]
+fn umoci_unpacks_a_diff_with_sparse_files_and_deletions() {
+    let gateway = Gateway::start();
+    let (session, workspace) = edited_session(&gateway, json!({}));
+    session.edit("truncate -s 10M sparse void; echo x >> sparse; rm -r dir; put dir/anew");
+    let archive = session.diff();
+    let members = layer::members(&archive);
+    let sparse = members.iter().find(|member| member.path.ends_with("sparse")).unwrap();
+    assert!(sparse.kind.is_file(), "{:?}", sparse.kind);
+    assert_eq!([&sparse.records["GNU.sparse.major"], &sparse.records["GNU.sparse.minor"]], [b"1", b"0"]);
+
+    let scratch = gateway.directory("image");
+    std::fs::write(scratch.join("diff.tar.gz"), archive).unwrap();
+    scratch.edit(&format!(
+        "tar -cf base.tar -C {workspace:?} .; gunzip diff.tar.gz
+        umoci init --layout oci; umoci new --image oci:test
+        for layer in base.tar diff.tar; do umoci raw add-layer --image oci:test $layer; done
+        umoci unpack --image oci:test bundle"
+    ));
+    let unpacked = scratch.join("bundle/rootfs").tree().without_times();
+    unpacked.assert_is(&session.tree().without_times(), "the image");
 }
 
 #[test]

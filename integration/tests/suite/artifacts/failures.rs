@@ -9,7 +9,7 @@ use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 
 use super::{EDITS, PROJECT, edited_session};
 use crate::fixtures::{await_exit, persisted};
-use crate::trees::{Calls, Place, copy_of, layer, on_disk, workspace_with};
+use crate::trees::{Calls, Place, layer, on_disk, workspace_with};
 
 const MANY_FILES: &str = "mkdir a b gone; for n in {1..60}; do echo old | tee f$n d$n gone/$n >/dev/null
 echo a$n > a/$n; echo b$n > b/$n; done; put turns";
@@ -20,7 +20,6 @@ mv a t; mv b a; mv t b; put turns/directory";
 fn kill_and_complete(gateway: &Gateway, kind: WatchFlags, count: usize) -> bool {
     println!("-- killed at {kind:?} number {count}");
     let workspace = workspace_with(gateway, MANY_FILES);
-    let original = copy_of(gateway, &workspace);
     let session = gateway.session_over(&workspace, persisted());
     session.edit(MANY_EDITS);
     let (old, new, supervisor) = (workspace.tree(), session.tree(), session.supervisor_pid());
@@ -47,7 +46,7 @@ fn kill_and_complete(gateway: &Gateway, kind: WatchFlags, count: usize) -> bool 
     }
     session.commit(json!({}));
     workspace.tree().assert_is(&new, "the workspace");
-    layer::applied(gateway, &original, &session.diff()).tree().assert_is(&new, "the diff");
+    session.assert_unchanged();
     reply.status != 200
 }
 

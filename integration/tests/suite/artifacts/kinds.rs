@@ -1,6 +1,6 @@
 //! Every kind of change comes through diff, apply and commit.
 
-use isoexec_integration::{Gateway, Value, json, snapshot};
+use isoexec_integration::{Gateway, Value, json, merged, snapshot};
 
 use crate::fixtures::persisted;
 use crate::trees::{Calls, Place, copy_of, layer, on_disk, on_each_upper, workspace_with};
@@ -29,17 +29,15 @@ impl Change<'_> {
             place.tree().assert_is(&view, what);
             place.edit(&format!("# {what}\n{}\n:", self.check));
         };
-        let assert_diff = |archive: &[u8], what| {
-            assert_arrived(&layer::applied(gateway, &original, archive), what);
-        };
 
         let archive = session.diff();
-        assert_diff(&archive, "the diff");
+        assert_arrived(&layer::applied(gateway, &original, &archive), "the diff");
         let receiver = gateway.session_over(&receiving, fields.clone());
         receiver.apply(&archive).expect(200);
         assert_arrived(&receiver, "the diff applied to a session");
         assert!(snapshot(&workspace) == untouched, "the workspace changed before the commit");
 
+        let commit = merged(commit, json!({"keep_special_bits": true}));
         let is_retained = fields == &persisted();
         if is_retained {
             session.end();
@@ -49,11 +47,7 @@ impl Change<'_> {
         if !is_retained {
             assert_arrived(&session, "the view after the commit");
         }
-        if commit["reset_upper_after"] == true {
-            assert_eq!(session.changes(), [""; 0]);
-        } else {
-            assert_diff(&session.diff(), "the diff after the commit");
-        }
+        session.assert_unchanged();
         session.commit(commit);
         assert_arrived(&workspace, "the workspace committed twice");
     }

@@ -1,9 +1,9 @@
 //! The size limit of an upper.
 
-use isoexec_integration::{Gateway, Session, json};
+use isoexec_integration::{Gateway, Session, json, merged};
 
 use crate::fixtures::{await_death, limited_to_2_mib};
-use crate::trees::{Calls, Place, layer_files_named, workspace_with};
+use crate::trees::{Calls, Place, layer_files_named, overwrite, workspace_with};
 
 const OUTGROW: &str = "head -c 6M /dev/zero > large";
 
@@ -71,10 +71,14 @@ fn committing_a_renamed_directory_never_takes_a_session_over_its_limit() {
     workspace.edit("put both theirs");
     session.post("/commit", json!({"strategy": "fail-on-conflict", "reset_upper_after": true})).expect(409);
     for options in [json!({}), json!({"paths": ["both"], "reset_upper_after": true})] {
-        session.post("/commit", options).expect_error_naming(413, "TOO_LARGE", "reset_upper_after");
+        session.post("/commit", merged(overwrite(), options)).expect_error_naming(
+            413,
+            "TOO_LARGE",
+            "reset_upper_after",
+        );
     }
     assert_eq!(layer_files_named(&gateway, "payload"), 0);
-    session.commit(json!({"reset_upper_after": true}));
+    session.commit(json!({"strategy": "overwrite", "reset_upper_after": true}));
     let look = "cat both; echo *; wc -c < moved/payload";
     assert_eq!([session.edit(look), workspace.edit(look)], ["oursboth moved\n6291456\n"; 2]);
 }

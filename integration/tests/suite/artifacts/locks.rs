@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use isoexec_integration::{Gateway, RawConnection, Session, json};
 
 use super::edited_session;
-use crate::trees::{Calls, Gate, Place, layer};
+use crate::trees::{Calls, Gate, Place, layer, overwrite};
 
 /// Posts to a route of a busy session, and asserts that later requests overtake it.
 pub(super) fn waiting_call(session: &Session, route: &str) -> RawConnection {
@@ -129,7 +129,7 @@ fn commits_to_one_workspace_take_turns() {
     }
     std::thread::scope(|scope| {
         for session in &sessions {
-            scope.spawn(|| session.commit(json!({})));
+            scope.spawn(|| session.commit(overwrite()));
         }
     });
     assert_eq!(workspace.edit("find -type f | wc -l; sort -u shared/* | wc -l"), "100\n1\n");

@@ -1,12 +1,16 @@
 //! Changes, diff, apply and commit, and the uppers that they serve.
 
 mod apply;
+mod attributes;
 mod commit;
+mod conflicts;
 mod diff;
 mod failures;
+mod filters;
 mod kinds;
 mod limits;
 mod locks;
+mod moments;
 mod retention;
 mod stale;
 mod transfers;
@@ -27,6 +31,14 @@ fn edited_session(gateway: &Gateway, fields: Value) -> (Session, PathBuf) {
     let session = gateway.session_over(&workspace, fields);
     session.edit(EDITS);
     (session, workspace)
+}
+
+/// A reply's list of paths, in order.
+#[track_caller]
+fn sorted(paths: &Value) -> Vec<String> {
+    let mut paths: Vec<String> = serde_json::from_value(paths.clone()).expect("a list of paths");
+    paths.sort();
+    paths
 }
 
 /// Every file as `path=content`, in order.

@@ -4,7 +4,9 @@ use isoexec_integration::{Gateway, Session, json, snapshot};
 
 use super::{PROJECT, edited_session};
 use crate::fixtures::persisted;
-use crate::trees::{Calls, Place, layer, workspace_with};
+use crate::trees::{Calls, Place, layer, overwrite, workspace_with};
+
+const CHANGES_TO_THE_SOURCE: [&str; 3] = ["rm -r dir", "mv dir theirs", "rm dir/sub/two"];
 
 fn is_stale(session: &Session) -> bool {
     session.get("/changes").expect(200).json()["stale"].as_bool().unwrap()
@@ -48,22 +50,38 @@ fn a_stale_session_still_gives_what_is_complete() {
     assert_eq!(layer::file_names(&second.diff()), ["edited", "own"]);
     let refusal = second.post("/commit", json!({"strategy": "fail-on-conflict"})).expect(409).json();
     assert_eq!(refusal["paths"], json!(["edited"]));
-    second.commit(json!({}));
+    second.commit(overwrite());
     assert_eq!(workspace.edit("cat edited own new/file"), "secondownnew/file");
     assert!(is_stale(&first));
 }
 
 #[test]
-fn a_rename_whose_source_has_changed_is_409_stale() {
+fn a_live_session_s_rename_outlasts_a_commit_to_its_source() {
     let gateway = Gateway::start();
-    for (theirs, closed) in [("rm -r dir", false), ("mv dir theirs", true), ("rm dir/sub/two", false)] {
+    for theirs in CHANGES_TO_THE_SOURCE {
+        println!("-- {theirs}");
+        let (workspace, original) = (workspace_with(&gateway, PROJECT), workspace_with(&gateway, PROJECT));
+        let [renamer, committer] = [(); 2].map(|()| gateway.session_over(&workspace, persisted()));
+        renamer.edit("mv dir moved; put own");
+        let view = renamer.tree().without_times();
+        committer.edit(theirs);
+        committer.commit(json!({}));
+        let patched = layer::applied(&gateway, &original, &renamer.diff());
+        patched.tree().without_times().assert_is(&view, "the diff");
+        renamer.commit(json!({}));
+        assert_eq!(workspace.edit("test ! -e dir; cat moved/one moved/sub/two"), "dir/onedir/sub/two");
+    }
+}
+
+#[test]
+fn a_closed_session_s_rename_whose_source_has_changed_is_409_stale() {
+    let gateway = Gateway::start();
+    for theirs in CHANGES_TO_THE_SOURCE {
         println!("-- {theirs}");
         let workspace = workspace_with(&gateway, PROJECT);
         let [renamer, committer] = [(); 2].map(|()| gateway.session_over(&workspace, persisted()));
         renamer.edit("mv dir moved; put own");
-        if closed {
-            renamer.end();
-        }
+        renamer.end();
         committer.edit(theirs);
         committer.commit(json!({}));
         let before = snapshot(&workspace);
@@ -109,7 +127,7 @@ fn a_diff_keeps_deletions_that_the_workspace_no_longer_shows() {
             .assert_is(&view, "the diff");
         let deletions: Vec<_> =
             session.changes().into_iter().filter(|line| line.starts_with("deleted")).collect();
-        assert_eq!(deletions, ["deleted dir/one", "deleted removed"]);
+        assert_eq!(deletions, ["deleted dir/one", "deleted old/three", "deleted removed"]);
     }
 }
 

@@ -1,7 +1,10 @@
 //! Checkpoints, rollback and fork.
 
 mod abandoned;
+mod commits;
 mod forks;
+mod host_edits;
+mod increments;
 mod inheritance;
 mod layers;
 mod refusals;

@@ -10,7 +10,6 @@ const ROUNDS: usize = 12;
 fn edit_diff_and_commit(gateway: &Gateway, trial: &mut Trial) {
     let workspace = trial.random_workspace(gateway);
     let plain = copy_of(gateway, &workspace);
-    let mut original = copy_of(gateway, &workspace);
     let session = gateway.session_over(&workspace, trial.create_fields());
     let mut holder = None;
 
@@ -20,10 +19,10 @@ fn edit_diff_and_commit(gateway: &Gateway, trial: &mut Trial) {
         }
         let expected = plain.tree();
         let reset = trial.rng.u8(..3) == 0;
-        let mut options = json!({"reset_upper_after": reset});
+        let mut options = json!({"reset_upper_after": reset, "keep_special_bits": true});
         match if round == ROUNDS { 0 } else { trial.rng.u8(..9) } {
             0 | 1 => {}
-            2 => options["strategy"] = json!("fail-on-conflict"),
+            2 => options["strategy"] = json!("overwrite"),
             3 => options["strategy"] = json!("skip-existing"),
             4 => {
                 let known = [host::entries(&plain), host::entries(&workspace), vec![".".into()]].concat();
@@ -41,19 +40,19 @@ fn edit_diff_and_commit(gateway: &Gateway, trial: &mut Trial) {
             session.commit(options.clone());
             if options["paths"].is_null() && options["strategy"] != "skip-existing" {
                 workspace.tree().assert_is(&expected, "the committed workspace");
+                session.assert_unchanged();
             }
             if reset {
-                original = copy_of(gateway, &workspace);
                 holder.take().into_iter().for_each(Gate::assert_killed);
             }
         }
         trial.note("diff");
-        layer::applied(gateway, &original, &session.diff()).tree().assert_is(&expected, "the diff");
+        layer::applied(gateway, &workspace, &session.diff()).tree().assert_is(&expected, "the diff");
         session.tree().assert_is(&expected, "the session's view");
     }
 }
 
 #[test]
 fn commit_diff_and_view_all_equal_a_plain_directory() {
-    for_each_seed(0..6, edit_diff_and_commit);
+    for_each_seed(6, edit_diff_and_commit);
 }

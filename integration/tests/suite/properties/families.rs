@@ -129,7 +129,7 @@ impl Family<'_> {
         }
     }
 
-    /// Checks everyone, commits one member, and deletes the others, whose views are no longer promised.
+    /// Checks everyone, commits one member, checks that the others read what they had, and deletes them.
     fn commit(&mut self, trial: &mut Trial, index: usize) {
         let reset = trial.rng.bool();
         trial.note(format!(
@@ -141,15 +141,17 @@ impl Family<'_> {
             member.assert_diff(self.gateway);
         }
         let mut winner = self.members.remove(index);
-        winner.session.commit(json!({"reset_upper_after": reset}));
+        winner.session.commit(json!({"reset_upper_after": reset, "keep_special_bits": true}));
         self.workspace.tree().assert_is(&winner.now.plain.tree(), "the committed workspace");
         for loser in self.members.drain(..) {
+            if loser.holder.is_none() {
+                loser.assert_view();
+            }
+            loser.assert_diff(self.gateway);
             loser.session.end();
         }
         let committed = copy_of(self.gateway, &self.workspace);
-        if reset {
-            winner.now.original = committed.clone();
-        }
+        winner.now.original = committed.clone();
         winner.as_created = State { plain: committed.clone(), original: committed, step: None };
         winner.checkpoints.clear();
         winner.assert_view();
@@ -160,7 +162,7 @@ impl Family<'_> {
 
 #[test]
 fn every_session_of_a_family_equals_its_plain_copy() {
-    for_each_seed(0..4, |gateway, trial| {
+    for_each_seed(4, |gateway, trial| {
         let workspace = trial.random_workspace(gateway);
         let original = copy_of(gateway, &workspace);
         let state = State { plain: original.clone(), original, step: Some(String::new()) };

@@ -1,13 +1,12 @@
-//! Seeded property tests: sessions against plain directories. `ISOEXEC_TEST_SEED` picks another seed.
+//! Seeded property tests: sessions against plain directories. [`host::seeds`] says how to pick other seeds.
 
 mod artifacts;
 mod edits;
 mod families;
-
-use std::ops::Range;
+mod rivals;
 
 use fastrand::Rng;
-use isoexec_integration::{Gateway, Value, json};
+use isoexec_integration::{Gateway, Value, host, json};
 
 /// One seed's random choices, and a record of what was done, which a failure prints.
 struct Trial {
@@ -38,7 +37,7 @@ impl Drop for Trial {
     fn drop(&mut self) {
         if std::thread::panicking() {
             eprintln!(
-                "-- operations\n{}\n-- repeat with ISOEXEC_TEST_SEED={}",
+                "-- operations\n{}\n-- repeat with ISOEXEC_TEST_SEED={} ISOEXEC_TEST_CASES=1",
                 self.operations.join("\n"),
                 self.seed
             );
@@ -46,9 +45,8 @@ impl Drop for Trial {
     }
 }
 
-fn for_each_seed(seeds: Range<u64>, property: impl Fn(&Gateway, &mut Trial)) {
-    let chosen = std::env::var("ISOEXEC_TEST_SEED").ok().map(|seed| seed.parse().expect("a numeric seed"));
-    for seed in chosen.map_or_else(|| seeds.collect(), |seed| vec![seed]) {
+fn for_each_seed(cases: u64, property: impl Fn(&Gateway, &mut Trial)) {
+    for seed in host::seeds(cases) {
         property(&Gateway::start(), &mut Trial { seed, rng: Rng::with_seed(seed), operations: Vec::new() });
     }
 }

@@ -2,11 +2,16 @@
 
 use isoexec_integration::{Gateway, Reply, Session, Value, json, text};
 
-use super::Place;
+use super::{Place, layer};
 
 /// Create fields for an upper on disk that goes with its session.
 pub fn on_disk() -> Value {
     json!({"workspace": {"persist": true}})
+}
+
+/// Commit options under which the session's version wins.
+pub fn overwrite() -> Value {
+    json!({"strategy": "overwrite"})
 }
 
 /// Runs a test with the create fields of an upper on disk, then of one in memory.
@@ -33,6 +38,8 @@ pub trait Calls {
     fn checkpoints(&self) -> Vec<String>;
     fn rollback(&self, checkpoint: Option<&str>);
     fn forks(&self, options: Value) -> Vec<Session>;
+    /// Asserts that `changes` and `diff` are both empty.
+    fn assert_unchanged(&self);
 
     #[track_caller]
     fn fork(&self) -> Session {
@@ -41,6 +48,13 @@ pub trait Calls {
 }
 
 impl Calls for Session {
+    #[track_caller]
+    fn assert_unchanged(&self) {
+        assert_eq!(self.changes(), [""; 0]);
+        let members: Vec<_> = layer::members(&self.diff()).into_iter().map(|member| member.path).collect();
+        assert!(members.is_empty(), "the diff holds {members:?}");
+    }
+
     #[track_caller]
     fn diff(&self) -> Vec<u8> {
         self.get("/diff").expect(200).bytes

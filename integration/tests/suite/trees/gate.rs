@@ -20,7 +20,8 @@ impl Gate {
         Self::open(|socket| session.sh(&format!("( {setup}; exec 9<>{socket}; {obey} ) &"))).0
     }
 
-    fn open<T>(start: impl FnOnce(String) -> T) -> (Self, T) {
+    /// Calls `start` with a path that bash opens as a connection to the gate, and waits until a process does so.
+    pub fn open<T>(start: impl FnOnce(String) -> T) -> (Self, T) {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         listener.set_nonblocking(true).unwrap();
         let started = start(format!("/dev/tcp/127.0.0.1/{}", listener.local_addr().unwrap().port()));

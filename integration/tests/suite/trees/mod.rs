@@ -12,7 +12,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-pub use calls::{Calls, layer_files_named, on_disk, on_each_upper};
+pub use calls::{Calls, layer_files_named, on_disk, on_each_upper, overwrite};
 pub use gate::Gate;
 use isoexec_integration::{Gateway, Session, host, json};
 

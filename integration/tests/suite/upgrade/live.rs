@@ -172,6 +172,7 @@ fn sessions_fork_from_now_and_from_an_old_checkpoint() {
         layer::applied(gateway, workspace, &winner.diff()).tree().assert_is(&view, "the diff");
         winner.commit(json!({}));
         workspace.tree().assert_is(&view, "the workspace");
+        winner.assert_unchanged();
     });
 }
 
@@ -202,8 +203,23 @@ fn sessions_list_changes_diff_and_commit() {
         session.commit(json!({}));
         workspace.tree().assert_is(&view, "the workspace");
         assert_marked(session, "now");
+        // The released supervisor tells changes against the original, whatever it has committed.
+        assert_eq!(session.changes(), CHANGES);
         session.end();
         session.get("").expect_error(404, "SESSION_NOT_FOUND");
+    });
+}
+
+#[test]
+#[ignore = "needs a released executable, so only `make test-upgrade` runs it"]
+fn a_default_commit_spares_the_host_s_edit() {
+    on_each_old_session(|_, OldSession { session, workspace, .. }| {
+        let fork = session.fork();
+        workspace.edit("put edited theirs");
+        for session in [session, &fork] {
+            assert_eq!(session.post("/commit", json!({})).expect(409).json()["paths"], json!(["edited"]));
+        }
+        assert_eq!(workspace.edit("cat edited removed"), "theirsremoved");
     });
 }
 

@@ -1,0 +1,122 @@
+//! Leaving changes out by `path` and `exclude`, and paths too long to be served.
+
+use isoexec_integration::{Gateway, Reply, Session, json, snapshot, text};
+
+use super::{contents, edited_session};
+use crate::fixtures::{await_no_state, without_spares};
+use crate::trees::{Calls, Place, layer, on_each_upper, workspace_with};
+
+const FILES: [&str; 6] = ["a.log", "build/out", "src/b.log", "src/build/out", "src/main.c", "top"];
+
+fn get(session: &Session, route: &str, query: &[(&str, &str)]) -> Reply {
+    query.iter().fold(session.request("GET", route), |request, (key, value)| request.query(key, value)).send()
+}
+
+/// Asserts which files `changes` lists and the diff holds.
+#[track_caller]
+fn assert_selects(session: &Session, query: &[(&str, &str)], expected: &[&str]) {
+    let reply = get(session, "/changes", query).expect(200).json();
+    let files = reply["changes"].as_array().unwrap().iter().filter(|entry| entry["type"] == "file");
+    let mut listed: Vec<_> = files.map(|entry| text(&entry["path"])).collect();
+    listed.sort_unstable();
+    assert_eq!(listed, expected, "changes with {query:?}");
+    assert_eq!(layer::file_names(&get(session, "/diff", query).expect(200).bytes), expected, "{query:?}");
+}
+
+fn session_with_files(gateway: &Gateway) -> Session {
+    let session = gateway.session();
+    session.edit(&format!("for file in {}; do put $file x; done", FILES.join(" ")));
+    session
+}
+
+#[test]
+fn exclude_leaves_the_same_out_of_changes_diff_and_commit() {
+    let gateway = Gateway::start();
+    for (globs, left_out) in [
+        (vec!["*.log"], vec!["a.log", "src/b.log"]),
+        (vec!["build"], vec!["build/out", "src/build/out"]),
+        (vec!["src/build"], vec!["src/build/out"]),
+        (vec!["src/*.log", "top"], vec!["src/b.log", "top"]),
+        (vec!["build/out"], vec!["build/out"]),
+        (vec!["nothing"], vec![]),
+    ] {
+        let session = session_with_files(&gateway);
+        let rest: Vec<_> = FILES.into_iter().filter(|file| !left_out.contains(file)).collect();
+        let query: Vec<_> = globs.iter().map(|glob| ("exclude", *glob)).collect();
+        assert_selects(&session, &query, &rest);
+        session.commit(json!({"exclude": globs}));
+        assert_eq!(contents(&session.workspace()), format!("{}=x", rest.join("=x ")));
+        assert_selects(&session, &[], &left_out);
+    }
+}
+
+#[test]
+fn path_selects_files_and_directories() {
+    let gateway = Gateway::start();
+    let session = session_with_files(&gateway);
+    assert_selects(&session, &[("path", "src/build"), ("path", "top")], &["src/build/out", "top"]);
+    assert_selects(&session, &[("path", "src"), ("exclude", "*.log")], &["src/build/out", "src/main.c"]);
+}
+
+#[test]
+fn what_is_excluded_neither_conflicts_nor_is_deleted() {
+    let gateway = Gateway::start();
+    let (session, workspace) = edited_session(&gateway, json!({}));
+    workspace.edit("put edited theirs");
+    session.commit(json!({"exclude": ["edited", "old"], "reset_upper_after": true}));
+    assert_eq!(workspace.edit("cat edited old/three new/file"), "theirsold/threenew/file");
+    assert_eq!(session.changes(), ["deleted old", "modified edited"]);
+    session.post("/commit", json!({})).expect_error(409, "CONFLICT");
+}
+
+/// Makes `levels` directories called `name` beneath `deep`, with a file at the bottom.
+fn nest(name: &str, levels: usize) -> String {
+    format!(
+        r#"mkdir deep; py '
+os.chdir("deep")
+for _ in range({levels}): os.mkdir("{name}"); os.chdir("{name}")
+open("bottom", "w")'"#
+    )
+}
+
+#[test]
+fn a_path_that_is_too_long_is_named_and_can_be_left_out() {
+    for (name, levels) in [("n".repeat(250), 17), ("d".into(), 2100)] {
+        on_each_upper(|gateway, fields| {
+            let workspace = workspace_with(gateway, "put kept");
+            let session = gateway.session_over(&workspace, fields);
+            session.edit(&format!("put first; put second; {}", nest(&name, levels)));
+            let changes = session.changes();
+            assert!(changes.contains(&"added first".into()) && changes.contains(&"added deep".into()));
+            assert!(!changes.iter().any(|line| line.ends_with("bottom")));
+
+            let before = snapshot(&workspace);
+            for reply in [session.get("/diff"), session.post("/commit", json!({}))] {
+                let refusal = reply.expect(409).json();
+                assert!(text(&refusal["message"]).contains(&format!("deep/{}", &name[..1])), "{refusal}");
+            }
+            assert_eq!(snapshot(&workspace), before);
+
+            assert_selects(&session, &[("exclude", "deep")], &["first", "second"]);
+            assert_selects(&session, &[("path", "first")], &["first"]);
+            session.commit(json!({"paths": ["first"]}));
+            session.commit(json!({"exclude": ["deep"]}));
+            assert_eq!(workspace.edit("echo *"), "first kept second\n");
+            assert_eq!(session.sh("rm -r deep; echo *"), "first kept second\n");
+            session.assert_unchanged();
+        });
+    }
+}
+
+#[test]
+fn a_very_deep_tree_is_checkpointed_and_removed() {
+    let gateway = without_spares().start();
+    let session = gateway.session_with(crate::trees::on_disk());
+    session.edit(&nest("d", 2100));
+    let checkpoint = session.checkpoint();
+    session.sh("rm -r deep");
+    session.rollback(Some(&checkpoint));
+    assert_eq!(session.sh("find deep -name bottom -printf %d"), "2101");
+    session.end();
+    await_no_state(&gateway);
+}
