@@ -111,7 +111,7 @@ pub struct Volume {
     /// For a workspace, when the session found it and when it committed to it.
     pub ledger: Arc<Ledger>,
     pub undone: Undone,
-    copies: Arc<Mutex<Copies>>,
+    pub(super) copies: Arc<Mutex<Copies>>,
     /// Shared by all its states.
     pub gauge: Arc<Gauge>,
     pub(super) mount: Option<Mount>,
@@ -119,7 +119,7 @@ pub struct Volume {
 
 /// The last copy of a top.
 #[derive(Debug, Default)]
-struct Copies {
+pub(super) struct Copies {
     mirror: Mirror,
     /// The chain that shows it. Only checkpoints keep that alive.
     chain: Vec<Weak<Layer>>,
