@@ -280,8 +280,13 @@ impl<'a> Walk<'a> {
     }
 
     /// A renamed directory is only a pointer to its old place, whose contents are now changes too.
-    fn renamed_from(&mut self, Level { site, index, .. }: &Level<'a>) -> io::Result<Option<Site>> {
-        let Some(old) = site.view.origin.as_ref().filter(|_| !site.is_merged) else { return Ok(None) };
+    fn renamed_from(
+        &mut self,
+        Level { site, index, is_deleted, .. }: &Level<'a>,
+    ) -> io::Result<Option<Site>> {
+        let Some(old) = site.view.origin.as_ref().filter(|_| !site.is_merged && !is_deleted) else {
+            return Ok(None);
+        };
         let is_outermost = !self.renamed.last().is_some_and(|outer| site.path.starts_with(outer));
         self.renamed.extend(is_outermost.then(|| site.path.clone()));
         let origin = self.survey.find(old, self.notes)?;

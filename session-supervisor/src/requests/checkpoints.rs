@@ -28,7 +28,10 @@ pub async fn capture(session: &Session, client: &Client) -> Result<Saved> {
     check_reversible(session)?;
     let mut alone = guards::alone(session, client).await?;
     let capture = async |still: &mut Still<'_>| {
-        isolation::catch_up_still(session, still).await?;
+        // A copy leaves the mounts alone, and whoever starts from it catches up then.
+        if !still.has_other_users {
+            isolation::catch_up_still(session, still).await?;
+        }
         session.take_notes().await;
         let storage = session.storage(still);
         let at = storage.store.file_time().cannot("read the clock")?;

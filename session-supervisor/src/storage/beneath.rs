@@ -1,6 +1,6 @@
 //! What lies beneath a workspace's layers: its base, with other sessions' later commits undone.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -10,6 +10,7 @@ use isoexec_protocol::{Context, Kind, Ledger, Result, Time};
 use super::{Base, Volume};
 use crate::commits::stamps::{self, Turn};
 use crate::commits::undo::{self, Undo};
+use crate::layers::Layer;
 use crate::layers::stack::{Dir, Part, Stack};
 use crate::tree::{self, Meta};
 
@@ -72,22 +73,28 @@ impl Volume {
         let volume = Self { undone: Undone { layers, through: stamps.latest() }, ..self.clone() };
         match is_whole {
             true => Ok(volume.undone),
-            false => match volume.first_change(self.ledger.began, hidden)? {
+            false => match volume.first_change(&self.layers(), self.ledger.began, hidden)? {
                 Some(path) => Err(refusal(format!("another session has committed and {path:?} has changed"))),
                 None => Ok(volume.undone),
             },
         }
     }
 
-    /// Some path beneath the layers that has changed since `time`, if any has. It takes a look at each of them, but
-    /// for the `hidden` places, where the session sees something else.
-    pub(super) fn first_change(&self, time: Time, hidden: &[PathBuf]) -> Result<Option<PathBuf>> {
+    /// Some path that shows through `layers` and has changed since `time`, if any has. It takes a look at every entry
+    /// of the base, but for the `hidden` places, where the session sees something else.
+    pub(super) fn first_change(
+        &self,
+        layers: &[Arc<Layer>],
+        time: Time,
+        hidden: &[PathBuf],
+    ) -> Result<Option<PathBuf>> {
         let Some(base) = self.workspace() else { return Ok(None) };
-        let hidden: Vec<_> =
-            hidden.iter().filter_map(|path| path.strip_prefix(&*self.plan.dest).ok()).collect();
+        let hidden = hidden.iter().filter_map(|path| path.strip_prefix(&*self.plan.dest).ok()).collect();
         let search = || {
             let beneath = Beneath::of(self, base)?;
-            beneath.first_change(&beneath.stack.find(Path::new(""))?, time.max(self.ledger.began), &hidden)
+            let root = beneath.stack.find(Path::new(""))?;
+            Search { beneath, layers, time: time.max(self.ledger.began), hidden }
+                .first_change(&root, Path::new(""))
         };
         let found = search().cannot(format_args!("look for changes to {:?}", base.path))?;
         Ok(found.map(|path| tree::join(&base.path, &path)))
@@ -151,28 +158,46 @@ impl Beneath {
         }
         Ok(!directory.parts.is_empty())
     }
+}
 
-    fn first_change(&self, directory: &Dir, time: Time, hidden: &[&Path]) -> io::Result<Option<PathBuf>> {
-        let path = directory.origin.clone().or(directory.parts.first().map(|part| part.path.clone()));
-        let path = path.unwrap_or_default();
+struct Search<'a> {
+    beneath: Beneath,
+    layers: &'a [Arc<Layer>],
+    time: Time,
+    hidden: Vec<&'a Path>,
+}
+
+impl Search<'_> {
+    fn first_change(&self, directory: &Dir, path: &Path) -> io::Result<Option<PathBuf>> {
         if path.as_os_str().len() >= tree::MAX_PATH_BYTES {
-            return Err(tree::too_long(&path));
+            return Err(tree::too_long(path));
         }
-        let is_hidden = |name: &OsString| hidden.contains(&path.join(name).as_path());
         for name in directory.names()? {
-            let found = match self.entry(directory, &name)? {
-                // An overlay does not show what is mounted on its lower.
-                Some((_, meta)) if meta.is_mount => None,
-                Some((_, meta)) if meta.is_dir() && !is_hidden(&name) => {
-                    self.first_change(&self.stack.enter(directory, &name)?, time, hidden)?
-                }
-                Some((_, meta)) if !self.is_older(&meta, time) && !is_hidden(&name) => Some(path.join(name)),
-                _ => None,
+            // An overlay does not show what is mounted on its lower.
+            let Some((_, meta)) = self.beneath.entry(directory, &name)?.filter(|(_, meta)| !meta.is_mount)
+            else {
+                continue;
+            };
+            if !meta.is_dir() && self.beneath.is_older(&meta, self.time) {
+                continue;
+            }
+            let inner = path.join(&name);
+            let found = match meta.is_dir() {
+                _ if self.hidden.contains(&inner.as_path()) => None,
+                true => self.first_change(&self.beneath.stack.enter(directory, &name)?, &inner)?,
+                false => (!self.is_covered(path, &name)?).then_some(inner),
             };
             if found.is_some() {
                 return Ok(found);
             }
         }
-        Ok((!self.is_quiet(directory, time)?).then_some(path))
+        Ok((!self.beneath.is_quiet(directory, self.time)?).then(|| path.to_owned()))
+    }
+
+    /// Whether the layers have their own version of a file, or have deleted it. One in a directory that they have
+    /// deleted may show under a new name.
+    fn is_covered(&self, directory: &Path, name: &OsStr) -> io::Result<bool> {
+        let view = Stack::of(self.layers)?.find(directory)?;
+        Ok(view.origin.as_deref() == Some(directory) && view.entry(name)?.is_some())
     }
 }

@@ -236,7 +236,7 @@ impl Storage {
             if volume.is_behind(&self.store.commits) {
                 volume.undone = volume.undone_now(&self.store.commits, hidden)?;
             }
-            if let Some(path) = volume.first_change(time, hidden)? {
+            if let Some(path) = volume.first_change(&chain.layers, time, hidden)? {
                 return Err(Kind::Stale.because(format!(
                     "{path:?} has been changed outside the session since that state was saved, so its files are no \
                      longer to be had; start a new session"
