@@ -39,7 +39,7 @@ macro_rules! fields {
     )*};
 }
 
-fields!(access, cleared, exclude, failures, filter, keep_special_bits, warnings);
+fields!(access, bash_state, cleared, exclude, failures, filter, keep_special_bits, warnings);
 
 pub(crate) trait Field: Serialize + DeserializeOwned + Default + PartialEq {}
 

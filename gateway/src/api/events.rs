@@ -63,6 +63,8 @@ struct Completion {
     execution_time: u64,
     reason: &'static str,
     usage: Usage,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    warnings: Vec<String>,
 }
 
 pub struct EventStream {
@@ -158,9 +160,9 @@ impl EventStream {
                     self.last_id = to;
                     push_event(&mut out, Some(to), "gap", &json!({"from": from, "to": to}));
                 }
-                Ok(Ok(Frame::Message(RunEvent::Finished { next_id, started_at, outcome }))) => {
+                Ok(Ok(Frame::Message(RunEvent::Finished { next_id, started_at, outcome, warnings }))) => {
                     link.finish();
-                    self.push_end(&mut out, next_id, started_at, outcome);
+                    self.push_end(&mut out, next_id, started_at, outcome, warnings);
                     return (out, None);
                 }
                 Ok(Err(_)) => {
@@ -194,10 +196,18 @@ impl EventStream {
             self.last_id.saturating_add(1),
             self.run.started_at,
             Outcome::killed(Reason::SessionEnded),
+            Vec::new(),
         );
     }
 
-    fn push_end(&mut self, out: &mut Vec<u8>, mut id: u64, started_at: Time, outcome: Outcome) {
+    fn push_end(
+        &mut self,
+        out: &mut Vec<u8>,
+        mut id: u64,
+        started_at: Time,
+        outcome: Outcome,
+        warnings: Vec<String>,
+    ) {
         let Outcome { exit_code, reason, finished_at, usage } = outcome;
         // The SDKs take the exit code from this event alone.
         if exit_code != 0 {
@@ -215,6 +225,7 @@ impl EventStream {
             execution_time: usage.wall_ms,
             reason: reason.name(),
             usage: usage.into(),
+            warnings,
         };
         push_event(out, Some(id), "execution_complete", &completion);
         self.record_end(started_at, outcome);

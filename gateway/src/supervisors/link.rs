@@ -58,7 +58,7 @@ impl Link {
         }
     }
 
-    /// Carries out a foreground run, and gives `output` each piece that it prints.
+    /// Carries out a foreground run, and gives `output` each piece that it prints, then its warnings as stderr.
     pub async fn run(
         &mut self,
         run: RunSpec,
@@ -70,7 +70,12 @@ impl Link {
             match self.run_event().await? {
                 Frame::Message(RunEvent::Output { stream, .. }) => announced = stream,
                 Frame::Data(bytes) => output(announced, &bytes)?,
-                Frame::Message(RunEvent::Finished { outcome, .. }) => return Ok(outcome),
+                Frame::Message(RunEvent::Finished { outcome, warnings, .. }) => {
+                    for warning in warnings {
+                        output(Stream::Stderr, format!("isoexec: warning: {warning}\n").as_bytes())?;
+                    }
+                    return Ok(outcome);
+                }
                 Frame::Message(RunEvent::Gap { .. }) => {
                     return Err(Kind::Internal.because("some output was lost"));
                 }

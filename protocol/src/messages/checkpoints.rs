@@ -72,15 +72,3 @@ impl Ledger {
         self.commits.iter().any(|&(start, end)| (start..=end).contains(&time))
     }
 }
-
-/// What a shell said of itself, mostly as text that a shell reads back.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct ShellState {
-    pub directory: Vec<u8>,
-    pub umask: Vec<u8>,
-    pub variables: Vec<u8>,
-    pub functions: Vec<u8>,
-    pub aliases: Vec<u8>,
-    /// The names of the functions and aliases.
-    pub commands: Vec<Vec<u8>>,
-}

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::Time;
+use crate::{Time, appended};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum RunRequest {
@@ -53,7 +53,14 @@ pub enum RunEvent {
     /// These events, both ends included, are no longer kept.
     Gap { from: u64, to: u64 },
     /// The last. `next_id` is the first id that output did not use.
-    Finished { next_id: u64, started_at: Time, outcome: Outcome },
+    Finished {
+        next_id: u64,
+        started_at: Time,
+        outcome: Outcome,
+        /// What the caller should know beyond the outcome, such as state that could not be saved.
+        #[serde(default, with = "appended::warnings")]
+        warnings: Vec<String>,
+    },
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -127,4 +134,28 @@ pub struct Usage {
     pub cpu_ms: u64,
     pub wall_ms: u64,
     pub peak_memory_bytes: Option<u64>,
+}
+
+/// What a shell said of itself, mostly as text that a shell reads back.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ShellState {
+    pub directory: Vec<u8>,
+    pub umask: Vec<u8>,
+    pub variables: Vec<u8>,
+    pub functions: Vec<u8>,
+    pub aliases: Vec<u8>,
+    /// The names of the functions and aliases. Only the first release reads them.
+    pub commands: Vec<Vec<u8>>,
+    /// `None` unless bash reported the whole state, so that what is not listed is known not to exist.
+    #[serde(default, with = "appended::bash_state")]
+    pub bash: Option<BashState>,
+}
+
+/// The part of a shell's state that only bash reports.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BashState {
+    /// What `pushd` has stacked, newest first.
+    pub directory_stack: Vec<Vec<u8>>,
+    /// The arguments of `ulimit` for each limit, such as `-Sv 2000000`. Soft limits come first.
+    pub limits: Vec<String>,
 }

@@ -8,12 +8,12 @@ use rustix::fs::Mode;
 use rustix::pipe::{PipeFlags, pipe_with};
 use tokio::net::unix::pipe::Sender;
 
-use super::effect::Forecast;
-use super::launcher::CONTROL;
+use super::launcher::{CONTROL, NOWHERE};
 use super::script::Script;
 use super::tap::Tap;
-use super::{Run, Runner};
+use super::{Run, Runner, directory, leftovers};
 use crate::init::messages::Call;
+use crate::plan::Dialect;
 use crate::sandbox::Spawned;
 
 /// A background run that has started.
@@ -22,7 +22,6 @@ pub struct Job {
     tap: Tap,
     tag: u64,
     oom_kills: u64,
-    may_leave_output: bool,
 }
 
 /// Its files in the control directory: the script that the shell starts with, the state, and the code.
@@ -31,7 +30,7 @@ fn file_names(tag: u64) -> [String; 3] {
 }
 
 /// A pipe that a process of any uid may open again, as `/dev/stdout` or `/dev/stdin`.
-fn open_pipe() -> io::Result<(OwnedFd, OwnedFd)> {
+pub(super) fn open_pipe() -> io::Result<(OwnedFd, OwnedFd)> {
     let (reader, writer) = pipe_with(PipeFlags::CLOEXEC)?;
     rustix::fs::fchmod(&reader, Mode::from_raw_mode(0o666))?;
     Ok((reader, writer))
@@ -40,7 +39,6 @@ fn open_pipe() -> io::Result<(OwnedFd, OwnedFd)> {
 impl Runner {
     /// Starts `spec` from the session's present state. With input to give, `run.input` is left open.
     pub async fn start_job(&self, run: &Run, spec: &RunSpec) -> Result<Job> {
-        self.until_settled().await;
         let tag = self.background_tag.get() + 1;
         self.background_tag.set(tag);
         let job = self.spawn_job(run, spec, tag).await;
@@ -54,15 +52,18 @@ impl Runner {
         let (launcher, state, [start_name, state_name, code_name]) =
             (&self.launcher, self.state(), file_names(tag));
         let mut restore = Script::new(launcher.plan.dialect);
-        restore.raw("BASH_ARGV0=bash; cd -- ").word(&state.directory).raw(" || cd -- ");
-        restore
-            .word(self.workspace.as_os_str().as_encoded_bytes())
-            .raw("\n")
-            .restore(&state, &launcher.plan.environment);
+        if launcher.plan.dialect == Dialect::Bash {
+            restore.raw("BASH_ARGV0=bash; shopt -s expand_aliases\n");
+        }
+        restore.change_directory(&state.directory).restore(&state, &launcher.plan.environment);
         let mut start = Script::new(launcher.plan.dialect);
-        start
-            .builtin(&format!(". {CONTROL}/{state_name} >/dev/null 2>&1\n{{\n"))
-            .settings(spec, &self.workspace);
+        // A background run has no `warnings`, so its log tells.
+        let lost = format!("isoexec: warning: {}", directory::lost_warning(&state.directory));
+        start.builtin(&format!(". {CONTROL}/{state_name} >/dev/null 2>&1\n"));
+        if spec.cwd.is_none() {
+            start.builtin(&format!("test . -ef {NOWHERE} && ")).builtin("printf '%s\\n' ").word(lost);
+        }
+        start.raw("\n{\n").settings(spec, &self.workspace);
         start.raw("} && ").builtin(&format!(". {CONTROL}/{code_name}\n"));
         launcher.write(&state_name, &restore.text)?;
         launcher.write(&start_name, &start.text)?;
@@ -83,13 +84,12 @@ impl Runner {
         let oom_kills = launcher.oom_kills();
         let process = launcher.spawn(&start_name, tag, &[input.as_fd(), output.as_fd()]).await?;
         *run.input.lock().await = feed;
-        let may_leave_output = Forecast::of(&spec.code, &state.commands).may_leave_output;
-        Ok(Job { process, tap, tag, oom_kills, may_leave_output })
+        Ok(Job { process, tap, tag, oom_kills })
     }
 
     /// Logs the job's output until its shell ends.
     pub async fn watch_job(&self, run: &Run, job: Job) -> Outcome {
-        let Job { mut process, mut tap, tag, oom_kills, may_leave_output } = job;
+        let Job { mut process, mut tap, tag, oom_kills } = job;
         let pump = |tap: &mut Tap| {
             let mut bytes = Vec::new();
             tap.take(&mut bytes);
@@ -109,13 +109,10 @@ impl Runner {
                 }
             }
         };
-        pump(&mut tap);
-        if may_leave_output {
-            let mut late = Vec::new();
-            tap.linger(&mut late).await;
-            run.push(Stream::Stdout, late);
-        } else {
-            tap.release();
+        let mut rest = Vec::new();
+        tap.finish(&mut rest, || leftovers::has_filter(&self.launcher.sandbox, process.pid, tag)).await;
+        if !rest.is_empty() {
+            run.push(Stream::Stdout, rest);
         }
         self.remove_files(tag);
         let usage = Usage {

@@ -6,15 +6,20 @@ use isoexec_protocol::{Context, Kind, Outcome, Reason, Result, RunSpec, Stream, 
 use rustix::fs::OFlags;
 use tokio::time::{sleep, timeout};
 
-use super::effect::{Effect, Forecast};
+use super::dump::Dump;
+use super::leftovers;
 use super::lines::Lines;
 use super::script::Script;
-use super::shell::{REPORT_TIMEOUT, Report, Shell};
+use super::shell::{Report, Shell};
 use super::tap::Tap;
 use super::{Launcher, Main, Run, Runner};
 use crate::init::messages::Call;
 
 const FIFOS: [&str; 2] = ["out", "err"];
+/// For the shell to dump its state. bash takes ten seconds to list 50,000 new variables.
+const DUMP_TIMEOUT: Duration = Duration::from_secs(50);
+const UNSAVED: &str = "the shell ended without saving its state, as it does after `exec`, `set -n` or SIGKILL; \
+    its variables, functions and directory are as they were before this run";
 
 impl Main {
     pub(super) fn open_taps(&mut self, launcher: &Launcher) -> Result<()> {
@@ -43,14 +48,9 @@ impl Outlet<'_> {
     }
 
     /// Passes on all that the run wrote, whether or not its reader has room: it is at most a pipe's worth.
-    async fn close(mut self, linger: bool) -> Option<Tap> {
+    async fn close(mut self, is_coming: impl Fn() -> bool) -> Option<Tap> {
         self.pump();
-        let tap = if linger {
-            self.tap.linger(&mut self.lines.buffer).await;
-            None
-        } else {
-            self.tap.release()
-        };
+        let tap = self.tap.finish(&mut self.lines.buffer, is_coming).await;
         while let Some(event) = self.lines.next_event().or_else(|| self.lines.rest()) {
             self.run.push(self.stream, event);
         }
@@ -59,7 +59,8 @@ impl Outlet<'_> {
 }
 
 impl Runner {
-    /// Runs `spec` to its end. Fails only if it could not be started. [`Runner::settle`] must follow.
+    /// Runs `spec` to its end and saves the state. Fails only if it could not be started.
+    /// [`Runner::settle`] must follow.
     pub async fn execute(
         &self,
         main: &mut Main,
@@ -72,19 +73,15 @@ impl Runner {
         }
         main.open_taps(&self.launcher)?;
         let tag = self.foreground_tag.get() - 1;
-        let (command, forecast) = self.prepare(tag, spec)?;
+        let command = self.prepare(main, tag, spec)?;
+        main.warnings.drain(..).for_each(|text| run.warn(text));
         let (Some(shell), [Some(out), Some(err)]) = (&mut main.shell, std::mem::take(&mut main.taps)) else {
             return Err(Kind::Internal.because("the shell has gone"));
         };
         let oom_kills = self.launcher.oom_kills();
         self.foreground_tag.set(tag);
-        if forecast.effect != Effect::Nothing {
-            shell.prepare_to_save(&self.launcher)?;
-        }
-        shell.tell(&command)?;
-        if forecast.may_stop_executing {
-            shell.dismiss();
-        }
+        shell.prepare_to_save(&self.launcher)?;
+        shell.start_run(&command)?;
 
         let outlet = |stream, tap| Outlet { run, stream, is_raw: spec.raw, tap, lines: Lines::default() };
         let mut out = outlet(Stream::Stdout, out);
@@ -92,16 +89,18 @@ impl Runner {
         let mut deadline = std::pin::pin!(sleep(limit));
         let mut may_time_out = !limit.is_zero();
         let mut killed_cpu_ms = 0;
+        let mut dump = None;
+        let mut is_dumping = false;
         let exit_code = loop {
             let has_room = run.has_room();
             tokio::select! {
-                report = shell.next_report(&self.state) => match report {
+                report = shell.next_report() => match report {
                     Report::Status(code) => {
-                        main.is_dumping = forecast.effect != Effect::Nothing;
+                        is_dumping = true;
                         break code;
                     }
                     Report::Exited(exit) => break run.exit_code(exit),
-                    Report::Dumped => {}
+                    Report::Dumped(on_exit) => dump = Some(on_exit),
                 },
                 () = out.tap.ready(), if has_room => out.pump(),
                 () = err.tap.ready(), if has_room => err.pump(),
@@ -119,49 +118,54 @@ impl Runner {
                 }
             }
         };
-        if forecast.may_have_hurt_parser(exit_code) {
-            shell.dismiss();
-        }
         let usage = Usage { cpu_ms: shell.cpu_ms_used() + killed_cpu_ms, ..Usage::default() };
-        main.taps = [out.close(forecast.may_leave_output).await, err.close(forecast.may_leave_output).await];
-        self.is_settled.send_replace(false);
-        Ok(self.outcome(run, exit_code, usage, oom_kills))
+        let pid = shell.pid();
+        let is_coming = || leftovers::has_filter(&self.launcher.sandbox, pid, tag);
+        main.taps = tokio::join!(out.close(is_coming), err.close(is_coming)).into();
+        let outcome = self.outcome(run, exit_code, usage, oom_kills);
+        if is_dumping {
+            dump = await_dump(shell).await;
+            if dump.is_none() {
+                self.drop_shell(main).await;
+            }
+        }
+        match dump {
+            Some(dump) => self.save(main, run, *dump, spec).await,
+            None if outcome.reason == Reason::SessionEnded => {}
+            None => run.warn(UNSAVED.into()),
+        }
+        Ok(outcome)
     }
 
     /// Writes the run's files, and returns what to tell the shell.
-    fn prepare(&self, tag: u64, spec: &RunSpec) -> Result<(Vec<u8>, Forecast)> {
+    fn prepare(&self, main: &Main, tag: u64, spec: &RunSpec) -> Result<Vec<u8>> {
         let launcher = &self.launcher;
-        let state = self.state.borrow();
         launcher.write("run", spec.code.as_bytes())?;
         if let Some(stdin) = &spec.stdin {
             launcher.write("stdin", stdin)?;
         }
-        let mut forecast = Forecast::of(&spec.code, &state.commands);
-        let setup = Script::setup(launcher.plan.dialect, spec, forecast.may_trap, &state, &self.workspace);
+        let setup = Script::setup(launcher.plan.dialect, spec, &self.state(), &self.workspace);
         if let Some(setup) = &setup {
             launcher.write("setup", &setup.text)?;
-            forecast.effect = forecast.effect.max(Effect::Variables);
         }
+        let has_older =
+            main.shell.as_ref().is_some_and(|shell| leftovers::share_group(&launcher.sandbox, shell.pid()));
         let mut command = Script::new(launcher.plan.dialect);
-        command.run(tag, spec, setup.is_some(), forecast.effect);
-        Ok((command.text, forecast))
+        command.run(tag, spec, setup.is_some(), has_older);
+        Ok(command.text)
     }
 
-    /// What follows a run, off its caller's path: waiting for the dump.
+    /// What follows a run, off its caller's path: removing what was for that run alone, and may be secret.
     pub async fn settle(&self, main: &mut Main, spec: &RunSpec) {
-        if std::mem::take(&mut main.is_dumping)
-            && let Some(shell) = &mut main.shell
-            && !matches!(timeout(REPORT_TIMEOUT, shell.next_report(&self.state)).await, Ok(Report::Dumped))
-        {
-            self.drop_shell(main).await;
-        }
-        if main.shell.as_ref().is_some_and(Shell::is_dismissed) {
-            self.drop_shell(main).await;
-        }
         if spec.stdin.is_some() {
             self.launcher.remove("stdin");
         }
-        self.is_settled.send_replace(true);
+        self.launcher.remove("setup");
+        self.launcher.remove("run");
+        // The shell went back by the name that its directory had before the run.
+        if spec.cwd.is_some() && main.shell_pid().is_some() && self.enter(main, false).await.is_err() {
+            self.drop_shell(main).await;
+        }
     }
 
     /// Replaces a lost shell before the next run has to wait for that. If it fails, that run tries again.
@@ -170,5 +174,12 @@ impl Runner {
             self.replace_shell(main).await?;
         }
         Ok(())
+    }
+}
+
+async fn await_dump(shell: &mut Shell) -> Option<Box<Dump>> {
+    match timeout(DUMP_TIMEOUT, shell.next_report()).await {
+        Ok(Report::Dumped(dump)) => Some(dump),
+        _ => None,
     }
 }

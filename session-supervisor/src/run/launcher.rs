@@ -14,13 +14,15 @@ use isoexec_protocol::{Context, Host, Result};
 use rustix::fs::{self, FileType, Mode, OFlags};
 
 use crate::cgroup::Cgroup;
-use crate::init::messages::Spawn;
+use crate::init::messages::{Call, Spawn};
 use crate::log::OrLog;
 use crate::plan::{Dialect, ShellPlan};
 use crate::sandbox::{Sandbox, Spawned};
 use crate::tree;
 
 pub const CONTROL: &str = "/dev/shell";
+/// Where a shell stands if its directory is gone. It is empty and read-only, so relative paths can do no harm.
+pub const NOWHERE: &str = "/dev/shell/gone";
 
 pub struct Launcher {
     // Before `cgroup`, which can be removed only once the sandbox has taken its processes with it.
@@ -40,6 +42,7 @@ impl Launcher {
     ) -> Result<Self> {
         tree::ensure_dir(&sandbox.dev, "shell", 0o755).cannot("make /dev/shell")?;
         let control = tree::open_dir(&sandbox.dev, "shell").cannot("open /dev/shell")?;
+        tree::ensure_dir(&control, "gone", 0o755).cannot(format_args!("make {NOWHERE}"))?;
         let launcher = Self { sandbox, plan, cgroup, host, control };
         launcher.write_library("prelude", include_str!("prelude.bash"), include_str!("prelude.sh"))?;
         Ok(launcher)
@@ -61,12 +64,6 @@ impl Launcher {
 
     /// Starts a shell that reads `script` from the control directory. A job has its input and output in `stdio`.
     pub async fn spawn(&self, script: &str, tag: u64, stdio: &[BorrowedFd<'_>]) -> Result<Spawned> {
-        // By its whole path, or bash would look for itself along `PATH`.
-        let mut arguments = vec![self.plan.program.to_string_lossy().into_owned()];
-        if self.plan.dialect == Dialect::Bash {
-            arguments.extend(["--noprofile".into(), "--norc".into()]);
-        }
-        arguments.push(format!("{CONTROL}/{script}"));
         let pair = |(name, value): (&OsString, &OsString)| [name.as_bytes(), b"=", value.as_bytes()].concat();
         let mut environment: Vec<_> = self.plan.environment.iter().map(pair).collect();
         if self.plan.dialect == Dialect::Bash
@@ -79,6 +76,23 @@ impl Launcher {
                 b"__isoexec_lent=SHELL".to_vec(),
             ]);
         }
+        self.spawn_in(environment, script, tag, stdio).await
+    }
+
+    /// The same with just this `environment`.
+    pub async fn spawn_in(
+        &self,
+        environment: Vec<Vec<u8>>,
+        script: &str,
+        tag: u64,
+        stdio: &[BorrowedFd<'_>],
+    ) -> Result<Spawned> {
+        // By its whole path, or bash would look for itself along `PATH`.
+        let mut arguments = vec![self.plan.program.to_string_lossy().into_owned()];
+        if self.plan.dialect == Dialect::Bash {
+            arguments.extend(["--noprofile".into(), "--norc".into()]);
+        }
+        arguments.push(format!("{CONTROL}/{script}"));
         let request = Spawn {
             program: self.plan.program.clone(),
             arguments,
@@ -101,6 +115,13 @@ impl Launcher {
         tree::create_file(&self.control, name, 0o644)
             .and_then(|mut file| file.write_all(content))
             .cannot(format_args!("write {CONTROL}/{name}"))
+    }
+
+    /// Kills one shell, and nothing that it started.
+    pub async fn kill(&self, shell: u32) {
+        // No process has the highest tag.
+        let alone = Call::Signal { shell, tags: u64::MAX..=u64::MAX, signal: libc::SIGKILL };
+        self.sandbox.call_unless_lost(alone).await.or_log("kill a shell");
     }
 
     pub fn remove(&self, name: &str) {

@@ -1,36 +1,43 @@
 //! Runs: shell code, its output and its end.
 //!
-//! Foreground runs take turns in one long-lived shell, which sources each at top level. After a run that can have
-//! changed it, the shell dumps its state; a shell that is lost, a background run and a fork all start from the last
-//! whole dump. Each run's processes inherit a tag, by which they are found and killed (see `Procfs::tag`).
+//! Foreground runs take turns in one long-lived shell, which sources each at top level. After every run the
+//! shell dumps its state; a shell that is lost, a background run and a fork all start from the last whole dump.
+//! Nothing is ever inferred from a run's text. Each run's processes inherit a tag, by which they are found and killed
+//! (see `Procfs::tag`).
 
 mod background;
-mod effect;
+mod directory;
+mod dump;
 mod foreground;
+mod functions;
 mod launcher;
+mod leftovers;
 mod lines;
 mod record;
 mod registry;
+mod saving;
 mod script;
 mod shell;
 mod spool;
 mod tap;
 
 use std::cell::{Cell, RefCell};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use isoexec_protocol::{Context, Outcome, Reason, Result, ShellState, Time, Usage};
-use tokio::sync::watch;
+use isoexec_protocol::{Context, Kind, Outcome, Reason, Result, ShellState, Time, Usage};
 
 pub use self::background::Job;
+use self::directory::HeldDirectory;
 pub use self::launcher::Launcher;
+use self::launcher::NOWHERE;
 pub use self::record::{Output, Run};
 pub use self::registry::{Admission, Registry};
-use self::shell::{SharedState, Shell};
+use self::saving::LastDump;
+use self::script::Script;
+use self::shell::Shell;
 use self::tap::Tap;
-use crate::init::messages::Call;
-use crate::log::OrLog;
 
 /// Foreground tags fall from here, since a shell can only lower its limit. Background tags rise from here.
 /// Any number is high enough if no session has that many runs.
@@ -38,9 +45,10 @@ const FIRST_TAG: u64 = 1 << 40;
 
 pub struct Runner {
     pub launcher: Launcher,
-    /// False from before a run's end is told until its dump has come.
-    is_settled: watch::Sender<bool>,
-    state: SharedState,
+    /// The last whole dump.
+    state: RefCell<Arc<ShellState>>,
+    /// The state's directory, unless that is the workspace, which cannot move.
+    directory: RefCell<Option<HeldDirectory>>,
     workspace: PathBuf,
     foreground_tag: Cell<u64>,
     background_tag: Cell<u64>,
@@ -52,14 +60,21 @@ pub struct Main {
     shell: Option<Shell>,
     /// For stdout and stderr.
     taps: [Option<Tap>; 2],
-    /// Whether the shell is still writing its dump.
-    is_dumping: bool,
+    last_dump: LastDump,
+    /// What was lost between runs, for the next run to tell.
+    warnings: Vec<String>,
 }
 
 impl Main {
     /// The pid of the main shell, if there is one.
     pub fn shell_pid(&self) -> Option<u32> {
         self.shell.as_ref().filter(|shell| shell.is_alive()).map(Shell::pid)
+    }
+
+    fn warn(&mut self, text: String) {
+        if !self.warnings.contains(&text) {
+            self.warnings.push(text);
+        }
     }
 }
 
@@ -70,7 +85,7 @@ impl Runner {
         main.open_taps(&launcher)?;
         let runner = Self {
             launcher,
-            is_settled: watch::Sender::new(true),
+            directory: RefCell::default(),
             state: RefCell::default(),
             workspace: "/".into(),
             foreground_tag: Cell::new(FIRST_TAG),
@@ -81,10 +96,11 @@ impl Runner {
 
     /// Waits until the shell has started.
     pub async fn ready(&self, main: &mut Main) -> Result<()> {
-        match &mut main.shell {
-            Some(shell) => shell.ready(&self.state).await,
-            None => Ok(()),
-        }
+        let Some(shell) = &mut main.shell else { return Ok(()) };
+        shell.prepare_to_save(&self.launcher)?;
+        let mut script = Script::new(self.launcher.plan.dialect);
+        script.raw("__isoexec_end 0");
+        shell.carry_out(&self.launcher, script).await.map(drop)
     }
 
     /// Sends the shell into `workspace`, or for a fork into its parent's state. Says whether it can write there.
@@ -98,23 +114,22 @@ impl Runner {
         let initial = || Arc::new(script::initial_state(&self.launcher.plan.environment, workspace));
         self.state.replace(inherited.unwrap_or_else(initial));
         self.workspace = workspace.into();
-        match main.shell.as_mut().filter(|shell| shell.is_alive()) {
-            Some(shell) => shell.enter(&self.launcher, &self.state, workspace, is_fork).await,
+        match main.shell_pid() {
+            Some(_) => self.enter(main, is_fork).await,
             None => self.replace_shell(main).await,
         }
     }
 
+    /// The state after the last foreground run, with the directory under the name that it has now.
     pub fn state(&self) -> Arc<ShellState> {
+        self.follow_directory();
         self.state.borrow().clone()
-    }
-
-    /// Waits until the state is that after the last foreground run that has ended.
-    async fn until_settled(&self) {
-        self.is_settled.subscribe().wait_for(|is_settled| *is_settled).await.expect("the sender is here");
     }
 
     /// Whether anything but the idle shell's directory could keep a volume's mount in use.
     pub fn has_other_users(&self, main: &Main) -> Result<bool> {
+        // This is asked before mounts are replaced, after which a moved directory could not be found.
+        self.follow_directory();
         let pids = self.launcher.sandbox.procfs.pids().cannot("list the session's processes")?;
         Ok(pids.iter().any(|&pid| Some(pid) != main.shell_pid())
             || main.shell.as_ref().is_some_and(|shell| shell.is_alive() && shell.holds_files(&self.launcher)))
@@ -122,9 +137,7 @@ impl Runner {
 
     /// Has the shell look its directory up again. One that does not is replaced.
     pub async fn reenter(&self, main: &mut Main) -> Result<()> {
-        if let Some(shell) = &mut main.shell
-            && shell.enter(&self.launcher, &self.state, &self.workspace, false).await.is_ok()
-        {
+        if self.enter(main, false).await.is_ok() {
             return Ok(());
         }
         self.replace_shell(main).await.map(drop)
@@ -132,27 +145,68 @@ impl Runner {
 
     /// Starts a new shell in `state`.
     pub async fn restart(&self, main: &mut Main, state: Arc<ShellState>) -> Result<()> {
+        self.directory.take();
         self.state.replace(state);
+        main.warnings.clear();
         self.replace_shell(main).await.map(drop)
     }
 
     async fn replace_shell(&self, main: &mut Main) -> Result<bool> {
         self.drop_shell(main).await;
         // Below every earlier run's tag and above the next one's.
-        let shell = main.shell.insert(Shell::start(&self.launcher, self.foreground_tag.get()).await?);
-        let entered = shell.enter(&self.launcher, &self.state, &self.workspace, true).await;
+        main.shell = Some(Shell::start(&self.launcher, self.foreground_tag.get()).await?);
+        let entered = self.enter(main, true).await;
         if entered.is_err() {
             self.drop_shell(main).await;
         }
         entered
     }
 
+    /// Sends the shell to the state's directory by path, which also takes it out of a mount that has been replaced.
+    /// With `restore`, it takes on the rest of the state. Says whether it can write there.
+    async fn enter(&self, main: &mut Main, restore: bool) -> Result<bool> {
+        const ELSEWHERE: u8 = 2;
+        const UNREAD: u8 = 4;
+        let shell = main.shell.as_mut().ok_or_else(|| Kind::Internal.because("the shell has gone"))?;
+        let state = self.state();
+        let mut script = Script::new(self.launcher.plan.dialect);
+        if restore {
+            // Later, the state's aliases and limits could spoil the reading of it.
+            shell.prepare_to_save(&self.launcher)?;
+            script.restore(&state, &self.launcher.plan.environment);
+        }
+        script.raw("__isoexec_enter ").word(&state.directory).raw(" ").raw(NOWHERE).raw(";__isoexec_end ");
+        script.raw(if restore { format!("$(($?+{UNREAD}*${{__isoexec_unread-0}}))") } else { "$?".into() });
+        let status = shell.carry_out(&self.launcher, script).await?;
+        self.hold_directory();
+        if status & ELSEWHERE != 0 || state.directory == NOWHERE.as_bytes() {
+            main.warn(directory::lost_warning(&state.directory));
+        }
+        if status & UNREAD != 0 {
+            main.warn("a new shell could not read all of the saved functions; define them again".into());
+        }
+        Ok(status & !UNREAD == 0)
+    }
+
+    fn hold_directory(&self) {
+        let state = self.state.borrow();
+        let can_move = state.directory != self.workspace.as_os_str().as_bytes();
+        let held = can_move.then(|| HeldDirectory::open(&self.launcher.sandbox, &state.directory));
+        self.directory.replace(held.flatten());
+    }
+
+    fn follow_directory(&self) {
+        let mut state = self.state.borrow_mut();
+        if let Some(held) = &*self.directory.borrow()
+            && let Some(path) = held.moved_from(&self.launcher.sandbox, &state.directory)
+        {
+            Arc::make_mut(&mut state).directory = path;
+        }
+    }
+
     async fn drop_shell(&self, main: &mut Main) {
-        main.is_dumping = false;
         if let Some(shell) = main.shell.take().filter(Shell::is_alive) {
-            // No process has the highest tag, so this kills the shell alone.
-            let alone = Call::Signal { shell: shell.pid(), tags: u64::MAX..=u64::MAX, signal: libc::SIGKILL };
-            self.launcher.sandbox.call_unless_lost(alone).await.or_log("kill the shell");
+            self.launcher.kill(shell.pid()).await;
         }
     }
 

@@ -11,9 +11,9 @@ __isoexec_end() {
 }
 
 __isoexec_enter() {
-    set -- "$1" "${2-/}" "${OLDPWD-}"
-    command cd -- "$1" || command cd -- "$2" || command cd /
+    set -- "$1" "$2" "${OLDPWD-}" 0
+    command cd -- "$1" || { command cd -- "$2"; set -- "$1" "$2" "$3" 2; }
     if command [ "$3" ]; then OLDPWD=$3; else unset OLDPWD; fi
-    command [ "$PWD" = "$1" ] && command [ -w . ]
-    __isoexec_end "$?"
+    command [ "$4" = 0 ] || return 2
+    command [ -w . ]
 }

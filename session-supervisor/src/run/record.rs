@@ -18,6 +18,8 @@ use crate::init::messages::Exit;
 
 /// How far a durable run may get ahead of its reader.
 const MAX_LEAD_BYTES: u64 = 1 << 20;
+/// Each is a sentence or two, and a run has at most a few kinds.
+const MAX_WARNINGS: usize = 16;
 /// An event in a spool: its id, whether it is stderr, and the length of what follows.
 const EVENT_HEADER_BYTES: usize = 8 + 1 + 4;
 
@@ -46,6 +48,7 @@ pub struct Run {
     signal: Cell<Option<i32>>,
     pub stopped_for: Cell<Option<Reason>>,
     pub input: Mutex<Option<pipe::Sender>>,
+    warnings: RefCell<Vec<String>>,
     changed: Notify,
 }
 
@@ -70,6 +73,7 @@ impl Run {
             signal: Cell::new(None),
             stopped_for: Cell::new(None),
             input: Mutex::new(None),
+            warnings: RefCell::default(),
             changed: Notify::new(),
         }
     }
@@ -99,6 +103,14 @@ impl Run {
 
     pub fn start(&self) {
         self.status.set(RunStatus { started_at: Time::now(), state: RunState::Running, ..self.status.get() });
+    }
+
+    /// Adds to what the run's last event tells its caller. Must come before [`Run::finish`].
+    pub fn warn(&self, text: String) {
+        let mut warnings = self.warnings.borrow_mut();
+        if warnings.len() < MAX_WARNINGS && !warnings.contains(&text) {
+            warnings.push(text);
+        }
     }
 
     pub fn finish(&self, outcome: Outcome) {
@@ -177,7 +189,8 @@ impl Run {
                 if next_id > wanted {
                     client.send(&gap(wanted, next_id)).await?;
                 }
-                return Ok(Reply::Event(RunEvent::Finished { next_id, started_at, outcome }));
+                let warnings = self.warnings.borrow().clone();
+                return Ok(Reply::Event(RunEvent::Finished { next_id, started_at, outcome, warnings }));
             }
             tokio::select! {
                 () = self.until(|run| run.is_finished() || run.next_id.get() != next_id) => {}

@@ -5,18 +5,23 @@ __isoexec_ran() {
     __isoexec_status=$1
 }
 
-__isoexec_end_anything() {
+__isoexec_finish() {
     trap - HUP INT QUIT ABRT USR1 USR2 PIPE ALRM TERM CHLD CONT TSTP TTIN TTOU URG WINCH
-    __isoexec_end "${__isoexec_status-1}"
-    command set +o pipefail
+    command set +o pipefail 2>/dev/null
     trap '{ __isoexec_ran 0; __isoexec_dump; } >/dev/null 2>&1' EXIT
+    return "${__isoexec_status-1}"
 }
 
 __isoexec_dump() {
     command eval "${__isoexec_undo-}" >/dev/null
     unset __isoexec_undo __isoexec_status
     command exec </dev/null >/dev/shell/reports || exit
-    command printf '\000P'; command pwd
+    command printf '\000B\000P'
+    if command [ "${PWD-}" -ef . ]; then
+        command printf '%s\n' "$PWD"
+    elif ! (command cd -P /proc/self/cwd && command [ "$PWD" -ef . ] && command pwd); then
+        command printf '\000G'; command pwd
+    fi
     command printf '\000U'; command umask
     command printf '\000V'; set; export -p
     command printf '\000D\000'

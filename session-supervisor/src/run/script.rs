@@ -1,14 +1,14 @@
 //! The text that a shell is given: to start a run, to take back a run's own settings, to restore a state.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::sync::LazyLock;
 
 use isoexec_protocol::{RunSpec, ShellState};
-use memchr::memmem;
 
-use super::effect::Effect;
+use super::launcher::NOWHERE;
 use crate::plan::Dialect;
 use crate::shell_text::{is_variable_name, push_quoted};
 
@@ -19,6 +19,8 @@ const SHELLS_OWN: &str = "BASH BASHOPTS BASHPID BASH_ALIASES BASH_ARGC BASH_ARGV
     BASH_LINENO BASH_MONOSECONDS BASH_SOURCE BASH_SUBSHELL BASH_TRAPSIG BASH_VERSINFO BASH_VERSION BASH_XTRACEFD DIRSTACK \
     EPOCHREALTIME EPOCHSECONDS EUID FUNCNAME GROUPS HISTCMD LINENO PIPESTATUS PPID PWD RANDOM SECONDS SHELLOPTS \
     SRANDOM UID _";
+/// Variables that a new bash sets for itself, and that a run may change or unset like any other.
+const BASH_DEFAULTS: &str = "HOSTNAME HOSTTYPE IFS MACHTYPE OLDPWD OPTERR OPTIND OSTYPE PS4 SHELL SHLVL TERM";
 
 /// Shell text in the making. Whatever a user wrote goes in through [`Script::word`].
 pub struct Script {
@@ -47,25 +49,26 @@ impl Script {
     }
 
     /// The lines that make the main shell carry out a run. It reads them a byte at a time, so they are short.
-    pub fn run(&mut self, tag: u64, spec: &RunSpec, has_setup: bool, effect: Effect) -> &mut Self {
+    /// `has_older` says that earlier runs have left processes in the shell's process group.
+    pub fn run(&mut self, tag: u64, spec: &RunSpec, has_setup: bool, has_older: bool) -> &mut Self {
+        let is_bash = self.dialect == Dialect::Bash;
+        if is_bash {
+            self.raw("__isoexec_wrap_trap;");
+        }
         self.raw(format!("__isoexec_begin {tag} {};", if spec.merge_stderr { "out" } else { "err" }));
+        if is_bash && has_older {
+            self.raw("__isoexec_spare_older;");
+        }
         if has_setup {
             self.builtin(". /dev/shell/setup&&");
         }
-        self.builtin(". /dev/shell/run");
-        // Some errors make bash drop the rest of a line, so the end of a run has a line of its own.
-        match effect {
-            Effect::Nothing => self.raw("\n__isoexec_end $?\n"),
-            Effect::Variables => self.raw("\n__isoexec_end $?;__isoexec_dump\n"),
-            Effect::Anything => {
-                self.raw(";{ __isoexec_ran $?;").builtin("set --;");
-                if self.dialect == Dialect::Bash {
-                    // Inside a function, these three would come back when it returns.
-                    self.builtin("trap - ERR DEBUG RETURN;");
-                }
-                self.raw("} >/dev/null 2>&1\n__isoexec_end_anything;__isoexec_dump all\n")
-            }
+        self.builtin(". /dev/shell/run;{ __isoexec_ran $?;").builtin("set --;");
+        if is_bash {
+            // Inside a function, these three would come back when it returns.
+            self.builtin("trap - ERR DEBUG RETURN;");
         }
+        // Some errors make bash drop the rest of a line, so the end of a run has a line of its own.
+        self.raw("} >/dev/null 2>&1\n__isoexec_finish;__isoexec_end $?;__isoexec_dump\n")
     }
 
     /// Sets a run's `envs` and `cwd`. Fails if the directory cannot be entered.
@@ -80,37 +83,29 @@ impl Script {
     }
 
     /// What the main shell needs before `spec`, if anything: its input, its settings and how to take them back.
-    pub fn setup(
-        dialect: Dialect,
-        spec: &RunSpec,
-        may_trap: bool,
-        state: &ShellState,
-        workspace: &Path,
-    ) -> Option<Self> {
-        let may_trap = may_trap && dialect == Dialect::Bash;
-        if spec.envs.is_empty() && spec.cwd.is_none() && spec.stdin.is_none() && !may_trap {
+    pub fn setup(dialect: Dialect, spec: &RunSpec, state: &ShellState, workspace: &Path) -> Option<Self> {
+        if spec.envs.is_empty() && spec.cwd.is_none() && spec.stdin.is_none() {
             return None;
         }
         let mut script = Self::new(dialect);
-        script.raw("__isoexec_undo=").word(Self::undo(dialect, spec, state).text).raw("\n");
+        script.raw("__isoexec_undo=").word(Self::undo(dialect, spec, state).text).raw("${__isoexec_undo-}\n");
         if spec.stdin.is_some() {
             script.raw("\\command exec </dev/shell/stdin\n");
         }
-        if may_trap && !state.commands.iter().any(|name| name == b"exit") {
-            script.raw("__isoexec_guard_exit\n");
-        }
-        if may_trap && !spec.code.contains("ERR") {
-            script.raw("__isoexec_guard_errexit\n");
-        }
         script.settings(spec, workspace);
         Some(script)
+    }
+
+    /// Goes to `directory`, or else to [`NOWHERE`].
+    pub fn change_directory(&mut self, directory: &[u8]) -> &mut Self {
+        self.builtin("cd -- ").word(directory).raw(" 2>/dev/null || ").builtin("cd ").raw(NOWHERE).raw("\n")
     }
 
     fn undo(dialect: Dialect, spec: &RunSpec, state: &ShellState) -> Self {
         let mut script = Self::new(dialect);
         let mut names: Vec<_> = spec.envs.iter().map(|(name, _)| name.as_bytes()).collect();
         if spec.cwd.is_some() {
-            script.builtin("cd -- ").word(&state.directory).raw("\n");
+            script.change_directory(&state.directory);
             names.push(b"OLDPWD");
         }
         names.retain(|name| !is_shells_own(name));
@@ -118,42 +113,79 @@ impl Script {
         for (_, line) in declarations(&state.variables).filter(|(name, _)| names.contains(name)) {
             // It is evaluated inside a function, where a plain `declare` would be local.
             match line.strip_prefix(b"declare ") {
-                Some(rest) => script.raw("\\declare -g ").raw(rest),
+                Some(rest) => script.builtin("declare -g ").raw(rest),
                 None => script.raw(line),
             };
         }
         script
     }
 
-    /// Brings a new shell, which was started with `environment`, into `state`.
+    /// Brings a new shell, which was started with `environment`, into `state`, but for its directory. Sets
+    /// `__isoexec_unread` if the functions cannot be read.
     pub fn restore(&mut self, state: &ShellState, environment: &BTreeMap<OsString, OsString>) -> &mut Self {
+        let is_startup_code =
+            |name: &OsString| name == "BASH_ENV" || name.as_bytes().starts_with(b"BASH_FUNC_");
+        let starts_blank = state.bash.is_some() && environment.keys().any(is_startup_code);
+        if starts_blank {
+            self.forget_all();
+        }
         // Setting a variable again is not free: for `LANG`, bash loads the whole locale.
         let (kept, changed): (Vec<_>, Vec<_>) = declarations(&state.variables)
-            .partition(|&(name, line)| is_as_inherited(name, line, environment));
+            .partition(|&(name, line)| !starts_blank && is_as_inherited(name, line, environment));
         let inherited = environment.keys().map(|name| name.as_bytes()).filter(|name| is_variable_name(name));
+        let defaults = BASH_DEFAULTS.split(' ').map(str::as_bytes).filter(|_| state.bash.is_some());
         let is_outdated = |name: &&[u8]| !is_shells_own(name) && kept.iter().all(|(other, _)| other != name);
-        self.unset(&inherited.filter(is_outdated).collect::<Vec<_>>());
-        for (name, line) in changed {
-            if name == b"BASHOPTS" {
-                // Functions that use `extglob` cannot even be read without it.
-                let options = line.split(|&byte| byte == b'"').nth(1).unwrap_or_default();
-                self.raw("[[ $BASHOPTS == ")
-                    .word(options)
-                    .raw(" ]] || { eval \"shopt -u ${BASHOPTS//:/ }\"; shopt -s");
-                for option in options.split(|&byte| byte == b':') {
-                    self.raw(" ").word(option);
+        self.unset(&inherited.chain(defaults).filter(is_outdated).collect::<Vec<_>>());
+        for (_, line) in changed.iter().filter(|(name, _)| !is_shells_own(name)) {
+            self.raw(line);
+        }
+        self.builtin("umask ").word(&state.umask).raw("\n");
+        if let Some((_, options)) = changed.iter().find(|(name, _)| name == b"BASHOPTS") {
+            self.restore_commands(state).restore_options(options);
+        }
+        if let Some(bash) = &state.bash {
+            for directory in bash.directory_stack.iter().rev() {
+                self.builtin("pushd -n -- ").word(directory).raw("\n");
+            }
+            for limit in &bash.limits {
+                self.builtin("ulimit");
+                for argument in limit.split(' ') {
+                    self.raw(" ").word(argument);
                 }
-                self.raw("; }\n");
-            } else if !is_shells_own(name) {
-                self.raw(line);
+                self.raw("\n");
             }
         }
-        self.builtin("umask ")
-            .word(&state.umask)
-            .raw("\n")
-            .raw(&state.functions)
-            .raw("\n")
-            .raw(&state.aliases)
+        self
+    }
+
+    /// Removes what `BASH_ENV` and the environment have defined, since a run may have removed it too.
+    fn forget_all(&mut self) {
+        let own: Vec<_> = SHELLS_OWN.split_whitespace().collect();
+        self.raw("IFS=$'\\n'; for __isoexec_name in $(\\builtin compgen -v); do case $__isoexec_name in __isoexec*|");
+        self.raw(own.join("|")).raw(") ;; *) ").builtin("unset -n $__isoexec_name; ");
+        self.builtin("unset -v $__isoexec_name;; esac; done\n");
+        self.builtin("unset -f -- $(\\builtin compgen -A function)\n");
+        self.builtin("unalias -a\n").builtin("dirs -c\n");
+    }
+
+    fn restore_commands(&mut self, state: &ShellState) -> &mut Self {
+        if state.functions.is_empty() && state.aliases.is_empty() {
+            return self;
+        }
+        // A printed function has had its aliases expanded, and may hold patterns that only `extglob` can read.
+        self.builtin("shopt -u expand_aliases\n").builtin("shopt -s extglob\n").raw(&state.aliases);
+        self.builtin("eval -- ").word(&state.functions).raw("\n(($? != 2)) || __isoexec_unread=1\n")
+    }
+
+    /// Sets the `shopt` options that the declaration of `BASHOPTS` lists, and no others.
+    fn restore_options(&mut self, declaration: &[u8]) {
+        let options = declaration.split(|&byte| byte == b'"').nth(1).unwrap_or_default();
+        self.raw("[[ $BASHOPTS == ").word(options).raw(" ]] || { ");
+        self.builtin("eval \"\\\\builtin shopt -u ${BASHOPTS//:/ }\"; ").builtin("shopt -s");
+        for option in options.split(|&byte| byte == b':') {
+            self.raw(" ").word(option);
+        }
+        self.raw("; }\n");
     }
 
     fn unset(&mut self, names: &[&[u8]]) {
@@ -189,23 +221,14 @@ fn is_as_inherited(name: &[u8], line: &[u8], environment: &BTreeMap<OsString, Os
     })
 }
 
-fn is_shells_own(name: &[u8]) -> bool {
-    name.starts_with(OURS) || SHELLS_OWN.split_whitespace().any(|own| own.as_bytes() == name)
-}
-
-/// The output of `declare -f` less our own functions, which would take longer to read again than most states.
-/// It is sorted, and each of ours is followed by the line that makes it read-only.
-pub fn without_ours(functions: &[u8]) -> Vec<u8> {
-    const LAST: &[u8] = b"\ndeclare -fr __isoexec_return\n";
-    let first = memmem::find(functions, b"__isoexec_begin () \n");
-    match first.and_then(|first| Some((first, first + memmem::find(&functions[first..], LAST)?))) {
-        Some((first, last)) => [&functions[..first], &functions[last + LAST.len()..]].concat(),
-        None => functions.to_vec(),
-    }
+pub fn is_shells_own(name: &[u8]) -> bool {
+    static NAMES: LazyLock<BTreeSet<&[u8]>> =
+        LazyLock::new(|| SHELLS_OWN.split_whitespace().map(str::as_bytes).collect());
+    name.starts_with(OURS) || NAMES.contains(name)
 }
 
 /// The variables in the output of `declare -p`, `export -p` or `set`, each with its whole line.
-fn declarations(dump: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
+pub fn declarations(dump: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
     named_lines(dump).filter(|(name, _)| is_variable_name(name))
 }
 
@@ -251,20 +274,6 @@ mod tests {
         script.restore(&ShellState { variables, ..ShellState::default() }, &environment);
         let expected = format!("\\builtin unset -v CHANGED GONE LOCAL QUOTE\n{changed}\\builtin umask");
         assert!(script.text.starts_with(expected.as_bytes()), "{}", script.text.escape_ascii());
-    }
-
-    #[test]
-    fn a_dump_keeps_the_functions_on_both_sides_of_ours() {
-        let script = [
-            include_str!("prelude.bash"),
-            include_str!("saving.bash"),
-            "trap - EXIT; A() { :; }; z() { :; }",
-        ];
-        let listing = |script: &str| {
-            let mut bash = std::process::Command::new("bash");
-            bash.env_clear().arg("-c").arg(format!("{script}\ndeclare -f")).output().unwrap().stdout
-        };
-        assert_eq!(without_ours(&listing(&script.concat())), listing(script[2]));
     }
 
     #[test]

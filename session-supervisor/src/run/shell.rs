@@ -1,56 +1,63 @@
 //! The session's main shell: telling it what to do, and hearing what it reports.
 
-use std::cell::RefCell;
 use std::fs::File;
-use std::os::fd::OwnedFd;
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
-use std::sync::Arc;
 use std::time::Duration;
 
-use isoexec_protocol::{Context, Kind, Result, ShellState, Watched};
+use isoexec_protocol::{Context, Kind, Result, Watched};
 use rustix::buffer::spare_capacity;
 use rustix::fs::OFlags;
 use rustix::pipe::fcntl_setpipe_size;
 use tokio::io::Interest;
 
+use super::dump::Dump;
 use super::launcher::{CONTROL, Launcher};
-use super::script::{OURS, Script, named_lines, without_ours};
+use super::script::Script;
 use super::tap::IDLE_PIPE_BYTES;
 use crate::init::messages::Exit;
+use crate::log::OrLog;
 use crate::procfs::Stat;
 use crate::sandbox::Spawned;
 
 /// For the shell to do something of ours, which takes it microseconds unless it is wedged.
 pub const REPORT_TIMEOUT: Duration = Duration::from_secs(30);
-/// A longer record is dropped, and the state stays that of the last whole dump.
-const MAX_RECORD_BYTES: usize = 8 << 20;
+/// Of a longer record only the kind is kept.
+const MAX_RECORD_BYTES: usize = 64 << 20;
 /// The shell reads its commands a byte at a time, so more than this is quicker read from a file.
 const SHORT_BYTES: usize = 200;
 /// Standard input, output and error, and the script.
 const OWN_DESCRIPTORS: usize = 4;
 
-/// The last whole dump.
-pub type SharedState = RefCell<Arc<ShellState>>;
-
-#[derive(Debug, Clone, Copy)]
 pub enum Report {
     /// A run, or something of ours, ended with this code.
     Status(u8),
-    /// The state is up to date.
-    Dumped,
+    Dumped(Box<Dump>),
     Exited(Exit),
+}
+
+/// How far the shell has read past a run. After `set -n` it reads on but executes nothing, not even a report.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Probe {
+    Off,
+    /// It has yet to read the run's lines.
+    Lines,
+    /// It has yet to read a blank line after them, which it does only once it is done with them.
+    Blank,
 }
 
 pub struct Shell {
     process: Spawned,
     /// `None` once it has been told that no more will come.
-    commands: Option<OwnedFd>,
+    commands: Option<Watched>,
+    probe: Probe,
     reports: Watched,
     /// Read from `reports` and not yet understood.
     inbox: Vec<u8>,
-    /// The records of the dump that is arriving; `None` after one that was too long.
-    draft: Option<Vec<Vec<u8>>>,
+    /// How much of `inbox` is known to hold no end of a record.
+    searched: usize,
+    /// Whether the first record in `inbox` has lost its middle.
+    is_cut: bool,
+    /// The dump that is arriving.
+    draft: Option<Box<Dump>>,
     exit: Option<Exit>,
     can_save: bool,
     stat: File,
@@ -59,7 +66,7 @@ pub struct Shell {
 }
 
 impl Shell {
-    /// Starts a shell. It is ready when [`Shell::enter`] or [`Shell::ready`] returns.
+    /// Starts a shell. It is ready when [`Shell::carry_out`] returns.
     pub async fn start(launcher: &Launcher, tag: u64) -> Result<Self> {
         // Open for both reading and writing, neither FIFO ever shows an end.
         let fifo = |name, bytes| {
@@ -67,7 +74,10 @@ impl Shell {
             fcntl_setpipe_size(&fifo, bytes)?;
             std::io::Result::Ok(fifo)
         };
-        let commands = fifo("commands", IDLE_PIPE_BYTES).cannot("make a FIFO")?;
+        // A pipe of one page becomes writable just when it has been emptied.
+        let commands = fifo("commands", IDLE_PIPE_BYTES)
+            .and_then(|fifo| Watched::new(fifo, Interest::WRITABLE))
+            .cannot("make a FIFO")?;
         let reports =
             fifo("reports", 4 * IDLE_PIPE_BYTES).and_then(|fifo| Watched::new(fifo, Interest::READABLE));
         let reports = reports.cannot("make a FIFO")?;
@@ -79,6 +89,9 @@ impl Shell {
             commands,
             reports,
             inbox: Vec::new(),
+            probe: Probe::Off,
+            searched: 0,
+            is_cut: false,
             draft: None,
             exit: None,
             can_save: false,
@@ -104,10 +117,10 @@ impl Shell {
     }
 
     /// Gives it whole lines, few enough to arrive in one piece.
-    pub fn tell(&self, lines: &[u8]) -> Result<()> {
+    fn tell(&self, lines: &[u8]) -> Result<()> {
         let commands = self.commands.as_ref().ok_or(rustix::io::Errno::PIPE);
         commands
-            .and_then(|commands| rustix::io::write(commands, lines))
+            .and_then(|commands| rustix::io::write(commands.get_ref(), lines))
             .map(drop)
             .cannot("write to the shell")
     }
@@ -122,60 +135,32 @@ impl Shell {
         Ok(())
     }
 
-    /// Ends its script, so that it exits after what it has been told, even if it no longer executes any of that.
-    pub fn dismiss(&mut self) {
-        self.commands = None;
+    /// Gives it the lines of a run. It will report a status or exit, whatever the run does to it.
+    pub fn start_run(&mut self, lines: &[u8]) -> Result<()> {
+        self.probe = Probe::Lines;
+        self.tell(lines)
     }
 
-    pub fn is_dismissed(&self) -> bool {
-        self.commands.is_none()
-    }
-
-    /// Waits until it has done all that it was told.
-    pub async fn ready(&mut self, state: &SharedState) -> Result<()> {
-        self.tell(b"__isoexec_end 0\n")?;
-        self.status(state).await.map(drop)
-    }
-
-    /// Sends it to the state's directory by path, which also takes it out of a mount that has been replaced, or
-    /// else to the workspace. With `restore`, it takes on the rest of the state. Says whether it can write there.
-    pub async fn enter(
-        &mut self,
-        launcher: &Launcher,
-        state: &SharedState,
-        workspace: &Path,
-        restore: bool,
-    ) -> Result<bool> {
-        let mut script = Script::new(launcher.plan.dialect);
-        let saved = state.borrow().clone();
-        if restore {
-            // Later, they could take over the words of what it has yet to read.
-            if !saved.commands.is_empty() {
-                self.prepare_to_save(launcher)?;
-            }
-            script.restore(&saved, &launcher.plan.environment).raw("\n");
-        }
-        script.raw("__isoexec_enter ").word(&saved.directory);
-        if saved.directory != workspace.as_os_str().as_bytes() {
-            script.raw(" ").word(workspace.as_os_str().as_bytes());
-        }
-        if restore || script.text.len() > SHORT_BYTES {
+    /// Has it carry out `script` of ours, whose last line reports a status, and returns that.
+    pub async fn carry_out(&mut self, launcher: &Launcher, mut script: Script) -> Result<u8> {
+        let is_long = script.text.len() > SHORT_BYTES;
+        if is_long {
             launcher.write("setup", &script.text)?;
             // If a state cannot be read back whole, the shell must still answer.
             script = Script::new(launcher.plan.dialect);
-            script.builtin(". /dev/shell/setup || __isoexec_enter /");
+            script.builtin(". /dev/shell/setup || __isoexec_end 255");
         }
         self.tell(&script.raw("\n").text)?;
-        Ok(self.status(state).await? == 0)
-    }
-
-    async fn status(&mut self, state: &SharedState) -> Result<u8> {
-        match tokio::time::timeout(REPORT_TIMEOUT, self.next_report(state)).await {
+        let report = tokio::time::timeout(REPORT_TIMEOUT, self.next_report()).await;
+        if is_long {
+            launcher.remove("setup");
+        }
+        match report {
             Ok(Report::Status(code)) => Ok(code),
             Ok(Report::Exited(exit)) => {
                 Err(Kind::Unavailable.because(format!("the shell exited with {}", exit.code)))
             }
-            Ok(Report::Dumped) | Err(_) => Err(Kind::Unavailable.because("the shell does not answer")),
+            Ok(Report::Dumped(_)) | Err(_) => Err(Kind::Unavailable.because("the shell does not answer")),
         }
     }
 
@@ -188,76 +173,78 @@ impl Shell {
     }
 
     /// Waits for the next report. All that the shell wrote comes before its exit. May be cancelled.
-    pub async fn next_report(&mut self, state: &SharedState) -> Report {
+    pub async fn next_report(&mut self) -> Report {
+        let mut has_read_all = false;
         loop {
-            if let Some(report) = self.take_report(state) {
+            if let Some(report) = self.take_report() {
                 return report;
             }
             if self.read_more() {
                 tokio::task::coop::consume_budget().await;
             } else if let Some(exit) = self.exit {
                 return Report::Exited(exit);
+            } else if std::mem::take(&mut has_read_all) {
+                self.advance_probe();
             } else {
                 tokio::select! {
                     Ok(mut ready) = self.reports.readable() => ready.clear_ready(),
                     exit = self.process.ended() => self.exit = Some(exit),
+                    Some(()) = emptied(self.commands.as_ref()), if self.probe != Probe::Off => has_read_all = true,
                 }
             }
+        }
+    }
+
+    /// The shell has read all that it was told, and has reported no status.
+    fn advance_probe(&mut self) {
+        if self.probe == Probe::Lines {
+            self.probe = Probe::Blank;
+            self.tell(b"\n").or_log("probe the shell");
+        } else {
+            // The end of its script makes it exit.
+            self.probe = Probe::Off;
+            self.commands = None;
         }
     }
 
     fn read_more(&mut self) -> bool {
         if self.inbox.len() > MAX_RECORD_BYTES {
-            (self.inbox, self.draft) = (vec![b'?'], None);
+            self.inbox.truncate(1);
+            self.searched = 1;
+            self.is_cut = true;
         }
-        self.inbox.reserve(1024);
+        self.inbox.reserve(IDLE_PIPE_BYTES);
         rustix::io::read(self.reports.get_ref(), spare_capacity(&mut self.inbox)).is_ok_and(|bytes| bytes > 0)
     }
 
-    fn take_report(&mut self, state: &SharedState) -> Option<Report> {
-        while let Some(end) = memchr::memchr(0, &self.inbox) {
-            let rest = self.inbox.split_off(end + 1);
+    fn take_report(&mut self) -> Option<Report> {
+        while let Some(found) = memchr::memchr(0, &self.inbox[self.searched..]) {
+            let rest = self.inbox.split_off(std::mem::take(&mut self.searched) + found + 1);
             let mut record = std::mem::replace(&mut self.inbox, rest);
             record.pop();
-            match record.as_slice() {
-                [b'S', code @ ..] => {
-                    return Some(Report::Status(str::from_utf8(code).ok()?.parse().unwrap_or(1)));
+            let is_cut = std::mem::take(&mut self.is_cut);
+            match (record.as_slice(), &mut self.draft) {
+                ([b'S', code @ ..], _) => {
+                    self.probe = Probe::Off;
+                    let code = str::from_utf8(code).ok().and_then(|code| code.parse().ok());
+                    return Some(Report::Status(code.unwrap_or(1)));
                 }
-                [b'P', ..] => self.draft = Some(vec![record]),
-                [b'D'] => {
-                    let mut state = state.borrow_mut();
-                    self.draft
-                        .take()
-                        .into_iter()
-                        .flatten()
-                        .for_each(|record| update(Arc::make_mut(&mut state), &record));
-                    return Some(Report::Dumped);
-                }
-                _ => self
-                    .draft
-                    .iter_mut()
-                    .filter(|draft| draft.len() < 8)
-                    .for_each(|draft| draft.push(record.clone())),
+                ([b'B'], draft) => *draft = Some(Box::default()),
+                ([b'D'], draft @ Some(_)) => return draft.take().map(Report::Dumped),
+                ([kind, text @ ..], Some(draft)) => draft.add(*kind, (!is_cut).then_some(text)),
+                _ => {}
             }
         }
+        self.searched = self.inbox.len();
         None
     }
 }
 
-/// Takes in one record of a dump; the prelude says which there are.
-fn update(state: &mut ShellState, record: &[u8]) {
-    let names =
-        |listing| named_lines(listing).map(|(name, _)| name.to_vec()).filter(|name| !name.starts_with(OURS));
-    match record {
-        [b'P', directory @ .., b'\n'] => state.directory = directory.to_vec(),
-        [b'U', umask @ .., b'\n'] => state.umask = umask.to_vec(),
-        [b'V', variables @ ..] => state.variables = variables.to_vec(),
-        [b'N', listing @ ..] => state.commands = names(listing).collect(),
-        [b'F', functions @ ..] => state.functions = without_ours(functions),
-        [b'A', aliases @ ..] => {
-            state.commands.extend(names(aliases));
-            state.aliases = aliases.to_vec();
-        }
-        _ => {}
+/// Resolves once all that was written to `fifo` has been read.
+async fn emptied(fifo: Option<&Watched>) -> Option<()> {
+    let fifo = fifo?;
+    while rustix::io::ioctl_fionread(fifo.get_ref()).ok()? > 0 {
+        fifo.writable().await.ok()?.clear_ready();
     }
+    Some(())
 }

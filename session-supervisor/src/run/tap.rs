@@ -2,7 +2,7 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use isoexec_protocol::Watched;
 use rustix::buffer::spare_capacity;
@@ -10,6 +10,7 @@ use rustix::fs::OFlags;
 use rustix::io::Errno;
 use rustix::pipe::fcntl_setpipe_size;
 use tokio::io::Interest;
+use tokio::time::timeout;
 
 use crate::log::OrLog;
 use crate::tree;
@@ -18,6 +19,10 @@ use crate::tree;
 /// thousand sessions, a pipe must be small unless it is busy.
 pub const IDLE_PIPE_BYTES: usize = 4 << 10;
 const BUSY_PIPE_BYTES: usize = 512 << 10;
+/// For a filter such as `tee` to pass on the end of a run's output. What comes later is a server's output.
+const LINGER_TIMEOUT: Duration = Duration::from_millis(250);
+/// How often to ask whether such a filter is still at work, of which the kernel gives no notice.
+const LINGER_INTERVAL: Duration = Duration::from_millis(2);
 
 /// A pipe that a run writes to.
 pub struct Tap {
@@ -63,26 +68,28 @@ impl Tap {
         }
     }
 
-    /// Appends what comes until the last writer has gone, within bounds. The tap cannot serve again.
-    pub async fn linger(mut self, buffer: &mut Vec<u8>) {
-        const LINGER_TIMEOUT: Duration = Duration::from_millis(250);
-        let most = buffer.len() + 2 * BUSY_PIPE_BYTES;
+    /// Appends the end of a run's output. While `is_coming` holds, that includes what the run's leftover processes
+    /// write, within bounds. Returns the tap for another run if it can serve again.
+    pub async fn finish(mut self, buffer: &mut Vec<u8>, is_coming: impl Fn() -> bool) -> Option<Self> {
+        self.take(buffer);
         self.keeper = None;
-        // What comes after the timeout is a server's output, and not the run's.
-        let _ = tokio::time::timeout(LINGER_TIMEOUT, async {
-            while buffer.len() < most && self.read_more(buffer).await {}
-        })
-        .await;
+        let most = buffer.len() + 2 * BUSY_PIPE_BYTES;
+        buffer.reserve(1);
+        if rustix::io::read(self.reader.get_ref(), spare_capacity(buffer)) == Ok(0) {
+            return self.renewed();
+        }
+        let deadline = Instant::now() + LINGER_TIMEOUT;
+        while buffer.len() < most && Instant::now() < deadline && is_coming() {
+            if timeout(LINGER_INTERVAL, self.read_more(buffer)).await == Ok(false) {
+                return None;
+            }
+        }
+        self.take(buffer);
         self.discard_rest();
+        None
     }
 
-    /// Returns the tap for another run, unless something that this one left behind can still write to it.
-    pub fn release(mut self) -> Option<Self> {
-        self.keeper = None;
-        if rustix::io::read(self.reader.get_ref(), &mut [0]) != Ok(0) {
-            self.discard_rest();
-            return None;
-        }
+    fn renewed(mut self) -> Option<Self> {
         if std::mem::take(&mut self.is_widened) {
             fcntl_setpipe_size(self.reader.get_ref(), IDLE_PIPE_BYTES).or_log("narrow a pipe");
         }

@@ -1,11 +1,14 @@
 //! Running code in a session.
 
 mod background;
+mod differential;
 mod durable;
 mod ending;
 mod images;
 mod input;
+mod jobs;
 mod output;
 mod queue;
+mod saving;
 mod state;
 mod survival;
