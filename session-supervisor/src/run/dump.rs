@@ -1,4 +1,4 @@
-//! A shell's report of its state, as `__isoexec_dump` writes it: records of one letter and a text, from `B` to `D`.
+//! A shell's report of its state, as `__isoexec_dump` writes it: records of one letter and a text, from `B` to `E`.
 
 use isoexec_protocol::BashState;
 

@@ -30,7 +30,7 @@ impl Definition<'_> {
     /// Whether it is one of the functions that drive the shell.
     pub fn is_ours(&self) -> bool {
         match self.names[..] {
-            [b"trap" | b"kill"] => memchr::memmem::find(self.text, OURS).is_some(),
+            [b"trap" | b"kill" | b"exit"] => memchr::memmem::find(self.text, OURS).is_some(),
             _ => self.names.iter().all(|name| name.starts_with(OURS)),
         }
     }

@@ -23,6 +23,14 @@ use crate::tree;
 pub const CONTROL: &str = "/dev/shell";
 /// Where a shell stands if its directory is gone. It is empty and read-only, so relative paths can do no harm.
 pub const NOWHERE: &str = "/dev/shell/gone";
+/// `saving`, and the files that its functions and a run's lines source.
+const BASH_LIBRARIES: [(&str, &str); 5] = [
+    ("saving", include_str!("saving.bash")),
+    ("listing", include_str!("listing.bash")),
+    ("locals", include_str!("locals.bash")),
+    ("older", include_str!("older.bash")),
+    ("trap", include_str!("trap.bash")),
+];
 
 pub struct Launcher {
     // Before `cgroup`, which can be removed only once the sandbox has taken its processes with it.
@@ -44,18 +52,24 @@ impl Launcher {
         let control = tree::open_dir(&sandbox.dev, "shell").cannot("open /dev/shell")?;
         tree::ensure_dir(&control, "gone", 0o755).cannot(format_args!("make {NOWHERE}"))?;
         let launcher = Self { sandbox, plan, cgroup, host, control };
-        launcher.write_library("prelude", include_str!("prelude.bash"), include_str!("prelude.sh"))?;
+        let prelude = match launcher.plan.dialect {
+            Dialect::Bash => include_str!("prelude.bash"),
+            Dialect::Posix => include_str!("prelude.sh"),
+        };
+        launcher.write_library("prelude", prelude)?;
         Ok(launcher)
     }
 
     /// Puts what a shell needs to save its state in the control directory, as `saving`.
     pub fn write_saving(&self) -> Result<()> {
         self.make_fifo("loop").cannot("make a FIFO")?;
-        self.write_library("saving", include_str!("saving.bash"), include_str!("saving.sh"))
+        if self.plan.dialect == Dialect::Posix {
+            return self.write_library("saving", include_str!("saving.sh"));
+        }
+        BASH_LIBRARIES.iter().try_for_each(|(name, text)| self.write_library(name, text))
     }
 
-    fn write_library(&self, name: &str, for_bash: &str, for_sh: &str) -> Result<()> {
-        let text = if self.plan.dialect == Dialect::Bash { for_bash } else { for_sh };
+    fn write_library(&self, name: &str, text: &str) -> Result<()> {
         // bash is slow to read even comments.
         let code =
             text.lines().map(str::trim_start).filter(|line| !line.is_empty() && !line.starts_with('#'));

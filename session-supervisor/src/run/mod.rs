@@ -15,6 +15,7 @@ mod leftovers;
 mod lines;
 mod record;
 mod registry;
+mod reports;
 mod saving;
 mod script;
 mod shell;

@@ -15,7 +15,7 @@ __isoexec_finish() {
 __isoexec_dump() {
     command eval "${__isoexec_undo-}" >/dev/null
     unset __isoexec_undo __isoexec_status
-    command exec </dev/null >/dev/shell/reports || exit
+    command exec </dev/null >/dev/shell/reports && command printf '\000W\000' && command exec >/dev/shell/dump || exit
     command printf '\000B\000P'
     if command [ "${PWD-}" -ef . ]; then
         command printf '%s\n' "$PWD"
@@ -24,7 +24,8 @@ __isoexec_dump() {
     fi
     command printf '\000U'; command umask
     command printf '\000V'; set; export -p
-    command printf '\000D\000'
+    command printf '\000E\000'
+    command exec >/dev/shell/reports && command printf '\000D\000' || exit
 }
 
 trap '{ __isoexec_ran 0; __isoexec_dump; } >/dev/null 2>&1' EXIT

@@ -53,11 +53,11 @@ impl Script {
     pub fn run(&mut self, tag: u64, spec: &RunSpec, has_setup: bool, has_older: bool) -> &mut Self {
         let is_bash = self.dialect == Dialect::Bash;
         if is_bash {
-            self.raw("__isoexec_wrap_trap;");
+            self.raw("__isoexec_wrap;");
         }
         self.raw(format!("__isoexec_begin {tag} {};", if spec.merge_stderr { "out" } else { "err" }));
         if is_bash && has_older {
-            self.raw("__isoexec_spare_older;");
+            self.builtin(". /dev/shell/older;");
         }
         if has_setup {
             self.builtin(". /dev/shell/setup&&");

@@ -4,13 +4,10 @@ use std::fs::File;
 use std::time::Duration;
 
 use isoexec_protocol::{Context, Kind, Result, Watched};
-use rustix::buffer::spare_capacity;
-use rustix::fs::OFlags;
-use rustix::pipe::fcntl_setpipe_size;
 use tokio::io::Interest;
 
-use super::dump::Dump;
 use super::launcher::{CONTROL, Launcher};
+use super::reports::{Report, Reports, open_fifo};
 use super::script::Script;
 use super::tap::IDLE_PIPE_BYTES;
 use crate::init::messages::Exit;
@@ -20,19 +17,10 @@ use crate::sandbox::Spawned;
 
 /// For the shell to do something of ours, which takes it microseconds unless it is wedged.
 pub const REPORT_TIMEOUT: Duration = Duration::from_secs(30);
-/// Of a longer record only the kind is kept.
-const MAX_RECORD_BYTES: usize = 64 << 20;
 /// The shell reads its commands a byte at a time, so more than this is quicker read from a file.
 const SHORT_BYTES: usize = 200;
 /// Standard input, output and error, and the script.
 const OWN_DESCRIPTORS: usize = 4;
-
-pub enum Report {
-    /// A run, or something of ours, ended with this code.
-    Status(u8),
-    Dumped(Box<Dump>),
-    Exited(Exit),
-}
 
 /// How far the shell has read past a run. After `set -n` it reads on but executes nothing, not even a report.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -49,15 +37,7 @@ pub struct Shell {
     /// `None` once it has been told that no more will come.
     commands: Option<Watched>,
     probe: Probe,
-    reports: Watched,
-    /// Read from `reports` and not yet understood.
-    inbox: Vec<u8>,
-    /// How much of `inbox` is known to hold no end of a record.
-    searched: usize,
-    /// Whether the first record in `inbox` has lost its middle.
-    is_cut: bool,
-    /// The dump that is arriving.
-    draft: Option<Box<Dump>>,
+    reports: Reports,
     exit: Option<Exit>,
     can_save: bool,
     stat: File,
@@ -68,19 +48,11 @@ pub struct Shell {
 impl Shell {
     /// Starts a shell. It is ready when [`Shell::carry_out`] returns.
     pub async fn start(launcher: &Launcher, tag: u64) -> Result<Self> {
-        // Open for both reading and writing, neither FIFO ever shows an end.
-        let fifo = |name, bytes| {
-            let fifo = launcher.open_fifo(name, OFlags::RDWR)?;
-            fcntl_setpipe_size(&fifo, bytes)?;
-            std::io::Result::Ok(fifo)
-        };
         // A pipe of one page becomes writable just when it has been emptied.
-        let commands = fifo("commands", IDLE_PIPE_BYTES)
+        let commands = open_fifo(launcher, "commands", IDLE_PIPE_BYTES)
             .and_then(|fifo| Watched::new(fifo, Interest::WRITABLE))
             .cannot("make a FIFO")?;
-        let reports =
-            fifo("reports", 4 * IDLE_PIPE_BYTES).and_then(|fifo| Watched::new(fifo, Interest::READABLE));
-        let reports = reports.cannot("make a FIFO")?;
+        let reports = Reports::open(launcher).cannot("make a FIFO")?;
         let process = launcher.spawn("commands", tag, &[]).await?;
         let commands = Some(commands);
         let stat = launcher.sandbox.procfs.open_stat(process.pid).cannot("watch the shell")?;
@@ -88,11 +60,7 @@ impl Shell {
             process,
             commands,
             reports,
-            inbox: Vec::new(),
             probe: Probe::Off,
-            searched: 0,
-            is_cut: false,
-            draft: None,
             exit: None,
             can_save: false,
             stat,
@@ -176,10 +144,13 @@ impl Shell {
     pub async fn next_report(&mut self) -> Report {
         let mut has_read_all = false;
         loop {
-            if let Some(report) = self.take_report() {
+            if let Some(report) = self.reports.take() {
+                if matches!(report, Report::Status(_)) {
+                    self.probe = Probe::Off;
+                }
                 return report;
             }
-            if self.read_more() {
+            if self.reports.read_more() {
                 tokio::task::coop::consume_budget().await;
             } else if let Some(exit) = self.exit {
                 return Report::Exited(exit);
@@ -187,7 +158,7 @@ impl Shell {
                 self.advance_probe();
             } else {
                 tokio::select! {
-                    Ok(mut ready) = self.reports.readable() => ready.clear_ready(),
+                    () = self.reports.ready() => {}
                     exit = self.process.ended() => self.exit = Some(exit),
                     Some(()) = emptied(self.commands.as_ref()), if self.probe != Probe::Off => has_read_all = true,
                 }
@@ -205,38 +176,6 @@ impl Shell {
             self.probe = Probe::Off;
             self.commands = None;
         }
-    }
-
-    fn read_more(&mut self) -> bool {
-        if self.inbox.len() > MAX_RECORD_BYTES {
-            self.inbox.truncate(1);
-            self.searched = 1;
-            self.is_cut = true;
-        }
-        self.inbox.reserve(IDLE_PIPE_BYTES);
-        rustix::io::read(self.reports.get_ref(), spare_capacity(&mut self.inbox)).is_ok_and(|bytes| bytes > 0)
-    }
-
-    fn take_report(&mut self) -> Option<Report> {
-        while let Some(found) = memchr::memchr(0, &self.inbox[self.searched..]) {
-            let rest = self.inbox.split_off(std::mem::take(&mut self.searched) + found + 1);
-            let mut record = std::mem::replace(&mut self.inbox, rest);
-            record.pop();
-            let is_cut = std::mem::take(&mut self.is_cut);
-            match (record.as_slice(), &mut self.draft) {
-                ([b'S', code @ ..], _) => {
-                    self.probe = Probe::Off;
-                    let code = str::from_utf8(code).ok().and_then(|code| code.parse().ok());
-                    return Some(Report::Status(code.unwrap_or(1)));
-                }
-                ([b'B'], draft) => *draft = Some(Box::default()),
-                ([b'D'], draft @ Some(_)) => return draft.take().map(Report::Dumped),
-                ([kind, text @ ..], Some(draft)) => draft.add(*kind, (!is_cut).then_some(text)),
-                _ => {}
-            }
-        }
-        self.searched = self.inbox.len();
-        None
     }
 }
 

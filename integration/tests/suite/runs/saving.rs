@@ -35,8 +35,14 @@ fn assert_everywhere(session: &Session, look: &str, expected: &str) {
 #[test]
 fn an_exit_trap_loses_no_state_wherever_it_is_set() {
     let (_gateway, session) = one_session();
-    let endings =
-        ["exit 1", "builtin exit 1", "set -e; false", "trap : ERR; set -e; false", "set -u; : $missing"];
+    let endings = [
+        "exit 1",
+        "builtin exit 1",
+        "set -e; false",
+        "trap : ERR; set -e; false",
+        "set -u; : $missing",
+        "trap : RETURN; trap 'echo bye $?' EXIT; exit 1",
+    ];
     for (number, ending) in endings.into_iter().enumerate() {
         let text = format!("trap 'echo bye $?' EXIT; export READY={number}; {ending}");
         session.upload("/tmp/setup.sh", &text).expect(200);
