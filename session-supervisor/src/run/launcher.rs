@@ -14,13 +14,23 @@ use isoexec_protocol::{Context, Host, Result};
 use rustix::fs::{self, FileType, Mode, OFlags};
 
 use crate::cgroup::Cgroup;
-use crate::init::messages::Spawn;
+use crate::init::messages::{Call, Spawn};
 use crate::log::OrLog;
 use crate::plan::{Dialect, ShellPlan};
 use crate::sandbox::{Sandbox, Spawned};
 use crate::tree;
 
 pub const CONTROL: &str = "/dev/shell";
+/// Where a shell stands if its directory is gone. It is empty and read-only, so relative paths can do no harm.
+pub const NOWHERE: &str = "/dev/shell/gone";
+/// `saving`, and the files that its functions and a run's lines source.
+const BASH_LIBRARIES: [(&str, &str); 5] = [
+    ("saving", include_str!("saving.bash")),
+    ("listing", include_str!("listing.bash")),
+    ("locals", include_str!("locals.bash")),
+    ("older", include_str!("older.bash")),
+    ("trap", include_str!("trap.bash")),
+];
 
 pub struct Launcher {
     // Before `cgroup`, which can be removed only once the sandbox has taken its processes with it.
@@ -40,19 +50,26 @@ impl Launcher {
     ) -> Result<Self> {
         tree::ensure_dir(&sandbox.dev, "shell", 0o755).cannot("make /dev/shell")?;
         let control = tree::open_dir(&sandbox.dev, "shell").cannot("open /dev/shell")?;
+        tree::ensure_dir(&control, "gone", 0o755).cannot(format_args!("make {NOWHERE}"))?;
         let launcher = Self { sandbox, plan, cgroup, host, control };
-        launcher.write_library("prelude", include_str!("prelude.bash"), include_str!("prelude.sh"))?;
+        let prelude = match launcher.plan.dialect {
+            Dialect::Bash => include_str!("prelude.bash"),
+            Dialect::Posix => include_str!("prelude.sh"),
+        };
+        launcher.write_library("prelude", prelude)?;
         Ok(launcher)
     }
 
     /// Puts what a shell needs to save its state in the control directory, as `saving`.
     pub fn write_saving(&self) -> Result<()> {
         self.make_fifo("loop").cannot("make a FIFO")?;
-        self.write_library("saving", include_str!("saving.bash"), include_str!("saving.sh"))
+        if self.plan.dialect == Dialect::Posix {
+            return self.write_library("saving", include_str!("saving.sh"));
+        }
+        BASH_LIBRARIES.iter().try_for_each(|(name, text)| self.write_library(name, text))
     }
 
-    fn write_library(&self, name: &str, for_bash: &str, for_sh: &str) -> Result<()> {
-        let text = if self.plan.dialect == Dialect::Bash { for_bash } else { for_sh };
+    fn write_library(&self, name: &str, text: &str) -> Result<()> {
         // bash is slow to read even comments.
         let code =
             text.lines().map(str::trim_start).filter(|line| !line.is_empty() && !line.starts_with('#'));
@@ -61,12 +78,6 @@ impl Launcher {
 
     /// Starts a shell that reads `script` from the control directory. A job has its input and output in `stdio`.
     pub async fn spawn(&self, script: &str, tag: u64, stdio: &[BorrowedFd<'_>]) -> Result<Spawned> {
-        // By its whole path, or bash would look for itself along `PATH`.
-        let mut arguments = vec![self.plan.program.to_string_lossy().into_owned()];
-        if self.plan.dialect == Dialect::Bash {
-            arguments.extend(["--noprofile".into(), "--norc".into()]);
-        }
-        arguments.push(format!("{CONTROL}/{script}"));
         let pair = |(name, value): (&OsString, &OsString)| [name.as_bytes(), b"=", value.as_bytes()].concat();
         let mut environment: Vec<_> = self.plan.environment.iter().map(pair).collect();
         if self.plan.dialect == Dialect::Bash
@@ -79,6 +90,23 @@ impl Launcher {
                 b"__isoexec_lent=SHELL".to_vec(),
             ]);
         }
+        self.spawn_in(environment, script, tag, stdio).await
+    }
+
+    /// The same with just this `environment`.
+    pub async fn spawn_in(
+        &self,
+        environment: Vec<Vec<u8>>,
+        script: &str,
+        tag: u64,
+        stdio: &[BorrowedFd<'_>],
+    ) -> Result<Spawned> {
+        // By its whole path, or bash would look for itself along `PATH`.
+        let mut arguments = vec![self.plan.program.to_string_lossy().into_owned()];
+        if self.plan.dialect == Dialect::Bash {
+            arguments.extend(["--noprofile".into(), "--norc".into()]);
+        }
+        arguments.push(format!("{CONTROL}/{script}"));
         let request = Spawn {
             program: self.plan.program.clone(),
             arguments,
@@ -101,6 +129,13 @@ impl Launcher {
         tree::create_file(&self.control, name, 0o644)
             .and_then(|mut file| file.write_all(content))
             .cannot(format_args!("write {CONTROL}/{name}"))
+    }
+
+    /// Kills one shell, and nothing that it started.
+    pub async fn kill(&self, shell: u32) {
+        // No process has the highest tag.
+        let alone = Call::Signal { shell, tags: u64::MAX..=u64::MAX, signal: libc::SIGKILL };
+        self.sandbox.call_unless_lost(alone).await.or_log("kill a shell");
     }
 
     pub fn remove(&self, name: &str) {
