@@ -4,7 +4,7 @@ use std::mem::MaybeUninit;
 use std::path::Path;
 use std::thread;
 
-use isoexec_integration::{Gateway, Session, json, snapshot};
+use isoexec_integration::{Gateway, Session, host, json, snapshot};
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 
 use super::{PROJECT, contents, edited_session, sorted};
@@ -80,10 +80,11 @@ fn by_default_a_commit_spares_the_host_s_edits() {
 fn the_command_line_keeps_the_changes_of_a_run_that_conflicts() {
     let gateway = Gateway::start();
     let workspace = workspace_with(&gateway, PROJECT);
+    let temporary = gateway.directory("temporary");
     let (gate, child) = Gate::open(|socket| {
         let code = format!("echo ours > edited; rm -r dir; read <{socket}; true");
         let mut command = gateway.command();
-        command.current_dir(&workspace).args(["run", "--commit", "--", &code]);
+        command.current_dir(&workspace).env("TMPDIR", &temporary).args(["run", "--commit", "--", &code]);
         command.stderr(std::process::Stdio::piped()).spawn().unwrap()
     });
     workspace.edit("put edited theirs; put dir/mine");
@@ -94,11 +95,9 @@ fn the_command_line_keeps_the_changes_of_a_run_that_conflicts() {
     assert!(!output.status.success() && complaint.contains("edited"), "{}: {complaint}", output.status);
     assert_eq!(snapshot(&workspace), before);
 
-    let rows = crate::cli::ls(&gateway);
-    let mut ids = rows.iter().filter_map(|row| row["session_id"].as_str());
-    let id =
-        ids.find(|id| complaint.contains(id)).unwrap_or_else(|| panic!("no session is named: {complaint}"));
-    assert_eq!(gateway.attach(id).changes(), ["deleted dir", "modified edited"]);
+    let [name] = &host::entries(&temporary)[..] else { panic!("expected one saved diff: {complaint}") };
+    assert!(complaint.contains(name), "{complaint}");
+    assert_eq!(layer::file_names(&std::fs::read(temporary.join(name)).unwrap()), [".wh.dir", "edited"]);
 }
 
 #[test]
