@@ -137,7 +137,10 @@ fn a_copied_layer_keeps_a_deletion_that_another_session_committed() {
     let workspace = workspace_with(&gateway, PROJECT);
     let [session, other] = [(); 2].map(|()| gateway.session_over(&workspace, json!({})));
     session.sh("exec 5>/tmp/open; rm removed");
+    let fork = session.fork();
     other.sh("rm removed");
     other.commit(json!({}));
-    assert_eq!(session.fork().changes(), ["deleted removed"]);
+    assert_eq!([session.changes(), fork.changes()], [["deleted removed"]; 2]);
+    // The shell's open file keeps the session on a mount that shows the commit.
+    session.post("/fork", json!({})).expect_error(409, "STALE");
 }
