@@ -115,6 +115,12 @@ async fn foreground(session: Rc<Session>, run: Rc<Run>, spec: RunSpec) {
     let limit = Duration::from_secs(spec.timeout_seconds.unwrap_or(session.plan.spec.run_timeout_seconds));
     let outcome = live.runner.execute(&mut turn, &run, &spec, limit).await;
     let outcome = outcome.unwrap_or_else(|failure| cannot_start(&run, &failure));
+    if isolation::is_behind(&session) {
+        run.warn(
+            "another session committed to the workspace during this run, which may have seen its files"
+                .into(),
+        );
+    }
     finish(&session, &run, judged(&session, outcome).await);
     // The run's caller is told of its end before the shell is attended to.
     tokio::task::yield_now().await;

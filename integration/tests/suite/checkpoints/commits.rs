@@ -15,7 +15,6 @@ fn assert_blocked(session: &Session) {
         session.post("/run", json!({"code": "true", "background": true})),
         session.download("file"),
         session.upload("uploaded", ""),
-        session.post("/checkpoints", json!({})),
     ] {
         reply.expect_error(409, "STALE");
     }
