@@ -197,6 +197,10 @@ fn remove_if_unused(path: &Path) -> io::Result<()> {
 }
 
 /// A length of zero reaches to the end.
+#[expect(
+    clippy::cast_possible_truncation,
+    reason = "the constants are small, and C gives them another type than the fields"
+)]
 fn range(kind: i32, start: u64, length: u64) -> libc::flock {
     let (l_start, l_len) = (start.cast_signed(), length.cast_signed());
     libc::flock { l_type: kind as i16, l_whence: libc::SEEK_SET as i16, l_start, l_len, l_pid: 0 }
@@ -214,5 +218,5 @@ pub fn set_reader(workspace: &OwnedFd, since: Option<Time>) -> io::Result<()> {
 /// Whether anyone else reads `workspace` as it was at `time` or earlier.
 pub fn has_reader(workspace: &OwnedFd, time: Time) -> bool {
     let mut lock = range(libc::F_WRLCK, time.0, 1);
-    fcntl(workspace, FcntlArg::F_OFD_GETLK(&mut lock)).is_ok() && lock.l_type != libc::F_UNLCK as i16
+    fcntl(workspace, FcntlArg::F_OFD_GETLK(&mut lock)).is_ok() && i32::from(lock.l_type) != libc::F_UNLCK
 }

@@ -15,6 +15,11 @@ use super::{Meta, data_ranges};
 
 const BLOCK_BYTES: u64 = 64 << 10;
 
+/// Of the next block, with `left` bytes to go.
+fn block_length(left: u64) -> usize {
+    left.min(BLOCK_BYTES).try_into().expect("a block is small")
+}
+
 /// It need not be cryptographic: a session that forges a match only hides a change of its own.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Digest(u128);
@@ -34,12 +39,12 @@ impl Digest {
     /// Blocks of zeros are left out, so that holes cost nothing and make no difference.
     pub fn of_file(file: &File, meta: &Meta) -> io::Result<Self> {
         let mut hasher = Xxh3Default::new();
-        let mut buffer = vec![0; BLOCK_BYTES.min(meta.size) as usize];
+        let mut buffer = vec![0; block_length(meta.size)];
         let mut next = 0;
         for range in data_ranges(file, meta)? {
             for block in next.max(range.start / BLOCK_BYTES)..range.end.div_ceil(BLOCK_BYTES) {
                 let offset = block * BLOCK_BYTES;
-                let bytes = &mut buffer[..BLOCK_BYTES.min(meta.size - offset) as usize];
+                let bytes = &mut buffer[..block_length(meta.size - offset)];
                 match file.read_exact_at(bytes, offset) {
                     // A file that shrinks as it is read matches nothing.
                     Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {

@@ -103,7 +103,7 @@ const GROUPS: [Group; 19] = [
     ("create without spares", sessions::create_cold),
     ("cycle with bwrap", sessions::cycle),
     ("cycle, native", sessions::cycle_native),
-    ("run", runs::back_to_back),
+    ("runs back to back", runs::back_to_back),
     ("output", runs::output),
     ("stalled reader", footprint::stalled_reader),
     ("many runs", footprint::many_runs),

@@ -21,12 +21,10 @@ pub fn back_to_back(bench: &mut Bench) -> Result<()> {
         .against("S", spawn)
         .at_most(0.75);
     row.crowded(|clients| Ok(Samples::together(clients, |_| runs("true", 6400 / clients))?.p50()))?;
-    for code in ["cd .", "eval :"] {
-        bench
-            .report
-            .timed(format!("The same for `{code}`, which saves state"), &runs(code, 1000)?)
-            .against("S", spawn);
-    }
+    bench
+        .report
+        .timed("The same for `n=$((n + 1))`, which changes the state", &runs("n=$((n + 1))", 1000)?)
+        .against("S", spawn);
     Ok(())
 }
 

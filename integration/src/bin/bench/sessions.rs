@@ -75,7 +75,7 @@ pub fn create(bench: &mut Bench) -> Result<()> {
     bench.report.timed("Create alone", &alone).at_most(1.0).with_clients(crowded[0]);
 
     let (bwrap, [_, with_run]) = paced("cd .", &plain)?;
-    bench.report.timed("Create plus a first run that saves state", &with_run).against("B", bwrap);
+    bench.report.timed("Create plus a first run of `cd .`", &with_run).against("B", bwrap);
 
     let many = bench.directory("many")?;
     baselines::shell(&many, &format!("mkdir $(seq 0 {})", PACE.0))?;

@@ -141,6 +141,5 @@ fn a_copied_layer_keeps_a_deletion_that_another_session_committed() {
     other.sh("rm removed");
     other.commit(json!({}));
     assert_eq!([session.changes(), fork.changes()], [["deleted removed"]; 2]);
-    // The shell's open file keeps the session on a mount that shows the commit.
-    session.post("/fork", json!({})).expect_error(409, "STALE");
+    assert_eq!(session.fork().changes(), ["deleted removed"]);
 }

@@ -5,7 +5,7 @@
 use std::fmt::Write;
 use std::path::Path;
 use std::process::Command;
-use std::{env, fs, thread};
+use std::{fs, thread};
 
 use fastrand::Rng;
 use isoexec_integration::{Gateway, Session, host, json};
@@ -208,10 +208,7 @@ fn check(seed: u64) {
 
 #[test]
 fn every_way_to_a_state_gives_that_of_a_plain_bash() {
-    let setting = |name, default: u64| env::var(name).map_or(default, |text| text.parse().expect(name));
-    let first = setting("ISOEXEC_TEST_SEED", 0);
-    let seeds: Vec<_> =
-        (0..setting("ISOEXEC_TEST_CASES", DEFAULT_CASES)).map(|n| first.wrapping_add(n)).collect();
+    let seeds: Vec<_> = host::seeds(DEFAULT_CASES).collect();
     for batch in seeds.chunks(CASES_AT_ONCE) {
         thread::scope(|scope| {
             for &seed in batch {
