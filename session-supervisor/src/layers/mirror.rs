@@ -7,6 +7,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use isoexec_protocol::Time;
 use nix::unistd::{Uid, setfsuid};
@@ -31,7 +32,22 @@ type Identity = (u64, Option<Time>);
 struct Directory {
     path: PathBuf,
     changed: Time,
-    entries: HashMap<OsString, Entry>,
+    /// Sorted, and shared with the next mirror for as long as the directory stays the same.
+    names: Arc<[OsString]>,
+    /// One for each name.
+    entries: Arc<[Entry]>,
+}
+
+impl Directory {
+    fn entry(&self, name: &OsString) -> Option<Entry> {
+        self.names.binary_search(name).ok().map(|index| self.entries[index])
+    }
+}
+
+fn sorted_names(directory: &OwnedFd) -> io::Result<Arc<[OsString]>> {
+    let mut names: Vec<_> = tree::entries(directory)?.into_iter().map(|(name, _)| name).collect();
+    names.sort_unstable();
+    Ok(names.into())
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -107,29 +123,34 @@ impl Search<'_> {
             return Err(tree::too_long(path));
         }
         let old = self.mirror.directories.get(&identity(meta));
-        let is_same = mark.is_none() && old.is_some_and(|old| old.changed == meta.changed);
+        let unchanged = old.filter(|old| old.changed == meta.changed);
+        let is_same = mark.is_none() && unchanged.is_some();
         self.delta.steps.push((path.to_owned(), Step::Directory(mark)));
         let steps_before = self.delta.steps.len();
-        let mut entries = HashMap::with_capacity(old.map_or(0, |old| old.entries.len()));
-        for (name, _) in tree::entries(directory)? {
-            let meta = Meta::at(directory, &name)?;
-            let before = old.and_then(|old| old.entries.get(&name)).copied();
-            let entry = match meta.is_dir() {
+        let names = unchanged.map_or_else(|| sorted_names(directory), |old| Ok(old.names.clone()))?;
+        let mut entries = Vec::with_capacity(names.len());
+        for (index, name) in names.iter().enumerate() {
+            let meta = Meta::at(directory, name)?;
+            let before = unchanged.map(|old| old.entries[index]).or_else(|| old?.entry(name));
+            entries.push(match meta.is_dir() {
                 true => {
-                    self.child(&tree::open_dir(directory, &name)?, &meta, &path.join(&name), before, merges)?
+                    self.child(&tree::open_dir(directory, name)?, &meta, &path.join(name), before, merges)?
                 }
-                false => self.other(directory, &meta, (path, &name), before)?,
-            };
-            entries.insert(name, entry);
+                false => self.other(directory, &meta, (path, name), before)?,
+            });
         }
-        let gone = old.iter().flat_map(|old| old.entries.keys()).filter(|name| !entries.contains_key(*name));
+        let entries = old
+            .filter(|old| *old.entries == entries)
+            .map_or_else(|| entries.as_slice().into(), |old| old.entries.clone());
+        let listed_before = old.filter(|_| unchanged.is_none()).into_iter().flat_map(|old| old.names.iter());
+        let gone = listed_before.filter(|name| names.binary_search(name).is_err());
         self.delta.steps.extend(gone.map(|name| (path.join(name), Step::Whiteout)));
         if is_same && self.delta.steps.len() == steps_before {
             self.delta.steps.pop();
         }
         // Without a time of birth, a new directory could pass for an old one that had its number.
         self.is_lost |= old.is_some() && meta.born.is_none();
-        let new = Directory { path: path.to_owned(), changed: meta.changed, entries };
+        let new = Directory { path: path.to_owned(), changed: meta.changed, names, entries };
         self.delta.next.directories.insert(identity(meta), new);
         Ok(())
     }

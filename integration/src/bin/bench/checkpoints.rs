@@ -71,6 +71,11 @@ fn after(bench: &mut Bench, size: &str, write: &str, count: usize) -> Result<()>
 
 /// A process that stands in the workspace keeps the overlay from being swapped for a new one.
 pub fn beside_server(bench: &mut Bench) -> Result<()> {
+    second_checkpoint(bench, "one file", "head -c 200M /dev/urandom >large")?;
+    second_checkpoint(bench, "5,000 files", MAKE_VENV)
+}
+
+fn second_checkpoint(bench: &mut Bench, shape: &str, write: &str) -> Result<()> {
     let target = bench.target(&[])?;
     let workspace = bench.directory("workspace")?;
     let mut connection = target.connect()?;
@@ -78,7 +83,7 @@ pub fn beside_server(bench: &mut Bench) -> Result<()> {
     let sample = |_| {
         let session = connection.create(&workspace, json!({}))?;
         let route = format!("{session}/checkpoints");
-        connection.run(&session, &format!("{MAKE_VENV}; sleep 1000 >server.log 2>&1 &"))?;
+        connection.run(&session, &format!("{write}; sleep 1000 >server.log 2>&1 &"))?;
         connection.post(&route, json!({}))?;
         connection.run(&session, "sync; head -c 1000 /dev/zero >data")?;
         used.push(session);
@@ -88,7 +93,7 @@ pub fn beside_server(bench: &mut Bench) -> Result<()> {
     let (bwrap, samples) = baselines::bwrap_around(&workspace, || Samples::take(5, sample))?;
     bench
         .report
-        .timed("Second checkpoint beside a live server: 200 MB, then 1 KB", &samples)
+        .timed(format!("Second checkpoint beside a live server: 200 MB in {shape}, then 1 KB"), &samples)
         .against("B", bwrap)
         .at_most(2.0);
     used.iter().try_for_each(|session| connection.delete(session))
