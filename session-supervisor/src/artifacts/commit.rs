@@ -76,7 +76,7 @@ impl Committing<'_> {
             )));
         }
         let mut changes = Changes::of(overlay, self.witness)?;
-        selection.check_paths(&changes)?;
+        selection.check_paths(&changes, overlay.cannot("read the notes of", self.witness.look(overlay))?)?;
         if !changes.renamed.is_empty() {
             self.make_renamed_plain(&changes, &selection)?;
             changes = Changes::of(overlay, self.witness)?;

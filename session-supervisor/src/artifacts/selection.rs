@@ -8,7 +8,7 @@ use isoexec_protocol::{BytePath, Kind, Result};
 
 use super::Overlay;
 use super::changes::{Action, Changes};
-use super::notes::Found;
+use super::notes::{Found, Notes};
 use crate::tree::{self, Meta};
 
 /// What becomes of an entry in the list of changes.
@@ -64,14 +64,16 @@ impl Selection {
         Ok(Self { paths, exclude: globs.build().map_err(invalid)? })
     }
 
-    /// Fails for a path that names nothing, which is likely to be misspelt.
-    pub fn check_paths(&self, changes: &Changes<'_>) -> Result<()> {
+    /// Fails for a path that names nothing, which is likely to be misspelt. A deletion that has been committed
+    /// still has its note, so the same commit can be asked for again.
+    pub fn check_paths(&self, changes: &Changes<'_>, notes: &Notes) -> Result<()> {
         let Some(paths) = &self.paths else { return Ok(()) };
         let listed: HashSet<_> = changes.list.iter().map(|change| change.path.as_path()).collect();
         let is_present = |path| {
             tree::open_parent(&changes.base, path).and_then(|(parent, name)| Meta::at(parent, name)).is_ok()
         };
-        match paths.iter().filter(|path| !listed.contains(path.as_path()) && !is_present(path)).min() {
+        let unlisted = paths.iter().filter(|path| !listed.contains(path.as_path()));
+        match unlisted.filter(|path| notes.get(path).is_none() && !is_present(*path)).min() {
             Some(path) => {
                 Err(Kind::Invalid
                     .because(format!("paths: {path:?} is neither a change nor in the workspace")))

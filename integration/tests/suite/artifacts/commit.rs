@@ -142,6 +142,14 @@ fn paths_commit_only_what_they_name() {
 }
 
 #[test]
+fn a_commit_of_chosen_deletions_can_be_repeated() {
+    let gateway = Gateway::start();
+    let (session, _) = edited_session(&gateway, json!({}));
+    let counts = [(); 2].map(|()| session.commit(json!({"paths": ["removed", "old"]}))["committed"].take());
+    assert_eq!(counts, [2, 0]);
+}
+
+#[test]
 fn committing_one_end_of_a_rename_keeps_the_other() {
     for (first, listing) in
         [("dir", "edited kept old removed\n"), ("moved", "dir edited kept moved old removed\n")]
