@@ -63,7 +63,7 @@ fn traps_behave_as_in_a_plain_bash() {
         "f() { trap 'echo back; trap - RETURN' RETURN; echo in; }; f; echo out",
         "trap 'echo $BASH_COMMAND' DEBUG; : one; trap - DEBUG; : two",
         "trap 'echo a' EXIT; old=$(trap -p EXIT); trap 'echo b' EXIT; eval \"$old\"",
-        "trap 'echo a' 0 INT; trap EXIT; (trap 'echo b' exit; echo c); trap -p INT",
+        "trap 'echo a' 0 USR2; trap EXIT; (trap 'echo b' exit; echo c); trap -p USR2",
         "trap : NOPE 2>/dev/null || echo refused; trap 'echo got' USR1; kill -USR1 $$; trap -- - USR1",
         "f() { local x=inner; trap 'echo $x $?' EXIT; exit 0; }; f",
     ] {
