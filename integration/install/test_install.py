@@ -1,5 +1,6 @@
 """Each way to install gives an executable that does the main job."""
 
+import shutil
 import subprocess
 import tarfile
 import tempfile
@@ -75,6 +76,9 @@ def test_the_bare_executable_does_the_main_job_in_a_busybox_root() -> None:
 def test_cargo_install_from_git_does_the_main_job() -> None:
     build = REPOSITORY / "target/cargo-install"
     build.mkdir(parents=True, exist_ok=True)
+    # Cargo would take our crates, as built from an earlier commit, for fresh.
+    for fingerprint in build.glob("debug/.fingerprint/isoexec*"):
+        shutil.rmtree(fingerprint)
     with tempfile.TemporaryDirectory(dir=build) as root:
         source = ["--locked", "--git", REPOSITORY.as_uri(), "isoexec"]
         places = ["--root", root, "--target-dir", build]
