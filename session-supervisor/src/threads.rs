@@ -24,11 +24,36 @@ fn spawn(work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
     thread::Builder::new().stack_size(STACK_BYTES).spawn(work).map(drop)
 }
 
+static WORKING: Mutex<usize> = Mutex::new(0);
+static WORK_ENDED: Condvar = Condvar::new();
+
+/// Counts a thread of [`on_thread`] for as long as it holds anything.
+struct Working;
+
+impl Working {
+    fn begin() -> Self {
+        *locked(&WORKING) += 1;
+        Self
+    }
+}
+
+impl Drop for Working {
+    fn drop(&mut self) {
+        *locked(&WORKING) -= 1;
+        WORK_ENDED.notify_all();
+    }
+}
+
 /// Runs `work` on a thread of its own.
 pub async fn on_thread<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     let (sender, result) = oneshot::channel();
-    // If no one waits any more, the result is dropped on that thread.
-    spawn(move || sender.send(work()).unwrap_or_default()).cannot("start a thread")?;
+    let working = Working::begin();
+    let thread = move || {
+        // If no one waits any more, the result is dropped on this thread.
+        sender.send(work()).unwrap_or_default();
+        drop(working);
+    };
+    spawn(thread).cannot("start a thread")?;
     result.await.map_err(|_| Kind::Internal.because("a thread ended without a result"))?
 }
 
@@ -108,5 +133,9 @@ pub fn is_exiting() -> bool {
 
 /// Returns when every chore is done.
 pub fn finish_chores() {
+    /// After this, what a thread still holds is left to the collector.
+    const WORK_TIMEOUT: Duration = Duration::from_secs(2);
+    // A thread that no one waits for any more may be a layer's last user, and then leaves its removal as a chore.
+    drop(WORK_ENDED.wait_timeout_while(locked(&WORKING), WORK_TIMEOUT, |count| *count > 0));
     with_chores_inline(|| {});
 }
