@@ -11,6 +11,7 @@ use crate::tree;
 
 /// `USER_HZ` is 100 wherever we run.
 const MS_PER_TICK: u64 = 10;
+const TAG_LIMIT: &str = "Max file locks";
 
 pub struct Procfs(OwnedFd);
 
@@ -81,13 +82,17 @@ impl Procfs {
     /// inherits and no process of a session can raise.
     pub fn tag(&self, pid: u32) -> Option<u64> {
         let limits = self.text(pid, "limits")?;
-        limits
-            .lines()
-            .find_map(|line| line.strip_prefix("Max file locks"))?
-            .split_whitespace()
-            .nth(1)?
-            .parse()
-            .ok()
+        limits.lines().find_map(|line| line.strip_prefix(TAG_LIMIT))?.split_whitespace().nth(1)?.parse().ok()
+    }
+
+    /// Its limits as the kernel lists them, but for its tag.
+    pub fn limits(&self, pid: u32) -> Option<String> {
+        Some(
+            self.text(pid, "limits")?
+                .split_inclusive('\n')
+                .filter(|line| !line.starts_with(TAG_LIMIT))
+                .collect(),
+        )
     }
 
     /// Every process but `init`, for a person.

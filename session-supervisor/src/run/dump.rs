@@ -2,10 +2,20 @@
 
 use isoexec_protocol::BashState;
 
+use super::functions;
+
 /// For all of a dump's records together.
 const MAX_DUMP_BYTES: usize = 128 << 20;
 /// What a record costs beyond its text.
 const RECORD_OVERHEAD_BYTES: usize = 64;
+
+/// How much a shell is asked to print.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Extent {
+    /// No limits, and of the functions only their names and `trap`.
+    Brief,
+    Whole,
+}
 
 /// A large state is listed in two parts, and a name may be in both.
 #[derive(Default)]
@@ -20,6 +30,8 @@ pub struct Dump {
     /// `N` and `F`: the output of `declare -F` and of `declare -f`.
     pub function_names: Vec<Vec<u8>>,
     pub functions: Vec<Vec<u8>>,
+    /// `T`: the function `trap`.
+    trap: Vec<u8>,
     /// `A`.
     pub aliases: Vec<u8>,
     /// `K` for each entry of `DIRSTACK`; `L` and `H` for the output of `ulimit -Sa` and `ulimit -Ha`.
@@ -50,6 +62,7 @@ impl Dump {
             b'V' => self.variables.push(text.to_vec()),
             b'N' => self.function_names.push(text.to_vec()),
             b'F' => self.functions.push(text.to_vec()),
+            b'T' => self.trap = text.to_vec(),
             b'A' => self.aliases = text.to_vec(),
             // The first entry of `DIRSTACK` is the directory itself.
             b'K' => match &mut self.bash {
@@ -60,6 +73,17 @@ impl Dump {
             b'H' => self.bash.get_or_insert_default().limits.extend(limits('H', text)),
             _ => {}
         }
+    }
+
+    pub fn is_brief(&self) -> bool {
+        self.bash.as_ref().is_some_and(|bash| bash.limits.is_empty())
+    }
+
+    /// Whether it shows that the shell has no function but those that drive it.
+    pub fn has_only_our_functions(&self) -> bool {
+        let is_ours = |name| functions::is_ours(name, &self.trap);
+        self.too_long.is_empty()
+            && self.function_names.iter().flat_map(|list| functions::names(list)).all(is_ours)
     }
 
     /// Whether a record of this kind was too long to keep.

@@ -6,7 +6,7 @@ use isoexec_protocol::{Context, Kind, Outcome, Reason, Result, RunSpec, Stream, 
 use rustix::fs::OFlags;
 use tokio::time::{sleep, timeout};
 
-use super::dump::Dump;
+use super::dump::{Dump, Extent};
 use super::leftovers;
 use super::lines::Lines;
 use super::reports::Report;
@@ -82,7 +82,7 @@ impl Runner {
         let oom_kills = self.launcher.oom_kills();
         self.foreground_tag.set(tag);
         shell.prepare_to_save(&self.launcher)?;
-        shell.start_run(&command)?;
+        shell.start_run(&self.launcher, &command)?;
 
         let outlet = |stream, tap| Outlet { run, stream, is_raw: spec.raw, tap, lines: Lines::default() };
         let mut out = outlet(Stream::Stdout, out);
@@ -125,7 +125,7 @@ impl Runner {
         main.taps = tokio::join!(out.close(is_coming), err.close(is_coming)).into();
         let outcome = self.outcome(run, exit_code, usage, oom_kills);
         if is_dumping {
-            dump = await_dump(shell).await;
+            dump = self.await_enough(shell).await;
             if dump.is_none() {
                 self.drop_shell(main).await;
             }
@@ -136,6 +136,17 @@ impl Runner {
             None => run.warn(UNSAVED.into()),
         }
         Ok(outcome)
+    }
+
+    /// The dump that follows a run. A brief one serves if the shell has no functions and no new limits.
+    async fn await_enough(&self, shell: &mut Shell) -> Option<Box<Dump>> {
+        let dump = await_dump(shell).await?;
+        let has_new_limits = shell.has_new_limits(&self.launcher);
+        if !dump.is_brief() || (dump.has_only_our_functions() && !has_new_limits) {
+            return Some(dump);
+        }
+        shell.tell(&Script::new(self.launcher.plan.dialect).dump(false, Extent::Whole).text).ok()?;
+        await_dump(shell).await
     }
 
     /// Writes the run's files, and returns what to tell the shell.
@@ -152,7 +163,7 @@ impl Runner {
         let has_older =
             main.shell.as_ref().is_some_and(|shell| leftovers::share_group(&launcher.sandbox, shell.pid()));
         let mut command = Script::new(launcher.plan.dialect);
-        command.run(tag, spec, setup.is_some(), has_older);
+        command.run(tag, spec, setup.is_some(), has_older).dump(true, self.likely_extent(&main.last_dump));
         Ok(command.text)
     }
 

@@ -30,7 +30,7 @@ impl Definition<'_> {
     /// Whether it is one of the functions that drive the shell.
     pub fn is_ours(&self) -> bool {
         match self.names[..] {
-            [b"trap" | b"kill" | b"exit"] => memchr::memmem::find(self.text, OURS).is_some(),
+            [name] => is_ours(name, self.text),
             _ => self.names.iter().all(|name| name.starts_with(OURS)),
         }
     }
@@ -46,12 +46,28 @@ impl Definition<'_> {
     }
 }
 
+/// Whether the function `name` drives the shell. Ours stand in for three builtins, and are told by their `text`.
+pub fn is_ours(name: &[u8], text: &[u8]) -> bool {
+    let mut heading = text.strip_prefix(b"function ").unwrap_or(text).split(|&byte| byte == b' ');
+    match name {
+        b"trap" | b"kill" | b"exit" => {
+            heading.next() == Some(name) && memchr::memmem::find(text, OURS).is_some()
+        }
+        _ => name.starts_with(OURS),
+    }
+}
+
+/// The names in the output of `declare -F`.
+pub fn names(list: &[u8]) -> impl Iterator<Item = &[u8]> {
+    lines(list).filter_map(|line| line.strip_suffix(b"\n")?.splitn(3, |&byte| byte == b' ').nth(2))
+}
+
 fn lines(text: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
     text.split_inclusive(|&byte| byte == b'\n')
 }
 
-/// Cuts the output of `declare -f` at the headings of the functions that `declare -F` lists in `names`.
-pub fn split<'a>(names: &'a [u8], listing: &'a [u8]) -> Vec<Definition<'a>> {
+/// Cuts the output of `declare -f` at the headings of the functions that `declare -F` gives in `list`.
+pub fn split<'a>(list: &'a [u8], listing: &'a [u8]) -> Vec<Definition<'a>> {
     // A here-document may hold a line like a heading, so a heading that occurs twice marks no cut.
     let mut headings = HashMap::new();
     let mut offset = 0;
@@ -64,9 +80,7 @@ pub fn split<'a>(names: &'a [u8], listing: &'a [u8]) -> Vec<Definition<'a>> {
     }
     let mut definitions: Vec<Definition<'a>> = Vec::new();
     let mut start = 0;
-    for name in
-        lines(names).filter_map(|line| line.strip_suffix(b"\n")?.splitn(3, |&byte| byte == b' ').nth(2))
-    {
+    for name in names(list) {
         let cut = headings.get(name).copied().flatten().filter(|&cut| cut > start);
         match (definitions.last_mut(), cut) {
             (Some(last), None) => {

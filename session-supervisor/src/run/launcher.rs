@@ -24,12 +24,13 @@ pub const CONTROL: &str = "/dev/shell";
 /// Where a shell stands if its directory is gone. It is empty and read-only, so relative paths can do no harm.
 pub const NOWHERE: &str = "/dev/shell/gone";
 /// `saving`, and the files that its functions and a run's lines source.
-const BASH_LIBRARIES: [(&str, &str); 5] = [
+const BASH_LIBRARIES: [(&str, &str); 6] = [
     ("saving", include_str!("saving.bash")),
     ("listing", include_str!("listing.bash")),
     ("locals", include_str!("locals.bash")),
     ("older", include_str!("older.bash")),
     ("trap", include_str!("trap.bash")),
+    ("wrap", include_str!("wrap.bash")),
 ];
 
 pub struct Launcher {

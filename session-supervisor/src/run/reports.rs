@@ -41,7 +41,10 @@ pub struct Reports {
     is_widened: bool,
     /// How many dumps have been announced and have not ended.
     announced: usize,
+    is_time_to_drain: bool,
     draft: Box<Dump>,
+    /// The last dump that was read to its end.
+    dump: Option<Box<Dump>>,
 }
 
 impl Reports {
@@ -53,43 +56,47 @@ impl Reports {
             dump_records: Records::default(),
             is_widened: false,
             announced: 0,
+            is_time_to_drain: false,
             draft: Box::default(),
+            dump: None,
         })
     }
 
     /// Resolves when there may be more to read.
-    pub async fn ready(&self) {
+    pub async fn ready(&mut self) {
         tokio::select! {
             Ok(mut ready) = self.fifo.readable() => ready.clear_ready(),
-            () = tokio::time::sleep(DRAIN_INTERVAL), if self.announced > 0 => {}
+            () = tokio::time::sleep(DRAIN_INTERVAL), if self.announced > 0 => self.is_time_to_drain = true,
             else => std::future::pending().await,
         }
     }
 
     /// Says whether anything had come.
     pub fn read_more(&mut self) -> bool {
-        let dumped = if self.announced > 0 { self.dump_records.read(&self.dump_fifo) } else { 0 };
-        if dumped > DUMP_PIPE_BYTES - IDLE_PIPE_BYTES && !self.is_widened {
+        self.is_time_to_drain = self.is_time_to_drain && self.read_dump();
+        self.records.read(self.fifo.get_ref()) > 0 || self.is_time_to_drain
+    }
+
+    fn read_dump(&mut self) -> bool {
+        let bytes = self.dump_records.read(&self.dump_fifo);
+        if bytes > DUMP_PIPE_BYTES - IDLE_PIPE_BYTES && !self.is_widened {
             self.is_widened = true;
             // Over the quota for pipes, a narrow one is only slower.
             let _ = fcntl_setpipe_size(&self.dump_fifo, WIDE_DUMP_PIPE_BYTES);
         }
-        dumped + self.records.read(self.fifo.get_ref()) > 0
-    }
-
-    /// The next report among what has been read.
-    pub fn take(&mut self) -> Option<Report> {
         while let Some((record, is_whole)) = self.dump_records.take() {
             match &record[..] {
                 [b'B'] => *self.draft = Dump::default(),
-                [b'E'] => {
-                    self.announced = self.announced.saturating_sub(1);
-                    return Some(Report::Dumped(std::mem::take(&mut self.draft)));
-                }
+                [b'E'] => self.dump = Some(std::mem::take(&mut self.draft)),
                 [kind, text @ ..] => self.draft.add(*kind, is_whole.then_some(text)),
                 [] => {}
             }
         }
+        bytes > 0
+    }
+
+    /// The next report among what has been read.
+    pub fn take(&mut self) -> Option<Report> {
         while let Some((record, _)) = self.records.take() {
             match &record[..] {
                 [b'S', code @ ..] => {
@@ -97,6 +104,13 @@ impl Reports {
                     return Some(Report::Status(code.unwrap_or(1)));
                 }
                 [b'W'] => self.announced += 1,
+                [b'D'] => {
+                    self.announced = self.announced.saturating_sub(1);
+                    self.read_dump();
+                    if let Some(dump) = self.dump.take() {
+                        return Some(Report::Dumped(dump));
+                    }
+                }
                 _ => {}
             }
         }

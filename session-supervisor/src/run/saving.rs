@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use isoexec_protocol::{RunSpec, ShellState};
 
-use super::dump::Dump;
+use super::dump::{Dump, Extent};
 use super::functions::{self, Definition};
 use super::launcher::NOWHERE;
 use super::script::{declarations, is_shells_own, named_lines};
@@ -31,9 +31,21 @@ pub struct LastDump {
 }
 
 impl Runner {
+    /// What to ask of the next dump. It is only a guess: one that turns out too brief is taken again.
+    pub(super) fn likely_extent(&self, last: &LastDump) -> Extent {
+        let is_plain = self.state.borrow().functions.is_empty() && !last.has_many_names;
+        if is_plain { Extent::Brief } else { Extent::Whole }
+    }
+
     /// Makes `dump`, which followed `run`, the session's state.
-    pub(super) async fn save(&self, main: &mut Main, run: &Run, dump: Dump, spec: &RunSpec) {
+    pub(super) async fn save(&self, main: &mut Main, run: &Run, mut dump: Dump, spec: &RunSpec) {
         let before = self.state();
+        if dump.is_brief() {
+            dump.function_names.clear();
+            if let (Some(now), Some(before)) = (&mut dump.bash, &before.bash) {
+                now.limits.clone_from(&before.limits);
+            }
+        }
         let (variables, variable_names) = match dump.lacks(b'V') {
             true => {
                 run.warn(

@@ -13,9 +13,10 @@ __isoexec_finish() {
 }
 
 __isoexec_dump() {
-    command eval "${__isoexec_undo-}" >/dev/null
+    command exec </dev/null 2>/dev/null >/dev/shell/reports && command printf '\000%s\000W\000' "${1:+S$1}" || exit "${1:-1}"
+    command exec >/dev/shell/dump || exit
+    command eval "${__isoexec_undo-}"
     unset __isoexec_undo __isoexec_status
-    command exec </dev/null >/dev/shell/reports && command printf '\000W\000' && command exec >/dev/shell/dump || exit
     command printf '\000B\000P'
     if command [ "${PWD-}" -ef . ]; then
         command printf '%s\n' "$PWD"

@@ -8,6 +8,7 @@ use std::sync::LazyLock;
 
 use isoexec_protocol::{RunSpec, ShellState};
 
+use super::dump::Extent;
 use super::launcher::NOWHERE;
 use crate::plan::Dialect;
 use crate::shell_text::{is_variable_name, push_quoted};
@@ -52,9 +53,6 @@ impl Script {
     /// `has_older` says that earlier runs have left processes in the shell's process group.
     pub fn run(&mut self, tag: u64, spec: &RunSpec, has_setup: bool, has_older: bool) -> &mut Self {
         let is_bash = self.dialect == Dialect::Bash;
-        if is_bash {
-            self.raw("__isoexec_wrap;");
-        }
         self.raw(format!("__isoexec_begin {tag} {};", if spec.merge_stderr { "out" } else { "err" }));
         if is_bash && has_older {
             self.builtin(". /dev/shell/older;");
@@ -68,7 +66,13 @@ impl Script {
             self.builtin("trap - ERR DEBUG RETURN;");
         }
         // Some errors make bash drop the rest of a line, so the end of a run has a line of its own.
-        self.raw("} >/dev/null 2>&1\n__isoexec_finish;__isoexec_end $?;__isoexec_dump\n")
+        self.raw("}>/dev/null 2>&1\n__isoexec_finish;")
+    }
+
+    /// Ends a line by reporting the last `status`, if wanted, and then the state.
+    pub fn dump(&mut self, status: bool, extent: Extent) -> &mut Self {
+        self.raw(if status { "__isoexec_dump $?" } else { "__isoexec_dump ''" });
+        self.raw(if extent == Extent::Whole { " whole\n" } else { "\n" })
     }
 
     /// Sets a run's `envs` and `cwd`. Fails if the directory cannot be entered.
@@ -165,7 +169,7 @@ impl Script {
         self.raw(own.join("|")).raw(") ;; *) ").builtin("unset -n $__isoexec_name; ");
         self.builtin("unset -v $__isoexec_name;; esac; done\n");
         self.builtin("unset -f -- $(\\builtin compgen -A function)\n");
-        self.builtin("unalias -a\n").builtin("dirs -c\n");
+        self.builtin("unalias -a\n").builtin("dirs -c\n").builtin(". /dev/shell/wrap\n");
     }
 
     fn restore_commands(&mut self, state: &ShellState) -> &mut Self {

@@ -43,6 +43,8 @@ pub struct Shell {
     stat: File,
     /// What it and its children had used when last asked.
     cpu_ms: u64,
+    /// Its limits when last asked.
+    limits: Option<String>,
 }
 
 impl Shell {
@@ -65,6 +67,7 @@ impl Shell {
             can_save: false,
             stat,
             cpu_ms: 0,
+            limits: None,
         };
         shell.tell(format!(". {CONTROL}/prelude\n").as_bytes())?;
         Ok(shell)
@@ -85,7 +88,7 @@ impl Shell {
     }
 
     /// Gives it whole lines, few enough to arrive in one piece.
-    fn tell(&self, lines: &[u8]) -> Result<()> {
+    pub fn tell(&self, lines: &[u8]) -> Result<()> {
         let commands = self.commands.as_ref().ok_or(rustix::io::Errno::PIPE);
         commands
             .and_then(|commands| rustix::io::write(commands.get_ref(), lines))
@@ -104,7 +107,10 @@ impl Shell {
     }
 
     /// Gives it the lines of a run. It will report a status or exit, whatever the run does to it.
-    pub fn start_run(&mut self, lines: &[u8]) -> Result<()> {
+    pub fn start_run(&mut self, launcher: &Launcher, lines: &[u8]) -> Result<()> {
+        if self.limits.is_none() {
+            self.limits = launcher.sandbox.procfs.limits(self.pid());
+        }
         self.probe = Probe::Lines;
         self.tell(lines)
     }
@@ -130,6 +136,12 @@ impl Shell {
             }
             Ok(Report::Dumped(_)) | Err(_) => Err(Kind::Unavailable.because("the shell does not answer")),
         }
+    }
+
+    /// Whether its limits may have changed since the last call.
+    pub fn has_new_limits(&mut self, launcher: &Launcher) -> bool {
+        let now = launcher.sandbox.procfs.limits(self.pid());
+        std::mem::replace(&mut self.limits, now).is_none_or(|before| Some(before) != self.limits)
     }
 
     /// The CPU time that it and the children it waited for have used since the last call.

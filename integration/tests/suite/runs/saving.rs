@@ -56,6 +56,22 @@ fn an_exit_trap_loses_no_state_wherever_it_is_set() {
 }
 
 #[test]
+fn a_first_function_or_limit_is_saved_whatever_its_name_and_stays_saved() {
+    for (code, look, expected) in [
+        ("trap() { echo mine; }", "trap", "mine\n"),
+        ("kill() { echo mine; }", "kill", "mine\n"),
+        ("ulimit -Sn 77", "ulimit -Sn", "77\n"),
+        ("prlimit --pid $$ --nofile=88:99", "ulimit -Sn; ulimit -Hn", "88\n99\n"),
+    ] {
+        let (_gateway, session) = one_session();
+        for run in ["true", code, "true"] {
+            session.sh(run);
+        }
+        assert_everywhere(&session, look, expected);
+    }
+}
+
+#[test]
 fn traps_behave_as_in_a_plain_bash() {
     let (gateway, session) = one_session();
     for code in [
