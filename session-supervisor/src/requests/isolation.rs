@@ -17,6 +17,11 @@ pub fn is_behind(session: &Session) -> bool {
     session.live().is_ok() && session.peek(Storage::is_behind)
 }
 
+/// How many commits of other sessions the workspaces are shown without. Catching up raises it.
+pub fn commits_undone(session: &Session) -> usize {
+    session.peek(|storage| storage.workspaces().map(|volume| volume.undone.layers.len()).sum())
+}
+
 /// Comes before anything reads the session's files, and fails if they are not what the session had.
 pub async fn catch_up(session: &Session) -> Result<()> {
     await_beginning(session)?;

@@ -23,6 +23,8 @@ const CANNOT_START: u8 = 126;
 const MAX_LOG_READ_BYTES: u64 = 16 << 20;
 /// For a run that was sent SIGKILL to be over.
 const KILL_TIMEOUT: Duration = Duration::from_secs(60);
+const OVERLAP_WARNING: &str =
+    "another session committed to the workspace during this run, which may have seen its files";
 
 pub async fn serve(session: &Rc<Session>, request: RunRequest, client: &mut Client) -> Result<Reply> {
     let find = |id| session.runs.borrow().get(id);
@@ -60,8 +62,11 @@ async fn follow(session: &Session, run: &Run, after: u64, client: &Client) -> Re
 }
 
 async fn start(session: &Rc<Session>, spec: RunSpec) -> Result<Rc<Run>> {
+    // A request that came before starts nothing, so it is answered even if the session cannot catch up.
+    let is_known = spec.durable && session.runs.borrow().get(spec.id).is_ok();
     // A run that must wait its turn is answered at once, and catches up when that comes.
-    if spec.background || !session.gate.is_turn_taken() {
+    let catches_up = !is_known && (spec.background || !session.gate.is_turn_taken());
+    if catches_up {
         isolation::catch_up(session).await?;
     }
     let run = match session.peek(|storage| session.runs.borrow_mut().admit(&spec, &storage.store))? {
@@ -69,32 +74,35 @@ async fn start(session: &Rc<Session>, spec: RunSpec) -> Result<Rc<Run>> {
         Admission::Known(run) => return Ok(run),
     };
     if !spec.background {
-        spawn_local(foreground(session.clone(), run.clone(), spec));
+        spawn_local(foreground(session.clone(), run.clone(), spec, catches_up));
         return Ok(run);
     }
     let started = async {
         let _share = session.gate.share().await;
         session.unpaused().await;
         run.start();
-        session.live()?.runner.start_job(&run, &spec).await
+        let undone = isolation::commits_undone(session);
+        session.live()?.runner.start_job(&run, &spec).await.map(|job| (job, undone))
     };
-    let job = started.await.inspect_err(|_| {
+    let (job, undone) = started.await.inspect_err(|_| {
         run.finish(Outcome::killed(Reason::SessionEnded));
         session.runs.borrow_mut().withdraw(&run);
     })?;
-    spawn_local(background(session.clone(), run.clone(), spec, job));
+    spawn_local(background(session.clone(), run.clone(), spec, job, undone));
     Ok(run)
 }
 
-async fn foreground(session: Rc<Session>, run: Rc<Run>, spec: RunSpec) {
+async fn foreground(session: Rc<Session>, run: Rc<Run>, spec: RunSpec, has_caught_up: bool) {
     let _busy = session.activity.hold();
+    // A run that has just caught up, and waits for nothing, would only read the same stamps again.
+    let is_current = has_caught_up && session.gate.is_free();
     let turn = tokio::select! {
         biased;
         _ = run.next_signal() => None,
         turn = session.gate.turn() => Some(turn),
     };
     let turn = match turn {
-        Some(turn) if isolation::is_behind(&session) => {
+        Some(turn) if !is_current && isolation::is_behind(&session) => {
             drop(turn);
             if let Err(failure) = isolation::catch_up(&session).await {
                 return finish(&session, &run, cannot_start(&run, &failure));
@@ -116,10 +124,7 @@ async fn foreground(session: Rc<Session>, run: Rc<Run>, spec: RunSpec) {
     let outcome = live.runner.execute(&mut turn, &run, &spec, limit).await;
     let outcome = outcome.unwrap_or_else(|failure| cannot_start(&run, &failure));
     if isolation::is_behind(&session) {
-        run.warn(
-            "another session committed to the workspace during this run, which may have seen its files"
-                .into(),
-        );
+        run.warn(OVERLAP_WARNING.into());
     }
     finish(&session, &run, judged(&session, outcome).await);
     // The run's caller is told of its end before the shell is attended to.
@@ -139,7 +144,8 @@ fn cannot_start(run: &Run, failure: &Failure) -> Outcome {
     Outcome { exit_code: CANNOT_START, ..Outcome::killed(Reason::Exited) }
 }
 
-async fn background(session: Rc<Session>, run: Rc<Run>, spec: RunSpec, job: Job) {
+/// `undone` is what [`isolation::commits_undone`] gave when the job started.
+async fn background(session: Rc<Session>, run: Rc<Run>, spec: RunSpec, job: Job, undone: usize) {
     let _busy = session.activity.hold();
     let feed = async {
         let mut input = run.input.lock().await;
@@ -159,6 +165,11 @@ async fn background(session: Rc<Session>, run: Rc<Run>, spec: RunSpec, job: Job)
         },
         Err(_) => Outcome::killed(Reason::SessionEnded),
     };
+    // A background run holds no guard, so the session may have caught up since its last process went.
+    if isolation::is_behind(&session) || isolation::commits_undone(&session) > undone {
+        // A background run has no `warnings`, so its log tells.
+        run.push(Stream::Stderr, format!("isoexec: warning: {OVERLAP_WARNING}\n").into_bytes());
+    }
     finish(&session, &run, judged(&session, outcome).await);
     run.input.lock().await.take();
 }

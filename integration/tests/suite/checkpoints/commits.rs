@@ -1,6 +1,6 @@
 //! One session's commit never changes what another, or a checkpoint of another, reads.
 
-use isoexec_integration::{Gateway, Session, json};
+use isoexec_integration::{Gateway, Session, json, new_id};
 
 use super::PROJECT;
 use crate::trees::{Calls, Gate, Place, layer, on_each_upper, workspace_with};
@@ -161,4 +161,46 @@ fn a_run_that_a_commit_overlapped_has_warnings() {
     let next = session.run("cat file");
     assert!(!has_warnings(&next), "{}", next.completion);
     assert_eq!(next.success(), "file");
+}
+
+#[test]
+fn a_background_run_that_a_commit_overlapped_has_a_warning_in_its_log() {
+    let gateway = Gateway::start();
+    let workspace = workspace_with(&gateway, PROJECT);
+    let [winner, session] = [(); 2].map(|()| gateway.session_over(&workspace, json!({})));
+    let log_around = |meanwhile: &dyn Fn()| {
+        let (gate, run) =
+            Gate::open(|socket| session.background(json!({"code": format!("read <{socket}; echo over")})));
+        meanwhile();
+        drop(gate);
+        session.wait_for(&run);
+        session.logs(&run)
+    };
+    session.edit("put own");
+    assert_eq!(log_around(&|| drop(session.commit(json!({})))), "over\n");
+
+    winner.edit(FIX);
+    let log = log_around(&|| drop(winner.commit(json!({}))));
+    assert!(log.starts_with("over\nisoexec: warning: another session committed"), "{log}");
+    assert_eq!(log_around(&|| {}), "over\n");
+}
+
+#[test]
+fn a_refused_session_still_answers_for_a_run_that_it_knows() {
+    let gateway = Gateway::start();
+    let workspace = workspace_with(&gateway, PROJECT);
+    let [winner, session] = [(); 2].map(|()| gateway.session_over(&workspace, json!({})));
+    let durable = json!({"code": "cat file", "run_id": new_id()});
+    let job = json!({"code": "true", "run_id": new_id()});
+    assert_eq!(session.run_with(durable.clone()).success(), "file");
+    let job_id = session.background(job.clone());
+    session.wait_for(&job_id);
+    let _process = Gate::process(&session, ":");
+    winner.edit(FIX);
+    winner.commit(json!({}));
+
+    assert_blocked(&session);
+    assert_eq!(session.run_with(durable).success(), "file");
+    assert_eq!(session.background(job), job_id);
+    session.post("/run", json!({"code": "true", "run_id": new_id()})).expect_error(409, "STALE");
 }
