@@ -72,6 +72,31 @@ fn every_kind_of_change_between_checkpoints_comes_out_right() {
     });
 }
 
+/// With this many files, several threads look for the changes.
+#[test]
+fn a_change_among_many_files_reaches_the_next_checkpoint() {
+    let edits = [
+        "mkdir a b c; for n in {100..399}; do for d in a b c; do echo $d >$d/$n; done; done; touch -d @1000 */*",
+        "for f in a/100 a/355 a/356 c/399; do echo x >$f; touch -d @1000 $f; done",
+        "echo new >a/000; echo y >a/101; rm b/100; echo y >b/102; chmod 600 c/200",
+        "mv a t; mv b a; mv t b; echo z >a/300; rm c/101; mkdir c/101",
+        "mv c d; mkdir c; ln d/300 c/300; echo w >d/301",
+    ];
+    let gateway = Gateway::start();
+    let session = gateway.session_with(on_disk());
+    let _process = Gate::process(&session, ":");
+    let taken = edits.map(|edit| {
+        session.sh(edit);
+        (session.checkpoint(), session.tree(), edit)
+    });
+    // The top and the first copy each have three files of a name that no edit touches.
+    assert_eq!(layer_files_named(&gateway, "250"), 6);
+    for (checkpoint, view, edit) in &taken {
+        session.rollback(Some(checkpoint));
+        session.tree().assert_is(view, edit);
+    }
+}
+
 /// A write to a page that is already dirty moves none of the file's times.
 #[test]
 fn each_write_through_a_shared_mapping_reaches_the_next_checkpoint() {

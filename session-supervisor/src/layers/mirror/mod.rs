@@ -1,5 +1,7 @@
 //! Copies of a top that stays in use. Each is a layer with just what changed since the copy before.
 
+mod sweep;
+
 use std::collections::HashMap;
 use std::ffi::OsString;
 use std::fs::File;
@@ -13,6 +15,7 @@ use isoexec_protocol::Time;
 use nix::unistd::{Uid, setfsuid};
 use rustix::fs::{self, FileType, XattrFlags};
 
+use self::sweep::Untouched;
 use super::Layer;
 use super::stack::{self, OPAQUE, REDIRECT};
 use crate::tree::{self, Attributes, Digest, Linker, Meta};
@@ -38,12 +41,6 @@ struct Directory {
     entries: Arc<[Entry]>,
 }
 
-impl Directory {
-    fn entry(&self, name: &OsString) -> Option<Entry> {
-        self.names.binary_search(name).ok().map(|index| self.entries[index])
-    }
-}
-
 fn sorted_names(directory: &OwnedFd) -> io::Result<Arc<[OsString]>> {
     let mut names: Vec<_> = tree::entries(directory)?.into_iter().map(|(name, _)| name).collect();
     names.sort_unstable();
@@ -59,6 +56,18 @@ enum Entry {
         /// Kept for a file that can change and keep its time stamps.
         content: Option<Digest>,
     },
+}
+
+impl Entry {
+    /// For anything but a directory.
+    fn of(meta: &Meta, content: Option<Digest>) -> Self {
+        Self::Other { inode: meta.inode.1, changed: meta.changed, content }
+    }
+
+    /// Whether it is a file that cannot change unless a `stat` shows it.
+    fn goes_by_stamp(&self) -> bool {
+        matches!(self, Self::Other { content: None, .. })
+    }
 }
 
 /// What a new copy must hold.
@@ -87,6 +96,7 @@ impl Mirror {
         let next = Self { journal_bytes: self.journal_bytes + journal.len() as u64, ..Self::default() };
         let mut search = Search {
             mirror: self,
+            untouched: Untouched::find(self, &root),
             is_in_memory: fs::fstatfs(&root)?.f_type == libc::TMPFS_MAGIC,
             linker: Linker::default(),
             delta: Delta { steps: Vec::new(), bytes: 0, journal, next },
@@ -99,6 +109,7 @@ impl Mirror {
 
 struct Search<'a> {
     mirror: &'a Mirror,
+    untouched: Untouched,
     is_in_memory: bool,
     linker: Linker,
     delta: Delta,
@@ -129,9 +140,15 @@ impl Search<'_> {
         let steps_before = self.delta.steps.len();
         let names = unchanged.map_or_else(|| sorted_names(directory), |old| Ok(old.names.clone()))?;
         let mut entries = Vec::with_capacity(names.len());
+        let untouched = self.untouched.take(identity(meta));
         for (index, name) in names.iter().enumerate() {
+            let old_index = unchanged.map(|_| index).or_else(|| old?.names.binary_search(name).ok());
+            let before = old.zip(old_index).map(|(old, index)| old.entries[index]);
+            if old_index.is_some_and(|index| untouched.get(index) == Some(&true)) {
+                entries.extend(before);
+                continue;
+            }
             let meta = Meta::at(directory, name)?;
-            let before = unchanged.map(|old| old.entries[index]).or_else(|| old?.entry(name));
             entries.push(match meta.is_dir() {
                 true => {
                     self.child(&tree::open_dir(directory, name)?, &meta, &path.join(name), before, merges)?
@@ -186,7 +203,7 @@ impl Search<'_> {
         (parent, name): (&Path, &OsString),
         before: Option<Entry>,
     ) -> io::Result<Entry> {
-        let with = |content| Entry::Other { inode: meta.inode.1, changed: meta.changed, content };
+        let with = |content| Entry::of(meta, content);
         if before == Some(with(None)) {
             return Ok(with(None));
         }
