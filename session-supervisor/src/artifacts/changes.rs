@@ -83,7 +83,8 @@ impl<'a> Changes<'a> {
     /// Nothing may write to the overlay meanwhile.
     pub fn of(overlay: &'a Overlay, witness: &mut Witness) -> Result<Self> {
         let mut list = || {
-            let notes = witness.look(overlay)?;
+            witness.look(overlay)?;
+            let notes = &*witness.notes();
             let survey = Survey::new(overlay, notes)?;
             let base = overlay.base()?;
             let is_behind = overlay.volume.is_behind(&overlay.store.commits);

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use isoexec_protocol::{
-    Channel, Commit, Committed, Context, Kind, Ledger, Progress, Reply, Result, Strategy, Time,
+    BytePath, Channel, Commit, Committed, Context, Kind, Ledger, Progress, Reply, Result, Strategy, Time,
 };
 
 use super::changes::{Action, Change, Changes, locate};
@@ -76,19 +76,23 @@ impl Committing<'_> {
             )));
         }
         let mut changes = Changes::of(overlay, self.witness)?;
-        selection.check_paths(&changes, overlay.cannot("read the notes of", self.witness.look(overlay))?)?;
+        selection.check_paths(&changes, self.witness.notes())?;
         if !changes.renamed.is_empty() {
             self.make_renamed_plain(&changes, &selection)?;
             changes = Changes::of(overlay, self.witness)?;
         }
         let choice = self.choose(&changes, &selection)?;
-        if !choice.steps.is_empty() || was_interrupted(&changes.base) {
+        let writes = !choice.steps.is_empty() || was_interrupted(&changes.base);
+        if writes {
             self.write(&changes, &choice, &turn)?;
         }
         self.note(&changes, choice.in_place.iter().copied())?;
         if self.request.reset {
-            overlay.cannot("read", self.written.volume.reread_root())?;
-            let notes = overlay.cannot("read the notes of", self.witness.look(overlay))?;
+            // The successor starts from the workspace's own attributes, which `write` has read if it ran.
+            if !writes {
+                overlay.cannot("read", self.written.volume.reread_root())?;
+            }
+            let notes = self.witness.notes();
             let successor = reset::successor(&changes, &choice.is_left, &self.written.volume, notes)?;
             self.written.successor = Some(successor);
         }
@@ -128,33 +132,60 @@ impl Committing<'_> {
         Ok(())
     }
 
-    /// Fails if there are conflicts.
+    /// Fails if there are obstacles, or conflicts that the strategy does not settle.
     fn choose<'c>(&self, changes: &'c Changes<'_>, selection: &Selection) -> Result<Choice<'c>> {
-        let list = &changes.list;
-        let Commit { strategy, keep_special_bits, reset, .. } = *self.request;
-        let judge = |change: &'c Change, fate| {
-            let version = Version::of(changes, change, keep_special_bits)?;
-            io::Result::Ok((standing(changes, change, version.as_ref(), fate == Fate::Holder)?, version))
-        };
+        let fates = self.fates(changes, selection);
+        let is_left = reset::left_over(changes, &fates);
+        check_obstacles(changes, |index| {
+            fates[index].is_step() || fates[index] == Fate::Implied || self.request.reset && is_left[index]
+        })?;
+        let (choice, conflicts) = self.plan_steps(changes, fates, is_left)?;
+        match self.request.strategy == Strategy::FailOnConflict && !conflicts.is_empty() {
+            true => Err(conflicts::failure(conflicts, "nothing was written")),
+            false => Ok(choice),
+        }
+    }
+
+    /// What would be written for `change`, and how that stands with the workspace.
+    fn judge<'c>(
+        &self,
+        changes: &Changes<'_>,
+        change: &'c Change,
+        fate: Fate,
+    ) -> io::Result<(Standing, Option<Version<'c>>)> {
+        let version = Version::of(changes, change, self.request.keep_special_bits)?;
+        Ok((standing(changes, change, version.as_ref(), fate == Fate::Holder)?, version))
+    }
+
+    /// What the selection and the strategy make of each change.
+    fn fates(&self, changes: &Changes<'_>, selection: &Selection) -> Vec<Fate> {
+        if self.request.strategy != Strategy::SkipExisting {
+            return selection.fates(changes, |_| false);
+        }
         let stays_dir = |change: &Change| change.is_dir() && change.present.is_some_and(|meta| meta.is_dir());
         let is_skipped = |index: usize| {
-            let change = &list[index];
-            strategy == Strategy::SkipExisting
-                && change.present.is_some()
+            let change = &changes.list[index];
+            change.present.is_some()
                 && !stays_dir(change)
-                && !matches!(judge(change, Fate::Taken), Ok((Standing::InPlace, _)))
+                && !matches!(self.judge(changes, change, Fate::Taken), Ok((Standing::InPlace, _)))
         };
         let mut fates = selection.fates(changes, is_skipped);
-        for (change, fate) in list.iter().zip(&mut fates) {
-            if strategy == Strategy::SkipExisting && *fate == Fate::Taken && stays_dir(change) {
+        for (change, fate) in changes.list.iter().zip(&mut fates) {
+            if *fate == Fate::Taken && stays_dir(change) {
                 *fate = Fate::Holder;
             }
         }
-        let is_left = reset::left_over(changes, &fates);
-        check_obstacles(changes, |index| {
-            fates[index].is_step() || fates[index] == Fate::Implied || reset && is_left[index]
-        })?;
+        fates
+    }
 
+    /// The steps that carry out `fates`, and the paths at which they conflict.
+    fn plan_steps<'c>(
+        &self,
+        changes: &'c Changes<'_>,
+        fates: Vec<Fate>,
+        is_left: Vec<bool>,
+    ) -> Result<(Choice<'c>, Vec<BytePath>)> {
+        let list = &changes.list;
         let mut choice = Choice {
             steps: Vec::new(),
             in_place: Vec::new(),
@@ -176,7 +207,7 @@ impl Committing<'_> {
             beneath[change.parent].add(expected);
             if is_needed {
                 let (standing, version) =
-                    judge(change, fate).cannot(format_args!("compare {:?}", change.name()))?;
+                    self.judge(changes, change, fate).cannot(format_args!("compare {:?}", change.name()))?;
                 conflicts.extend((standing == Standing::Conflict).then(|| change.name()));
                 choice.is_touched[index] |= standing != Standing::InPlace;
                 match (fate, standing) {
@@ -185,7 +216,7 @@ impl Committing<'_> {
                     _ => choice.steps.push(Step {
                         change,
                         version,
-                        expected: (strategy != Strategy::Overwrite).then_some(expected),
+                        expected: (self.request.strategy != Strategy::Overwrite).then_some(expected),
                     }),
                 }
             }
@@ -194,17 +225,14 @@ impl Committing<'_> {
         choice.steps.reverse();
         choice.in_place.reverse();
         conflicts.reverse();
-        match strategy == Strategy::FailOnConflict && !conflicts.is_empty() {
-            true => Err(conflicts::failure(conflicts, "nothing was written")),
-            false => Ok(choice),
-        }
+        Ok((choice, conflicts))
     }
 
     /// Does the steps between two stamps, so that other sessions can tell all that they did from other changes.
     fn write(&mut self, changes: &Changes<'_>, choice: &Choice<'_>, turn: &Turn) -> Result<()> {
         let Overlay { store, base, volume, .. } = self.overlay;
         let before = stamps::read(&store.commits, &base.path);
-        let was_behind = volume.is_behind(&store.commits);
+        let was_behind = volume.is_news(before.latest());
         let started = store.tick().cannot("read the clock")?.max(Time(before.within.0 + 1));
         let mut ledger = Ledger::clone(&volume.ledger);
         ledger.stale = before.is_stale(&ledger);
@@ -278,15 +306,12 @@ impl Committing<'_> {
     fn note<'c>(&mut self, changes: &Changes<'_>, done: impl IntoIterator<Item = &'c Change>) -> Result<()> {
         let Overlay { volume, .. } = self.overlay;
         let note = || {
-            let notes = self.witness.look(self.overlay)?;
-            let mut is_news = volume.is_written(&[])?;
+            let mut has_commit = false;
             for change in done {
-                note_committed(changes, change, notes)?;
-                is_news = true;
+                note_committed(changes, change, self.witness.notes())?;
+                has_commit = true;
             }
-            if is_news {
-                notes.save(&volume.top)?;
-            }
+            self.witness.save(volume, has_commit)?;
             if volume.plan.is_durable() { volume.top.sync_journal() } else { Ok(()) }
         };
         self.overlay.cannot("note what is committed to", note())

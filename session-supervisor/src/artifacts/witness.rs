@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
 
 use isoexec_protocol::Time;
 use rustix::fs::OFlags;
@@ -10,13 +11,14 @@ use rustix::fs::OFlags;
 use super::Overlay;
 use super::notes::{Directory, Found, Notes};
 use super::survey::{Site, Survey};
+use crate::layers::{Layer, LayerStore};
 use crate::storage::Volume;
 use crate::tree::{self, Meta};
 
 /// Watches one top. A first write to a path puts its name in a directory there, which stamps that directory.
 #[derive(Default)]
 pub struct Witness {
-    top: String,
+    top: Weak<Layer>,
     /// Loaded when they are first needed.
     notes: Option<Notes>,
     /// The directories of the top whose names have notes, with the change times that they had then.
@@ -25,27 +27,25 @@ pub struct Witness {
 
 impl Witness {
     /// Whether [`Witness::look`] has anything to do. This takes one `stat` for each watched directory.
-    pub fn has_news(&mut self, overlay: &Overlay) -> io::Result<bool> {
-        self.follow(&overlay.volume);
+    pub fn has_news(&mut self, volume: &Volume, store: &LayerStore) -> io::Result<bool> {
+        self.follow(volume);
         if self.watched.is_empty() {
-            let root =
-                steady_time(&Meta::at(overlay.volume.top.directory(), "upper")?, overlay.store.file_time()?);
-            let is_written = overlay.volume.is_written(&[])?;
+            let root = steady_time(&Meta::at(volume.top.directory(), "upper")?, store.file_time()?);
+            let is_written = volume.is_written(&[])?;
             self.watched.extend(root.filter(|_| !is_written).map(|time| (PathBuf::new(), time)));
             return Ok(is_written);
         }
-        Ok(self.watched.iter().any(|(path, time)| changed(&overlay.volume, path) != Some(*time)))
+        Ok(self.watched.iter().any(|(path, time)| changed(volume, path) != Some(*time)))
     }
 
     fn follow(&mut self, volume: &Volume) {
-        let top = volume.top.name();
-        if self.top != top {
-            *self = Self { top, ..Self::default() };
+        if self.top.as_ptr() != Arc::as_ptr(&volume.top) {
+            *self = Self { top: Arc::downgrade(&volume.top), ..Self::default() };
         }
     }
 
     /// Brings the notes up to date. They are yet to be saved.
-    pub(super) fn look(&mut self, overlay: &Overlay) -> io::Result<&mut Notes> {
+    pub(super) fn look(&mut self, overlay: &Overlay) -> io::Result<()> {
         let volume = &overlay.volume;
         self.follow(volume);
         let mut notes = self.notes.take().map_or_else(|| Notes::load(&volume.layers()), Ok)?;
@@ -53,15 +53,25 @@ impl Witness {
         if looked.is_err() {
             self.watched.clear();
         }
-        let notes = self.notes.insert(notes);
-        looked.map(|()| notes)
+        self.notes = Some(notes);
+        looked
     }
 
-    /// Brings the notes up to date, and puts them in the top's journal.
+    /// The notes as of the last [`Witness::look`], which must have succeeded.
+    pub(super) fn notes(&mut self) -> &mut Notes {
+        self.notes.as_mut().expect("a look has loaded them")
+    }
+
+    /// Puts the notes in the top's journal. `has_commit` says whether they tell of anything newly committed.
+    pub(super) fn save(&mut self, volume: &Volume, has_commit: bool) -> io::Result<()> {
+        // Other notes can be taken again, and would make an empty top worth a layer in the next checkpoint.
+        if has_commit || volume.is_written(&[])? { self.notes().save(&volume.top) } else { Ok(()) }
+    }
+
+    /// Brings the notes up to date, and saves them.
     pub fn record(&mut self, overlay: &Overlay) -> io::Result<()> {
-        let notes = self.look(overlay)?;
-        // Notes alone would make an empty top worth a layer in the next checkpoint.
-        if overlay.volume.is_written(&[])? { notes.save(&overlay.volume.top) } else { Ok(()) }
+        self.look(overlay)?;
+        self.save(&overlay.volume, false)
     }
 
     fn note_news(&mut self, overlay: &Overlay, notes: &mut Notes) -> io::Result<()> {
@@ -98,8 +108,13 @@ impl Witness {
 }
 
 fn changed(volume: &Volume, path: &Path) -> Option<Time> {
-    let directory = tree::open(volume.top.directory(), Path::new("upper").join(path), OFlags::PATH);
-    Some(directory.and_then(Meta::of).ok()?.changed)
+    let (layer, inside) = (volume.top.directory(), Path::new("upper").join(path));
+    // A `stat` follows links before the last name, and the session can put one anywhere but at `upper`.
+    let meta = match path.iter().nth(1) {
+        None => Meta::at(layer, inside),
+        Some(_) => tree::open(layer, inside, OFlags::PATH).and_then(Meta::of),
+    };
+    Some(meta.ok()?.changed)
 }
 
 /// A change time, if it is too old for a later change to leave it the same.

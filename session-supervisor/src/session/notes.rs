@@ -46,8 +46,10 @@ impl Session {
 
     async fn note(&self, id: VolumeId) -> Result<()> {
         let mut witnesses = self.witnesses().await;
-        let overlay = self.overlay(id)?;
-        if witnesses.entry(id).or_default().has_news(&overlay).cannot("read the upper")? {
+        let witness = witnesses.entry(id).or_default();
+        let has_news = self.peek(|storage| witness.has_news(storage.volume(id), &storage.store));
+        if has_news.cannot("read the upper")? {
+            let overlay = self.overlay(id)?;
             on_thread(move || witnesses.entry(id).or_default().record(&overlay).cannot("keep the notes"))
                 .await?;
         }

@@ -28,7 +28,8 @@ impl Volume {
         self.base.as_deref().filter(|_| self.plan.is_workspace())
     }
 
-    fn is_news(&self, stamp: Time) -> bool {
+    /// Whether `stamp` is of a commit that it has not taken account of.
+    pub fn is_news(&self, stamp: Time) -> bool {
         stamp >= self.ledger.began && stamp > self.undone.through
     }
 
