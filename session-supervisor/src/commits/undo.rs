@@ -14,7 +14,6 @@ use std::sync::OnceLock;
 use isoexec_protocol::{BytePath, Time};
 use nix::fcntl::{FcntlArg, fcntl};
 use rustix::fs::{self, FlockOperation};
-use rustix::io::Errno;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -69,8 +68,7 @@ impl Undo {
     /// `None` if the commit has no layer, or no longer has.
     pub fn join(commits: &Path, about: &About) -> io::Result<Option<Self>> {
         let join = || {
-            let lock = tree::open_trusted_dir(&about.path(commits))?;
-            fs::flock(&lock, FlockOperation::LockShared)?;
+            let lock = tree::join_users(&about.path(commits))?;
             let about = read(&lock, ABOUT)?;
             let stamps = read::<Stamps>(&lock, STAMPS)?.into_iter();
             let stamps = stamps.map(|(path, inode, changed)| (path.0, (inode, changed))).collect();
@@ -111,9 +109,7 @@ impl Draft {
         tree::ensure_dir(fs::CWD, commits.join("undo"), 0o700)?;
         // A collector leaves a draft alone while its workspace's turn is taken.
         tree::ensure_dir(fs::CWD, &path, 0o700)?;
-        let directory = tree::open_trusted_dir(&path)?;
-        fs::flock(&directory, FlockOperation::LockShared)?;
-        Ok(Self { about, directory })
+        Ok(Self { about, directory: tree::join_users(&path)? })
     }
 
     /// Has `fill` make the layer, of `bytes` bytes, unless that is more than is ever kept.
@@ -186,11 +182,7 @@ pub fn collect(commits: &Path) -> io::Result<()> {
 }
 
 fn remove_if_unused(path: &Path) -> io::Result<()> {
-    let directory = tree::open_trusted_dir(path)?;
-    match fs::flock(&directory, FlockOperation::NonBlockingLockExclusive) {
-        Err(Errno::WOULDBLOCK) => return Ok(()),
-        locked => locked?,
-    }
+    let Some(directory) = tree::claim_unused(path)? else { return Ok(()) };
     // Without this file, what a crash leaves of the rest is never joined.
     tree::remove_all(&directory, ABOUT)?;
     std::fs::remove_dir_all(path)

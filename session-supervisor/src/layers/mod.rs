@@ -18,7 +18,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use isoexec_protocol::Uuid;
-use rustix::fs::{self, FlockOperation, OFlags};
+use rustix::fs::{self, OFlags};
 use rustix::io::Errno;
 
 pub use self::store::{LONGEST_TICK, LayerStore, Pool, disk_pool};
@@ -49,11 +49,7 @@ pub struct Layer {
 impl Layer {
     /// Joins the users of the layer at `path`. Fails with `NotFound` if it was removed first.
     fn join(path: PathBuf, place: Place) -> io::Result<Self> {
-        let directory = tree::open_trusted_dir(&path)?;
-        fs::flock(&directory, FlockOperation::LockShared)?;
-        if tree::Meta::of(&directory)?.links == 0 {
-            return Err(io::ErrorKind::NotFound.into());
-        }
+        let directory = tree::join_users(&path)?;
         Ok(Self { path, directory: Some(directory), place, was_lent: AtomicBool::new(false) })
     }
 
@@ -118,11 +114,7 @@ impl Drop for Layer {
 
 /// Removes a layer unless it is locked, or pinned by a session that `has_record`.
 fn remove_if_unused(path: &Path, has_record: impl Fn(Uuid) -> bool) -> io::Result<()> {
-    let Some(directory) = tree::if_present(tree::open_trusted_dir(path))? else { return Ok(()) };
-    match fs::flock(&directory, FlockOperation::NonBlockingLockExclusive) {
-        Err(Errno::WOULDBLOCK) => return Ok(()),
-        locked => locked?,
-    }
+    let Some(directory) = tree::claim_unused(path)? else { return Ok(()) };
     let Some(entries) = tree::if_present(tree::entries(&directory))? else { return Ok(()) };
     let mut pins =
         entries.iter().filter_map(|(name, _)| name.to_str()?.strip_prefix(PIN_PREFIX)?.parse().ok());

@@ -5,6 +5,7 @@ mod copy;
 mod digest;
 mod remove;
 mod root;
+mod users;
 mod walk;
 
 use std::ffi::{OsStr, OsString};
@@ -25,6 +26,7 @@ pub use copy::{Linker, copy_entry, data_ranges};
 pub use digest::Digest;
 pub use remove::remove_all;
 pub use root::{Root, read_text};
+pub use users::{claim_unused, join_users};
 pub use walk::walk;
 
 /// Starts the name of anything half-made that we put in a workspace. Such names are never changes.
