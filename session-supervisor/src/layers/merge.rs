@@ -40,6 +40,7 @@ struct Merger<'a> {
 
 impl Merger<'_> {
     fn fill(&mut self, from: &Dir, path: &Path, to: &OwnedFd) -> io::Result<()> {
+        // A seal takes paths of any length, so a merge that refused long ones would fail every later checkpoint.
         if path.iter().count() > tree::MAX_DEPTH {
             return Err(tree::too_long(path));
         }

@@ -116,6 +116,22 @@ fn every_checkpoint_of_a_long_chain_reads_as_it_did() {
 }
 
 #[test]
+fn a_merge_keeps_a_path_that_is_too_long_to_name() {
+    let mut fixture = Fixture::new();
+    let names = vec!["n".repeat(250); 20];
+    let mut directory = fixture.storage.volume(WORK).top.upper().unwrap();
+    for name in &names {
+        tree::ensure_dir(&directory, name, 0o755).unwrap();
+        directory = tree::open_dir(&directory, name).unwrap();
+    }
+    tree::create_file(&directory, "deep", 0o644).unwrap();
+    let merged = fixture.storage.sealed(&[Seal { volume: WORK, compact_above: Some(0) }]).unwrap();
+    let root = merged.volume(WORK).sealed[0].upper().unwrap();
+    let directory = names.iter().fold(root, |parent, name| tree::open_dir(parent, name).unwrap());
+    assert!(tree::Meta::at(directory, "deep").unwrap().is_file());
+}
+
+#[test]
 fn a_copied_top_does_not_follow_later_writes() {
     let mut fixture = Fixture::new();
     fixture.write(WORK, "log", "early");
