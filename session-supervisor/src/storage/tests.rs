@@ -117,7 +117,7 @@ fn every_checkpoint_of_a_long_chain_reads_as_it_did() {
 
 #[test]
 fn a_merge_keeps_a_path_that_is_too_long_to_name() {
-    let mut fixture = Fixture::new();
+    let fixture = Fixture::new();
     let names = vec!["n".repeat(250); 20];
     let mut directory = fixture.storage.volume(WORK).top.upper().unwrap();
     for name in &names {
