@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
 use rustix::fs::OFlags;
+use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity, sched_yield};
 
 use super::{Directory, Entry, Identity, Mirror, identity};
 use crate::tree::{self, Meta};
@@ -56,10 +57,18 @@ impl Untouched {
             let taken = std::iter::from_fn(|| batches.get(next.fetch_add(1, Ordering::Relaxed)));
             taken.filter_map(|batch| Some((batch, batch.check(root)?))).collect()
         };
+        let home = sched_getcpu();
+        let help = || {
+            // A thread that cannot move works where it is.
+            leave_cpu(home).unwrap_or_default();
+            work()
+        };
         let checked = thread::scope(|scope| {
             // The share of a thread that cannot be started falls to the others.
             let helpers: Vec<_> =
-                (1..threads).filter_map(|_| thread::Builder::new().spawn_scoped(scope, work).ok()).collect();
+                (1..threads).filter_map(|_| thread::Builder::new().spawn_scoped(scope, help).ok()).collect();
+            // A new thread is often queued behind this one, and would wait milliseconds to be moved to an idle CPU.
+            sched_yield();
             let mut checked = work();
             checked.extend(helpers.into_iter().flat_map(|helper| helper.join().unwrap_or_default()));
             checked
@@ -77,6 +86,17 @@ impl Untouched {
     pub fn take(&mut self, directory: Identity) -> Vec<bool> {
         self.0.remove(&directory).unwrap_or_default()
     }
+}
+
+/// Moves this thread off `cpu`, and leaves it free to return.
+fn leave_cpu(cpu: usize) -> rustix::io::Result<()> {
+    let allowed = sched_getaffinity(None)?;
+    let mut others = allowed;
+    if cpu < CpuSet::MAX_CPU {
+        others.unset(cpu);
+    }
+    sched_setaffinity(None, &others)?;
+    sched_setaffinity(None, &allowed)
 }
 
 impl Batch<'_> {
