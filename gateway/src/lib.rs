@@ -4,6 +4,7 @@
 mod api;
 mod cli;
 mod metrics;
+mod peers;
 mod plain;
 mod probe;
 mod serve;

@@ -9,10 +9,12 @@ use std::sync::Arc;
 
 use futures_util::future::join_all;
 use isoexec_protocol::{
-    Context, Create, Host, IsolatorKind, Kind, Limits, Mode, Preparation, Result, RunSpec, Spec, UidMode,
-    Upper,
+    Context, Create, Host, IsolatorKind, Kind, Limits, Mode, Peers, Preparation, Result, RunSpec, Spec,
+    UidMode, Upper,
 };
-use isoexec_supervisor::probe::{BWRAP_VERSION, Filter, claim_cgroup, extract_bwrap, prepare_upper_root};
+use isoexec_supervisor::probe::{
+    BWRAP_VERSION, Filter, claim_cgroup, extract_bwrap, kernel, prepare_upper_root,
+};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
@@ -165,11 +167,20 @@ impl Findings {
         runtime_dir.0 = real(&runtime_dir.0);
         let prepared = prepare_upper_root(&isolation.upper_root);
         let upper_root = real(&isolation.upper_root);
-        let private_files =
-            isolation.private_files.iter().map(|path| real(path)).filter(|path| path.is_file());
+        // A log may go to a terminal or a pipe.
+        let private_files = isolation.private_files.iter().filter(|path| path.is_file() || !path.exists());
+        let peers = real(&isolation.peers_dir);
+        let mut state = vec![runtime_dir.0.clone(), upper_root.clone()];
+        state.extend((!peers.starts_with(&runtime_dir.0)).then(|| peers.clone()));
         let all_real = |paths: &[PathBuf]| paths.iter().map(|path| real(path)).collect();
         let host = Host {
-            state: [runtime_dir.0.clone(), upper_root.clone()].into_iter().chain(private_files).collect(),
+            state,
+            private_files: private_files
+                .map(std::path::absolute)
+                .collect::<io::Result<_>>()
+                .cannot("find our files")?,
+            shown_secrets: all_real(&isolation.shown_secrets),
+            peers: Some(Peers(peers)),
             runtime_dir,
             upper_root: Some(upper_root),
             isolator: isolation.isolator,
@@ -187,6 +198,9 @@ impl Findings {
         if let lacking @ [_, ..] = &lacking_capabilities()?[..] {
             let why = format!("missing {}; run as root, and grant each to the container", lacking.join(", "));
             findings.missing.insert(Feature::Isolation, why);
+        }
+        if let Some(why) = kernel::lack() {
+            findings.missing.entry(Feature::Isolation).or_insert(why);
         }
         if let Err(error) = prepared {
             findings.rule_out(Feature::Persist, &format!("cannot use {:?}: {error}", isolation.upper_root));
@@ -236,6 +250,7 @@ impl Findings {
         {
             self.rule_out(Feature::Overlay, &failure.message);
             if let Err(failure) = self.attempt(Feature::Isolation).await {
+                self.missing.extend(kernel::obstacle().map(|why| (Feature::Isolation, why)));
                 self.rule_out(Feature::Isolation, &failure.message);
             }
         }
@@ -305,7 +320,8 @@ impl Findings {
         feature.demand(&mut spec);
         make_private_dir(&workspace).cannot(format_args!("make {workspace:?}"))?;
 
-        let host = Host { state: Vec::new(), allowed_workspaces: Vec::new(), ..self.host.clone() };
+        let host =
+            Host { state: Vec::new(), peers: None, allowed_workspaces: Vec::new(), ..self.host.clone() };
         let mut spare = launcher_for(host).spare(Preparation::Nothing)?;
         let run = async {
             spare.create(Create { spec, parent: None, is_lenient: true }).await?;

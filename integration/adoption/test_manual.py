@@ -21,6 +21,7 @@ def run(gateway, tmp_path):
         "HOME": tmp_path,
         "PYTHONPATH": REPOSITORY / "clients/python/src",
         "ISOEXEC_RUNTIME_DIR": gateway.runtime_dir,
+        "ISOEXEC_PEERS_DIR": gateway.runtime_dir / "peers",
         "EXECD_ACCESS_TOKEN": gateway.token,
     }
     return lambda cwd, *command: subprocess.check_output(command, cwd=cwd, env=environment, text=True)

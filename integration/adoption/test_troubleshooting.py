@@ -3,7 +3,7 @@
 import ctypes
 import struct
 import subprocess
-from errno import EACCES, EPERM
+from errno import EACCES, ENOSYS, EPERM
 
 import pytest
 
@@ -46,6 +46,8 @@ def doctor_without(call, errno, state, isolator):
         ("unshare", EPERM, "cannot make a mount namespace: Operation not permitted"),
         ("mount", EACCES, "cannot make mounts private: Permission denied"),
         ("pivot_root", EPERM, "bwrap: pivot_root: Operation not permitted"),
+        ("openat2", ENOSYS, "missing system calls: openat2"),
+        ("open_tree", EPERM, "refused system calls: open_tree"),
     ],
 )
 def test_a_refusal_gives_the_listed_symptom(call, errno, symptom, tmp_path):
@@ -53,6 +55,11 @@ def test_a_refusal_gives_the_listed_symptom(call, errno, symptom, tmp_path):
     assert doctor.returncode == 1
     assert symptom in doctor.stdout
     assert f"`{symptom}`" in (REPOSITORY / "docs/troubleshooting.md").read_text()
+
+
+@pytest.mark.parametrize("call", ["close_range", "fsopen", "move_mount", "pidfd_open", "statx"])
+def test_a_missing_call_is_named(call, tmp_path):
+    assert f"missing system calls: {call};" in doctor_without(call, ENOSYS, tmp_path, "native").stdout
 
 
 def test_the_native_isolator_needs_no_pivot_root(tmp_path):

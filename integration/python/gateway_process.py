@@ -35,6 +35,7 @@ class Gateway:
             f"--access-token={TOKEN}",
             f"--runtime-dir={self.runtime_dir}",
             f"--isolation-upper-root={state / 'upper'}",
+            f"--peers-dir={self.runtime_dir / 'peers'}",
             f"--isolator={os.environ.get('ISOEXEC_TEST_ISOLATOR', 'bwrap')}",
             "--log-level=warn",
             *flags,

@@ -112,6 +112,8 @@ calls! {
     inspect() -> Inspection = Request::Inspect;
     /// Ends the session. The answer comes once its processes are gone.
     delete(purge: bool) -> () = Request::Delete { purge };
+    /// Hides the directories of every gateway that has registered since the session began.
+    mask_peers() -> () = Request::MaskPeers;
 
     /// Starts a run. A foreground run's events with ids above `after` follow the answer.
     start_run(run: RunSpec, after: u64) -> RunStatus = Request::Run(RunRequest::Start { run: run.into(), after });

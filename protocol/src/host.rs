@@ -30,6 +30,15 @@ pub struct Host {
     pub allowed_devices: Vec<PathBuf>,
     /// The daemon's own state, which no session may see. Free of links.
     pub state: Vec<PathBuf>,
+    /// The daemon's settings and log, as they were spelt, since a link on the way may come to lead elsewhere.
+    #[serde(default)]
+    pub private_files: Vec<PathBuf>,
+    /// The mounted Secrets and the credentials in a home that sessions may read all the same.
+    #[serde(default)]
+    pub shown_secrets: Vec<PathBuf>,
+    /// Where the container's gateways list their state.
+    #[serde(default)]
+    pub peers: Option<Peers>,
     /// The most that a session's private directories may hold; zero is no limit.
     pub upper_max_bytes: u64,
     /// The most that a diff may hold; zero is no limit.
@@ -44,6 +53,23 @@ impl Host {
     /// Where commits leave their stamps.
     pub fn commits_dir(&self) -> PathBuf {
         self.upper_root.as_deref().unwrap_or(&self.runtime_dir.0).join("commits")
+    }
+}
+
+/// A directory with a link to each runtime directory and upper root in the container.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Peers(pub PathBuf);
+
+impl Peers {
+    /// Each link and where it leads. A missing directory has none.
+    pub fn links(&self) -> io::Result<Vec<(PathBuf, PathBuf)>> {
+        let links = ids_in(&self.0, "")?.into_iter().map(|id| self.0.join(id.to_string()));
+        Ok(links.filter_map(|link| link.read_link().ok().map(|target| (link, target))).collect())
+    }
+
+    /// The directories that are listed.
+    pub fn directories(&self) -> io::Result<Vec<PathBuf>> {
+        Ok(self.links()?.into_iter().map(|(_, target)| target).collect())
     }
 }
 

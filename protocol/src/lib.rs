@@ -24,7 +24,7 @@ pub use call::{Answer, Call, Piece};
 pub use channel::{AsyncChannel, Channel, ChannelError, VERSION};
 pub use failure::{Context, Failure, Kind, Result};
 pub use frame::{Decoder, Frame, MAX_FRAME_BYTES, encode};
-pub use host::{Host, IsolatorKind, RuntimeDir, ids_in};
+pub use host::{Host, IsolatorKind, Peers, RuntimeDir, ids_in};
 pub use messages::*;
 pub use path::BytePath;
 pub use spec::*;

@@ -33,6 +33,7 @@ mod session;
 pub mod shell_text;
 mod spare;
 mod storage;
+mod tag;
 #[cfg(test)]
 mod testing;
 mod threads;

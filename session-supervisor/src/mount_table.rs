@@ -6,8 +6,13 @@ use std::io::{self, Read};
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
+use rustix::fs::OFlags;
+
 use crate::mounts::KERNEL_CONTROLS;
-use crate::tree;
+use crate::tree::{self, Root};
+
+/// In a volume that Kubernetes keeps up to date, the link to the present content.
+pub const KUBERNETES_DATA: &str = "..data";
 
 pub struct MountTable(Vec<Entry>);
 
@@ -16,6 +21,7 @@ struct Entry {
     /// The directory of the file system that is mounted.
     root: PathBuf,
     point: PathBuf,
+    is_read_only: bool,
     kind: Vec<u8>,
 }
 
@@ -32,8 +38,9 @@ impl MountTable {
             let device = fields.next()?.to_vec();
             let root = unescape(fields.next()?);
             let point = unescape(fields.next()?);
+            let is_read_only = fields.next()?.starts_with(b"ro");
             let kind = fields.skip_while(|field| field != b"-").nth(1)?.to_vec();
-            Some(Entry { device, root, point, kind })
+            Some(Entry { device, root, point, is_read_only, kind })
         };
         Self(text.split(|&byte| byte == b'\n').filter_map(entry).collect())
     }
@@ -51,6 +58,26 @@ impl MountTable {
                 && name.is_some_and(|name| KERNEL_CONTROLS.iter().all(|control| name != *control))
         };
         self.0.iter().filter(is_masked).map(|entry| entry.point.as_path())
+    }
+
+    /// Where Kubernetes has mounted a Secret or a part of one. Unlike a ConfigMap, that is kept in memory.
+    pub fn secret_volumes(&self, root: &Root) -> Vec<PathBuf> {
+        let is_secret = |entry: &&Entry| {
+            entry.root.as_os_str().as_encoded_bytes().starts_with(b"/..")
+                || root
+                    .open_link_free(&entry.point.join(KUBERNETES_DATA), OFlags::PATH | OFlags::NOFOLLOW)
+                    .is_ok()
+        };
+        // Anyone may put such a link in a directory for temporary files.
+        let is_candidate = |entry: &&Entry| entry.kind == b"tmpfs" && entry.is_read_only;
+        self.0.iter().filter(is_candidate).filter(is_secret).map(|entry| entry.point.clone()).collect()
+    }
+
+    /// Whether anything is mounted over a part of `/proc` that has content.
+    pub fn covers_part_of_proc(&self) -> bool {
+        let is_inside =
+            |entry: &&Entry| entry.point.parent().is_some_and(|parent| parent.starts_with("/proc"));
+        self.0.iter().filter(is_inside).any(|entry| !entry.point.ends_with("binfmt_misc"))
     }
 
     /// Every path by which the container reaches `path`, as when one volume is mounted twice.

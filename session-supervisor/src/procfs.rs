@@ -7,11 +7,11 @@ use std::os::unix::fs::FileExt;
 
 use isoexec_protocol::Process;
 
+use crate::tag::Carrier;
 use crate::tree;
 
 /// `USER_HZ` is 100 wherever we run.
 const MS_PER_TICK: u64 = 10;
-const TAG_LIMIT: &str = "Max file locks";
 
 pub struct Procfs(OwnedFd);
 
@@ -78,11 +78,9 @@ impl Procfs {
         self.numbers(&format!("{pid}/fd"))
     }
 
-    /// Which run it belongs to: its hard limit on file locks, which the kernel does not use, every child
-    /// inherits and no process of a session can raise.
+    /// Which run it belongs to.
     pub fn tag(&self, pid: u32) -> Option<u64> {
-        let limits = self.text(pid, "limits")?;
-        limits.lines().find_map(|line| line.strip_prefix(TAG_LIMIT))?.split_whitespace().nth(1)?.parse().ok()
+        Carrier::here().read(&self.text(pid, "limits")?)
     }
 
     /// Its limits as the kernel lists them, but for its tag.
@@ -90,7 +88,7 @@ impl Procfs {
         Some(
             self.text(pid, "limits")?
                 .split_inclusive('\n')
-                .filter(|line| !line.starts_with(TAG_LIMIT))
+                .filter(|line| !line.starts_with(Carrier::here().label))
                 .collect(),
         )
     }

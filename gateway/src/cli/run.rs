@@ -88,6 +88,9 @@ pub async fn run(isolation: Isolation, options: Options) -> Result<ExitCode> {
     let run = run_spec(&command)?;
     let findings = Findings::assume(&isolation)?.verify(&[Feature::Persist]).await?;
     findings.require(needs, needs.name())?;
+    if let Err(failure) = crate::peers::register(&findings.host).await {
+        eprintln!("isoexec: warning: {failure}");
+    }
 
     let spec = plain_spec(workspace, mode, isolation.upper_max_bytes);
     let mut session = findings.launcher().spare(Preparation::Nothing)?;

@@ -53,6 +53,12 @@ async fn serve(settings: Settings) -> Result<()> {
     let runtime_dir = findings.host.runtime_dir.clone();
     let _lock = runtime_files::lock(&runtime_dir)?;
     let listener = bind(&settings).await?;
+    if let Err(failure) = crate::peers::register(&findings.host).await {
+        tracing::warn!(
+            why = failure.message,
+            "other gateways' sessions may be able to read this one's state"
+        );
+    }
     let token_file = (settings.auth == Auth::Generated).then(|| runtime_files::token_file(&runtime_dir));
     let token = match settings.auth {
         Auth::Token(token) => Some(token),

@@ -25,6 +25,8 @@ pub struct File {
     pub allowed_workspaces: Vec<PathBuf>,
     pub allowed_writable: Vec<PathBuf>,
     pub allowed_devices: Vec<PathBuf>,
+    pub shown_secrets: Vec<PathBuf>,
+    pub peers_dir: Option<PathBuf>,
     pub isolator: Option<Isolator>,
     pub spares: Option<u16>,
     pub max_sessions: Option<u32>,

@@ -52,6 +52,12 @@ pub struct IsolationFlags {
     /// Allow this device, or the devices in this directory
     #[arg(long, value_name = "PATH")]
     isolation_allowed_device: Vec<PathBuf>,
+    /// Let sessions read this mounted Secret, or these credentials in their home
+    #[arg(long, value_name = "PATH")]
+    show_secret: Vec<PathBuf>,
+    /// Where the container's gateways list their state, to hide it from each other [default: /run/isoexec/peers]
+    #[arg(long, env = "ISOEXEC_PEERS_DIR", value_name = "DIR")]
+    peers_dir: Option<PathBuf>,
     /// What makes the namespaces [default: bwrap]
     #[arg(long, env = "ISOEXEC_ISOLATOR")]
     isolator: Option<Isolator>,
@@ -122,6 +128,8 @@ pub struct Isolation {
     pub seccomp: Seccomp,
     /// Files of the daemon's that sessions must not read.
     pub private_files: Vec<PathBuf>,
+    pub shown_secrets: Vec<PathBuf>,
+    pub peers_dir: PathBuf,
 }
 
 #[derive(Debug, Clone)]
@@ -198,6 +206,11 @@ impl IsolationFlags {
             isolator: self.isolator.or(file.isolator).map_or(IsolatorKind::Bwrap, Into::into),
             seccomp,
             private_files: non_empty(&self.isolation_config).into_iter().collect(),
+            shown_secrets: list(self.show_secret, &file.shown_secrets),
+            peers_dir: self
+                .peers_dir
+                .or_else(|| file.peers_dir.clone())
+                .unwrap_or_else(|| PathBuf::from(DEFAULT_RUNTIME_DIR).join("peers")),
         }
     }
 }

@@ -19,6 +19,7 @@ export async function start(t) {
     "--listen=127.0.0.1:0",
     `--access-token=${TOKEN}`,
     `--runtime-dir=${root}/run`,
+    `--peers-dir=${root}/run/peers`,
     `--isolation-upper-root=${root}/upper`,
     `--isolation-allowed-writable=${root}`,
     `--isolator=${process.env.ISOEXEC_TEST_ISOLATOR ?? "bwrap"}`,

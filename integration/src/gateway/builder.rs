@@ -146,7 +146,7 @@ impl GatewayBuilder {
         let mut command = Command::new(words.next().unwrap());
         command.args(words).stdin(Stdio::null());
         command.env_clear().envs(INHERITED.iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
-        command.envs(self.env.iter().cloned());
+        command.env("ISOEXEC_PEERS_DIR", self.runtime_dir().join("peers")).envs(self.env.iter().cloned());
         command
     }
 }

@@ -37,6 +37,7 @@ pub enum Request {
     Checkpoint(CheckpointRequest),
     /// Lets a new session outlive the connection that created it. It has no answer.
     Keep,
+    MaskPeers,
 }
 
 impl Request {

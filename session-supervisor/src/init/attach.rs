@@ -1,16 +1,20 @@
 //! Attaching the supervisor's mounts to the session's tree.
 
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use isoexec_protocol::{Context, Kind, Result};
 use rustix::fs::{self, AtFlags, FileType, Gid, OFlags, Uid};
 use rustix::io::Errno;
-use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountFlags};
+use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags};
 
 use super::messages::Step;
+use crate::mount_table::KUBERNETES_DATA;
 use crate::mounts::{self, HARMLESS, KERNEL_CONTROLS, READ_ONLY, Reach};
+use crate::plan::Access;
 use crate::tree::{self, Attributes, Meta};
 
 pub struct Root {
@@ -19,6 +23,8 @@ pub struct Root {
     pub dev: OwnedFd,
     /// Grafts that stay writable until the present steps are done.
     unsealed: Vec<OwnedFd>,
+    /// The entries of grafts that are still mounts of the container's.
+    borrowed: BTreeSet<PathBuf>,
 }
 
 impl Root {
@@ -31,12 +37,10 @@ impl Root {
             if let Some(control) =
                 tree::if_present(tree::open(&directory, format!("proc/{name}"), OFlags::PATH))?
             {
-                let cover = mounts::clone(&control, Reach::One)?;
-                mounts::restrict(&cover, READ_ONLY, Reach::One)?;
-                mounts::attach(cover, control)?;
+                mounts::attach_restricted(mounts::clone(&control, Reach::One)?, control, READ_ONLY)?;
             }
         }
-        Ok(Self { directory, dev, unsealed: Vec::new() })
+        Ok(Self { directory, dev, unsealed: Vec::new(), borrowed: BTreeSet::new() })
     }
 
     /// Carries out `Call::Mount`.
@@ -46,7 +50,10 @@ impl Root {
             || detached.next().ok_or_else(|| Kind::Internal.because("a step came without its mount"));
         let changed = steps.iter().try_for_each(|step| match step {
             Step::Detach(dest) => self.detach(dest).cannot(format_args!("unmount {dest:?}")),
-            Step::Attach(dest) => self.attach(&next()?, dest).map_err(|error| {
+            Step::Freeze(dest) => {
+                tree::if_present(self.graft(dest)).map(drop).cannot(format_args!("freeze {dest:?}"))
+            }
+            Step::Attach(dest, access) => self.attach(&next()?, dest, *access).map_err(|error| {
                 let is_unsuitable = tree::has_errno(&error, &[Errno::NOTDIR, Errno::ISDIR, Errno::LOOP]);
                 let kind = if is_unsuitable { Kind::Invalid } else { Kind::of(&error) };
                 kind.because(format!("cannot mount on {dest:?}: {error}"))
@@ -62,18 +69,35 @@ impl Root {
         tree::open(&self.directory, tree::relative(path), OFlags::PATH)
     }
 
-    fn detach(&self, dest: &Path) -> io::Result<()> {
+    fn detach(&mut self, dest: &Path) -> io::Result<()> {
+        self.borrowed.retain(|entry| !entry.starts_with(dest));
         let (parent, name) = tree::open_parent(&self.directory, tree::relative(dest))?;
         mounts::detach(Path::new(&tree::path_of(&parent)).join(name))
     }
 
-    fn attach(&mut self, mount: &OwnedFd, dest: &Path) -> io::Result<()> {
+    /// Comes before anything is mounted at `path`. A mount on a borrowed entry would lie on the container's own, and go
+    /// when the container replaces that.
+    fn give_back(&mut self, path: &Path) -> io::Result<()> {
+        if self.borrowed.contains(path) {
+            return self.detach(path);
+        }
+        self.borrowed.retain(|entry| !entry.starts_with(path));
+        Ok(())
+    }
+
+    fn attach(&mut self, mount: &OwnedFd, dest: &Path, access: Access) -> io::Result<()> {
+        let restrictions = match access {
+            Access::Writable => HARMLESS,
+            Access::ReadOnly => HARMLESS | READ_ONLY,
+            Access::Device => MountAttrFlags::MOUNT_ATTR_NOSUID | READ_ONLY,
+        };
+        self.give_back(dest)?;
         let is_dir = Meta::of(mount)?.is_dir();
         let target = self.mount_point(dest, is_dir)?;
         match (is_dir, Meta::of(&target)?.is_dir()) {
             (true, false) => Err(Errno::NOTDIR.into()),
             (false, true) => Err(Errno::ISDIR.into()),
-            _ => mounts::attach(mount, target),
+            _ => mounts::attach_restricted(mount, target, restrictions),
         }
     }
 
@@ -107,14 +131,32 @@ impl Root {
         let graft = mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, HARMLESS)?;
         let meta = Meta::of(&original)?;
         Attributes::plain(meta.mode, (meta.uid, meta.gid)).give_at(&graft, "", FileType::Directory)?;
-        mounts::attach(&graft, &original)?;
 
+        let mut entries = Vec::new();
         for (name, kind) in tree::entries(&original)? {
-            if kind == FileType::Symlink {
-                fs::symlinkat(tree::read_link(&original, &name)?, &graft, &name)?;
-            } else if let Some(entry) = tree::if_present(tree::open(&original, &name, OFlags::PATH))? {
-                make_node(&graft, Path::new(&name), kind == FileType::Directory)?;
-                mounts::attach(mounts::clone(entry, Reach::Tree)?, tree::open(&graft, &name, OFlags::PATH)?)?;
+            if kind != FileType::Symlink {
+                let entry = tree::open(&original, &name, OFlags::PATH)
+                    .and_then(|entry| mounts::clone(entry, Reach::Tree));
+                entries.extend(tree::if_present(entry)?.map(|entry| (name, entry)));
+            } else if let Some(target) = tree::if_present(tree::read_link(&original, &name))? {
+                fs::symlinkat(target, &graft, &name)?;
+            }
+        }
+        // While Kubernetes updates a volume, that holds a second copy of everything, under a name of the same kind.
+        if let Ok(current) = tree::read_link(&graft, OsStr::new(KUBERNETES_DATA)) {
+            entries.retain(|(name, _)| *name == current || !name.as_encoded_bytes().starts_with(b".."));
+        }
+        if self.borrowed.contains(path) {
+            self.detach(path)?;
+        }
+        mounts::attach(&graft, self.open(path)?)?;
+        for (name, entry) in entries {
+            make_node(&graft, Path::new(&name), Meta::of(&entry)?.is_dir())?;
+            let attached = mounts::attach(entry, tree::open(&graft, &name, OFlags::PATH)?);
+            match tree::if_present(attached)? {
+                Some(()) => drop(self.borrowed.insert(path.join(name))),
+                // The container has removed it meanwhile.
+                None => tree::remove_all(&graft, &name)?,
             }
         }
         if path == Path::new("/") {

@@ -54,9 +54,9 @@ fn make_nodes(dev: &OwnedFd) -> io::Result<()> {
 fn bind_nodes(container: &OwnedFd, dev: &OwnedFd) -> io::Result<()> {
     for (name, ..) in DEVICES {
         let device = mounts::clone(tree::open(container, name, OFlags::PATH)?, Reach::One)?;
-        mounts::relax(&device, MountAttrFlags::MOUNT_ATTR_NODEV)?;
         tree::remove_all(dev, name)?;
-        mounts::attach(device, tree::create_file(dev, name, 0o444)?)?;
+        mounts::attach(&device, tree::create_file(dev, name, 0o444)?)?;
+        mounts::relax(device, MountAttrFlags::MOUNT_ATTR_NODEV)?;
     }
     Ok(())
 }

@@ -9,6 +9,7 @@ use std::ops::RangeInclusive;
 use isoexec_protocol::{BytePath, Result};
 use serde::{Deserialize, Serialize};
 
+use crate::plan::Access;
 use crate::rights::Rights;
 
 /// The number means what the call says, or nothing.
@@ -39,7 +40,9 @@ pub enum Call {
 pub enum Step {
     Detach(BytePath),
     /// Makes the mount point if there is none.
-    Attach(BytePath),
+    Attach(BytePath, Access),
+    /// Gives a read-only directory a listing that the container cannot change.
+    Freeze(BytePath),
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -10,6 +10,7 @@ use rustix::fs::Mode;
 use rustix::process::{self, Resource, Rlimit};
 
 use super::messages::Spawn;
+use crate::tag::Carrier;
 
 /// Clients take `$$` of at most 2 as the sign of a PID namespace.
 const MAIN_SHELL_PID: libc::pid_t = 2;
@@ -58,10 +59,11 @@ fn become_shell(request: &Spawn, fds: Vec<OwnedFd>) -> Result<Infallible> {
     // When the Pod runs out of memory, the kernel must take a session's process before any of ours.
     std::fs::write("/proc/self/oom_score_adj", "1000").cannot("set oom_score_adj")?;
     let open_files = Rlimit { current: Some(request.open_files), ..process::getrlimit(Resource::Nofile) };
-    let tag = Rlimit { current: Some(request.tag), maximum: Some(request.tag) };
     process::setrlimit(Resource::Nofile, open_files).cannot("set the limit on open files")?;
-    process::setrlimit(Resource::Locks, tag)
-        .cannot("set the limit on file locks, which must be unlimited")?;
+    let carrier = Carrier::here();
+    carrier
+        .set(request.tag)
+        .cannot(format_args!("set `ulimit -{}`, which must be unlimited", char::from(carrier.letter)))?;
 
     let rights = request.rights;
     rights.assume_for_process().map_err(|error| {

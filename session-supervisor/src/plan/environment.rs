@@ -14,9 +14,9 @@ const SECRET_SUFFIXES: [&str; 4] = ["_API_KEY", "_TOKEN", "_SECRET", "_PASSWORD"
 const SECRET_PREFIXES: [&str; 5] = ["AWS_", "ALI_", "ALIYUN_", "K8S_", "KUBE_"];
 /// The daemon's own settings, and what describes the shell that started it.
 #[rustfmt::skip]
-const NEVER_PASSED: [&str; 10] = [
+const NEVER_PASSED: [&str; 11] = [
     "EXECD_ACCESS_TOKEN", "EXECD_ISOLATION_CONFIG", "EXECD_ENVS", "JUPYTER_HOST", "JUPYTER_TOKEN",
-    "PWD", "OLDPWD", "SHLVL", "SHELLOPTS", "_",
+    "ISOEXEC_PEERS_DIR", "PWD", "OLDPWD", "SHLVL", "SHELLOPTS", "_",
 ];
 /// These name places that a session lacks or cannot write, unless its creator has seen to that.
 const ONLY_BY_NAME: [&str; 4] = ["TMPDIR", "TMP", "TEMP", "XDG_RUNTIME_DIR"];

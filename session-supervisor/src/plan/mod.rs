@@ -5,13 +5,14 @@
 //! the first before it has a request: the [`ShellPlan`] follows from the spec's shape alone, and the rest from its paths.
 
 mod account;
+mod credentials;
 mod environment;
 mod mounts;
 mod private;
 mod shell;
 mod sources;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use isoexec_protocol::{BytePath, Spec};
@@ -25,7 +26,7 @@ pub use self::sources::Sources;
 use crate::id_map::IdMap;
 use crate::layers::Pool;
 
-/// Every path in it is free of links. It is stored and sent as JSON, so a new field needs a default.
+/// Its paths are free of links, but for `hidden`. It is stored and sent as JSON, so a new field needs a default.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Plan {
     /// What was asked for.
@@ -36,6 +37,7 @@ pub struct Plan {
     pub volumes: Vec<VolumePlan>,
     /// Those that the spec asks for. The shell's plan has the rest.
     pub binds: Vec<BindPlan>,
+    /// Each path of `hide` as it is spelt in the container, and as it resolves.
     pub hidden: Vec<BytePath>,
     /// What the file routes reach. The first is the first workspace, where the shell starts.
     pub served: Vec<ServedMount>,
@@ -89,8 +91,19 @@ pub enum Role {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum SkeletonEntry {
-    Directory { path: BytePath, mode: u32, owner: (u32, u32) },
-    File { path: BytePath, text: String },
+    Directory {
+        path: BytePath,
+        mode: u32,
+        owner: (u32, u32),
+    },
+    File {
+        path: BytePath,
+        text: String,
+    },
+    /// Leaves out what the base has there.
+    Whiteout {
+        path: BytePath,
+    },
 }
 
 /// A file or directory that the session sees as it is, with no layers.
@@ -171,6 +184,15 @@ impl VolumePlan {
         }
     }
 
+    /// Whether the session does not see what the base has at `place`.
+    pub fn leaves_out(&self, place: &Path) -> bool {
+        let covers = |entry: &SkeletonEntry| match entry {
+            SkeletonEntry::Whiteout { path } => place.starts_with(self.dest.join(&**path)),
+            _ => false,
+        };
+        self.skeleton().iter().any(covers)
+    }
+
     pub fn skeleton(&self) -> &[SkeletonEntry] {
         match &self.role {
             Role::Private { skeleton, .. } => skeleton,
@@ -182,7 +204,7 @@ impl VolumePlan {
 impl SkeletonEntry {
     /// Relative to its volume.
     pub fn path(&self) -> &BytePath {
-        let (Self::Directory { path, .. } | Self::File { path, .. }) = self;
+        let (Self::Directory { path, .. } | Self::File { path, .. } | Self::Whiteout { path }) = self;
         path
     }
 }

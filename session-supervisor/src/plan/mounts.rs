@@ -161,18 +161,21 @@ impl Resolved {
             let BindSource::Host(source) = &bind.source else { return None };
             Some(tree::join(source, path.strip_prefix(&*bind.dest).ok()?))
         });
-        let found = Found::look_up(&self.sources.root, field, through_bind.as_deref().unwrap_or(path))?;
+        let spelt = through_bind.as_deref().unwrap_or(path);
+        let found = Found::look_up(&self.sources.root, field, spelt)?;
         if found.real == Path::new("/")
             || (found.is_under(&["/proc", "/dev"]) && !found.is_under(&["/dev/shm"]))
         {
             return Err(Kind::Invalid.because(format!("{field}: {path:?} cannot be hidden")));
         } else if self.plan.served.iter().any(|mount| *mount.dest == found.real) {
             return Err(Kind::Invalid.because(format!("{field}: {path:?} is also asked to be mounted")));
-        } else if !found.exists() {
-            self.warnings.push(format!(
-                "{field}: {path:?} does not exist, and will not be hidden if it is made later"
-            ));
-        } else if !found.is_under(&host.state) {
+        }
+        if !found.exists() {
+            self.warnings
+                .push(format!("{field}: {path:?} does not exist, and is hidden if it is made later"));
+        }
+        if !found.is_under(&host.state) {
+            self.plan.hidden.extend((spelt != found.real).then(|| spelt.into()));
             self.plan.hidden.push(found.real.into());
         }
         Ok(())

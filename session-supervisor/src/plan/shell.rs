@@ -7,7 +7,7 @@ use rustix::fs::{self, OFlags};
 use serde::{Deserialize, Serialize};
 
 use super::account::Account;
-use super::{BindPlan, Environment, VolumePlan, private};
+use super::{BindPlan, Environment, VolumePlan, credentials, private};
 use crate::rights::Rights;
 use crate::tree::{self, Meta, Root};
 
@@ -38,7 +38,8 @@ impl ShellPlan {
         let account = Account::resolve(host, root, shape, daemon.value("HOME"))?;
         let environment = daemon.passed(&shape.env, &account);
         let (program, dialect) = find_shell(root, &environment)?;
-        let (volumes, binds) = private::resolve(root, shape.profile, &account)?;
+        let (mut volumes, binds) = private::resolve(root, shape.profile, &account)?;
+        volumes.iter_mut().for_each(|volume| credentials::leave_out(host, root, volume));
         let shape = shape.clone();
         Ok(Self {
             shape,

@@ -59,13 +59,14 @@ impl Found {
     pub fn objection(&self, host: &Host) -> Option<&'static str> {
         let is_kernels =
             |kind| [libc::PROC_SUPER_MAGIC, libc::SYSFS_MAGIC, libc::CGROUP2_SUPER_MAGIC].contains(&kind);
+        let is_this = |file: &PathBuf| file.canonicalize().is_ok_and(|real| real == self.real);
         if self.real == Path::new("/") {
             Some("is the root directory")
         } else if (self.is_under(&["/proc", "/sys", "/dev"]) && !self.is_under(&["/dev/shm"]))
             || fs::fstatfs(&self.existing).is_ok_and(|file_system| is_kernels(file_system.f_type))
         {
             Some("is in a kernel file system")
-        } else if self.is_under(&host.state) {
+        } else if self.is_under(&host.state) || host.private_files.iter().any(is_this) {
             Some("is in the daemon's own state")
         } else {
             None

@@ -52,8 +52,14 @@ fn pick<'a>(session: &'a Session, path: Option<&Path>) -> Result<&'a VolumePlan>
     let plan = &session.plan;
     let mut workspaces = plan.volumes.iter().filter(|volume| volume.is_workspace());
     let Some(path) = path else {
-        let none =
-            || Kind::Invalid.because("the session has no workspace of mode overlay, so it keeps no changes");
+        let none = || match session.host.overlay {
+            true => {
+                Kind::Invalid.because("the session has no workspace of mode overlay, so it keeps no changes")
+            }
+            false => {
+                Kind::Unsupported.because("overlayfs is not available here, so no session keeps changes")
+            }
+        };
         return workspaces.next().ok_or_else(none);
     };
     workspaces

@@ -5,6 +5,7 @@ use std::time::Duration;
 use isoexec_protocol::{Context, Kind, Result, Time};
 use tokio::time::timeout;
 
+use super::masks;
 use crate::layers::LONGEST_TICK;
 use crate::session::{Session, Still};
 use crate::storage::Storage;
@@ -25,6 +26,7 @@ pub fn commits_undone(session: &Session) -> usize {
 /// Comes before anything reads the session's files, and fails if they are not what the session had.
 pub async fn catch_up(session: &Session) -> Result<()> {
     await_beginning(session)?;
+    Box::pin(masks::mend(session)).await?;
     if !is_behind(session) {
         return Ok(());
     }

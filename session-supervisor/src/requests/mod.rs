@@ -6,6 +6,7 @@ mod files;
 mod forks;
 mod guards;
 mod isolation;
+mod masks;
 mod runs;
 
 use std::rc::Rc;
@@ -28,6 +29,7 @@ pub async fn serve(session: &Rc<Session>, request: Request, client: &mut Client)
         Request::Status => Ok(Reply::Status(status(session).into())),
         Request::Inspect => Ok(Reply::Inspection(Box::pin(inspect(session)).await?.into())),
         Request::Delete { purge } => session.delete(purge).await.map(|()| Reply::Done),
+        Request::MaskPeers => Box::pin(masks::mask_peers(session)).await.map(|()| Reply::Done),
         Request::Run(request) => Box::pin(runs::serve(session, request, client)).await,
         Request::File(request) => Box::pin(files::serve(session, request, client)).await,
         Request::Artifact { workspace, request, filter } => {
@@ -81,7 +83,7 @@ async fn inspect(session: &Session) -> Result<Inspection> {
     })
 }
 
-/// Watches a new session's `init`, its idle time and its size, until it has been deleted.
+/// Watches a new session's `init`, its idle time, its size and its masks, until it has been deleted.
 pub async fn watch(session: &Session) {
     let lost = async {
         if let Ok(live) = session.live() {
@@ -102,6 +104,6 @@ pub async fn watch(session: &Session) {
     });
     tokio::select! {
         () = session.closed() => {}
-        _ = async { tokio::join!(lost, idle, size) } => {}
+        _ = async { tokio::join!(lost, idle, size, Box::pin(masks::watch(session))) } => {}
     }
 }

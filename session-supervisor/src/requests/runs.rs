@@ -10,7 +10,7 @@ use tokio::net::unix::pipe::Sender;
 use tokio::task::spawn_local;
 use tokio::time::timeout;
 
-use super::isolation;
+use super::{isolation, masks};
 use crate::client::Client;
 use crate::log::{self, OrLog};
 use crate::quota;
@@ -102,7 +102,7 @@ async fn foreground(session: Rc<Session>, run: Rc<Run>, spec: RunSpec, has_caugh
         turn = session.gate.turn() => Some(turn),
     };
     let turn = match turn {
-        Some(turn) if !is_current && isolation::is_behind(&session) => {
+        Some(turn) if !is_current && (isolation::is_behind(&session) || masks::are_off(&session)) => {
             drop(turn);
             if let Err(failure) = isolation::catch_up(&session).await {
                 return finish(&session, &run, cannot_start(&run, &failure));

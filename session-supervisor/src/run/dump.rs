@@ -3,6 +3,7 @@
 use isoexec_protocol::BashState;
 
 use super::functions;
+use crate::tag::Carrier;
 
 /// For all of a dump's records together.
 const MAX_DUMP_BYTES: usize = 128 << 20;
@@ -98,8 +99,8 @@ fn limits(level: char, listing: &[u8]) -> impl Iterator<Item = String> {
         let (label, value) = line.split_at(memchr::memrchr(b')', line)?);
         let value = str::from_utf8(&value[1..]).ok()?.trim();
         match *label {
-            // The size of a pipe cannot be set, and the limit on locks is the run's tag.
-            [.., b'-', b'p' | b'x'] => None,
+            // The size of a pipe cannot be set, and the tag is each run's own.
+            [.., b'-', letter] if [b'p', b'x', Carrier::here().letter].contains(&letter) => None,
             [.., b'-', letter] => Some(format!("-{level}{} {value}", char::from(letter))),
             _ => None,
         }

@@ -18,6 +18,7 @@ use crate::init::messages::{Call, Spawn};
 use crate::log::OrLog;
 use crate::plan::{Dialect, ShellPlan};
 use crate::sandbox::{Sandbox, Spawned};
+use crate::tag::Carrier;
 use crate::tree;
 
 pub const CONTROL: &str = "/dev/shell";
@@ -57,7 +58,8 @@ impl Launcher {
             Dialect::Bash => include_str!("prelude.bash"),
             Dialect::Posix => include_str!("prelude.sh"),
         };
-        launcher.write_library("prelude", prelude)?;
+        let set_tag = format!("ulimit -{}", char::from(Carrier::here().letter));
+        launcher.write_library("prelude", &prelude.replace("ulimit -x", &set_tag))?;
         Ok(launcher)
     }
 

@@ -3,7 +3,7 @@
 //! Foreground runs take turns in one long-lived shell, which sources each at top level. After every run the
 //! shell dumps its state; a shell that is lost, a background run and a fork all start from the last whole dump.
 //! Nothing is ever inferred from a run's text. Each run's processes inherit a tag, by which they are found and killed
-//! (see `Procfs::tag`).
+//! (see `crate::tag`).
 
 mod background;
 mod directory;

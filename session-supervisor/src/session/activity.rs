@@ -66,6 +66,11 @@ impl Activity {
         }
     }
 
+    /// Resolves when something next begins or ends.
+    pub async fn changed(&self) {
+        self.changed.notified().await;
+    }
+
     /// Resolves when the last run is `timeout` ago and nothing is busy; never, if that is zero.
     pub async fn idle_for(&self, timeout: Duration) {
         loop {

@@ -10,12 +10,11 @@ use crate::init::messages::Call;
 use crate::log::OrLog;
 use crate::run::{Main, Runner};
 use crate::sandbox::Sandbox;
-use crate::view::{Layout, View};
+use crate::view::Shown;
 
 pub struct Live {
     pub runner: Runner,
-    pub layout: Layout,
-    pub view: RefCell<View>,
+    pub shown: RefCell<Shown>,
     /// When the view last changed, on the clock that stamps files.
     pub shown_at: Cell<Time>,
 }
@@ -34,7 +33,7 @@ impl Live {
     }
 
     pub fn mount_points(&self) -> Vec<PathBuf> {
-        self.layout.dests().cloned().collect()
+        self.shown.borrow().layout.dests().cloned().collect()
     }
 
     /// Does `work` with every process but the idle shell stopped.

@@ -175,7 +175,8 @@ impl Session {
     /// Mounts and records `storage`: the last step of a switch that may fail and leave the session as it was.
     pub fn prepare_switch(&self, still: &Still<'_>, storage: Storage) -> Result<Switch> {
         let storage = storage.mounted()?;
-        let change = still.live.view.borrow().change_to(still.live.layout.view(&storage))?;
+        let shown = still.live.shown.borrow();
+        let change = shown.view.change_to(shown.layout.view(&storage))?;
         self.record(&storage).map(|()| Switch { storage, change })
     }
 
@@ -185,7 +186,7 @@ impl Session {
         let old = self.storage.replace(storage);
         match change.apply(still.live.sandbox()).await {
             Ok(view) => {
-                still.live.view.replace(view);
+                still.live.shown.borrow_mut().view = view;
                 still.live.shown_at.set(old.store.file_time().unwrap_or_default());
                 Ok(old)
             }

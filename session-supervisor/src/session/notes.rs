@@ -25,7 +25,8 @@ impl Session {
         };
         let dests =
             spec.binds.iter().map(|bind| &bind.dest).chain(spec.workspaces.iter().map(|other| &other.path));
-        let mount_points = dests.filter_map(inside).collect();
+        let hidden = spec.hide.iter().chain(self.plan.hidden.iter().map(|path| &path.0));
+        let mount_points = dests.chain(hidden).filter_map(inside).collect();
         Overlay::new(volume, store, mount_points)
     }
 

@@ -44,7 +44,7 @@ struct Supervisor {
 
 enum Prepared {
     Nothing,
-    Namespace(Namespace),
+    Namespace(Box<Namespace>),
     Shell(Box<PreparedShell>),
     Session(Box<PreparedSession>),
 }
@@ -113,7 +113,7 @@ impl Supervisor {
     async fn prepare(&self, preparation: Preparation) -> Result<Prepared> {
         let (shape, spec) = match &preparation {
             Preparation::Nothing => return Ok(Prepared::Nothing),
-            Preparation::Namespace => return Ok(Prepared::Namespace(Namespace::prepare(self).await?)),
+            Preparation::Namespace => return Ok(Prepared::Namespace(Namespace::prepare(self).await?.into())),
             Preparation::Shell(shape) => (shape, None),
             Preparation::Session(spec) => (&spec.shape, Some(spec)),
         };
@@ -153,7 +153,7 @@ impl Supervisor {
     async fn advance_to_shell(&self, prepared: Prepared, plan: Arc<ShellPlan>) -> Result<PreparedShell> {
         match prepared {
             Prepared::Shell(shell) => Ok(*shell),
-            Prepared::Namespace(namespace) => PreparedShell::start(self, namespace, plan).await,
+            Prepared::Namespace(namespace) => PreparedShell::start(self, *namespace, plan).await,
             _ => PreparedShell::start(self, Namespace::start(self).await?, plan).await,
         }
     }

@@ -13,7 +13,7 @@ use crate::mount_table::MountTable;
 use crate::plan::{self, Sources, VolumePlan};
 use crate::sandbox::Sandbox;
 use crate::storage::Storage;
-use crate::view::{BindMount, Container, Layout, View};
+use crate::view::{BindMount, Container, Layout, Shown, View};
 
 pub struct Namespace {
     pub sandbox: Rc<Sandbox>,
@@ -21,6 +21,8 @@ pub struct Namespace {
     /// The volumes that `view` shows.
     pub storage: Storage,
     view: View,
+    /// What `view` was made from.
+    layout: Layout,
     originals: Originals,
     /// From starting the isolator until `init` answered.
     pub time_taken: Duration,
@@ -36,13 +38,13 @@ impl Namespace {
         let time_taken = started.elapsed();
         // The store is mounted only now, so that the session's copy of our mounts does not have it.
         let store = Arc::new(LayerStore::mount(host, *id)?);
-        let container =
-            Container::new(root.clone(), table, host.state.clone(), &store).cannot("make masks")?;
+        let container = Container::new(host, root.clone(), table, &store).cannot("make masks")?;
         Ok(Self {
             sandbox,
-            container,
             storage: Storage::empty(store),
             view: View::default(),
+            layout: Layout::empty(&container),
+            container,
             originals,
             time_taken,
         })
@@ -60,7 +62,10 @@ impl Namespace {
     /// Whether a session made from it would be the same as one made from nothing.
     pub(super) fn is_current(&self, supervisor: &Supervisor) -> bool {
         // A fully prepared spare makes no call to `init` during create, so check here that it is alive.
-        !self.sandbox.is_lost() && self.originals == Originals::now(&supervisor.root, &supervisor.host.state)
+        !self.sandbox.is_lost()
+            && self.container.is_current()
+            && self.layout.is_current(&self.container)
+            && self.originals == Originals::now(&supervisor.root, &supervisor.host.state)
     }
 
     pub async fn show_private(
@@ -71,16 +76,21 @@ impl Namespace {
     ) -> Result<()> {
         let storage = self.storage.provide(volumes, sources, &[])?.mounted()?;
         let layout = Layout::new(&self.container, &storage, binds, &[])?;
-        self.show(storage, &layout).await
+        self.show(storage, layout).await
     }
 
-    pub async fn show(&mut self, storage: Storage, layout: &Layout) -> Result<()> {
+    pub async fn show(&mut self, storage: Storage, layout: Layout) -> Result<()> {
         self.view = self.view.change_to(layout.view(&storage))?.apply(&self.sandbox).await?;
         self.storage = storage;
+        self.layout = layout;
         Ok(())
     }
 
-    pub fn into_shown(self) -> (Storage, View) {
-        (self.storage, self.view)
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    pub fn into_shown(self) -> (Storage, Shown) {
+        (self.storage, Shown::new(self.container, self.layout, self.view))
     }
 }

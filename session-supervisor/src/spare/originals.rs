@@ -1,4 +1,4 @@
-//! The container's files that a spare masks or copies. A mount on a file goes when that is replaced.
+//! The container's files that a spare masks or copies. A mount on a directory goes when that is replaced.
 
 use std::path::{Path, PathBuf};
 
@@ -18,7 +18,6 @@ type Version = ((u64, u64), Option<Time>);
 impl Originals {
     pub fn now(root: &Root, masked: &[PathBuf]) -> Self {
         let meta = |path: &Path| root.follow(path, OFlags::PATH).and_then(Meta::of).ok();
-        // A masked file may be written to, as the log is.
         let masked = masked.iter().map(|path| meta(path).map(|meta| (meta.inode, meta.born)));
         let copied = [USERS, GROUPS, RESOLV_CONF]
             .map(|path| meta(path.as_ref()).map(|meta| (meta.inode, Some(meta.changed))));

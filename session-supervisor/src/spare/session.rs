@@ -19,12 +19,10 @@ use crate::plan::{Plan, Resolved, Sources};
 use crate::session::{Live, Parts};
 use crate::storage::Volume;
 use crate::tree::{self, Attributes, Meta, Root};
-use crate::view::Layout;
 
 pub struct PreparedSession {
     pub shell: PreparedShell,
     plan: Arc<Plan>,
-    layout: Layout,
     /// Whether the shell can write where it stands.
     can_write: bool,
     /// If it was prepared ahead of its request, the workspace's parents as they were then. They decide whether the
@@ -90,9 +88,9 @@ impl PreparedSession {
         state: Option<Arc<ShellState>>,
     ) -> Result<Self> {
         let Mounted { plan, storage, layout } = mounted;
-        shell.namespace.show(storage, &layout).await?;
+        shell.namespace.show(storage, layout).await?;
         let can_write = shell.runner.begin(&mut shell.main, &plan.served[0].dest, state).await?;
-        Ok(Self { shell, plan, layout, can_write, parents: None })
+        Ok(Self { shell, plan, can_write, parents: None })
     }
 
     pub async fn enter_ahead(shell: PreparedShell, mounted: Mounted, parents: Vec<Identity>) -> Result<Self> {
@@ -146,7 +144,14 @@ impl PreparedSession {
                 access::explain_no_write(sandbox, rights, &self.plan.served[0], create.is_lenient).await?,
             );
         }
-        for point in &self.layout.submounts {
+        let layout = self.namespace().layout();
+        warnings.extend(layout.loose.iter().map(|path| {
+            format!(
+                "{path:?} is hidden, but in a directory that is writable in place or very large; if something outside \
+                 replaces it, a process that is running may see it for a moment"
+            )
+        }));
+        for point in &layout.submounts {
             if self
                 .plan
                 .volumes
@@ -163,11 +168,11 @@ impl PreparedSession {
 
     pub fn into_parts(self) -> Result<Parts> {
         let PreparedShell { namespace, main, runner, .. } = self.shell;
-        let (storage, view) = namespace.into_shown();
+        let (storage, shown) = namespace.into_shown();
         // A session that had no use for the stocked layer keeps nothing on disk.
         drop(storage.store.take_stocked());
         let shown_at = Cell::new(storage.store.file_time().cannot("read the clock")?);
-        let live = Live { runner, layout: self.layout, view: RefCell::new(view), shown_at };
+        let live = Live { runner, shown: RefCell::new(shown), shown_at };
         Ok(Parts { plan: self.plan, storage, live, main })
     }
 }

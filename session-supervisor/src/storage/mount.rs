@@ -10,6 +10,7 @@ use rustix::fs::{OFlags, StatVfsMountFlags};
 use rustix::mount::MountFlags;
 
 use super::Volume;
+use super::volume::make_entry;
 use crate::layers::{Layer, LayerStore};
 use crate::log::OrLog;
 use crate::{mounts, threads, tree};
@@ -53,13 +54,26 @@ impl Volume {
         if self.mount.is_none() {
             let undos = self.undone.layers.iter().map(|undo| (&undo.root, &undo.id_mapped));
             let lower = undos.chain(self.base.iter().map(|base| (&*base.directory, &base.id_mapped)));
-            let lower = lower
-                .map(|(directory, mapped)| self.lower(store, directory, mapped))
-                .collect::<Result<_>>()?;
+            let lower = lower.map(|(directory, mapped)| self.lower(store, directory, mapped));
+            let skeleton = self.skeleton_layer(store).cannot(format_args!("lay out {:?}", self.plan.dest))?;
+            let lower = skeleton.map(Ok).into_iter().chain(lower).collect::<Result<_>>()?;
             let mount = self.mount_over(store, lower);
             self.mount = Some(mount.cannot(format_args!("mount an overlay on {:?}", self.plan.dest))?);
         }
         Ok(self)
+    }
+
+    /// Over a base the skeleton is a layer of its own, so that a top which holds nothing else counts as empty.
+    fn skeleton_layer(&self, store: &LayerStore) -> io::Result<Option<&OwnedFd>> {
+        let Some(base) = self.base.as_ref().filter(|_| !self.plan.skeleton().is_empty()) else {
+            return Ok(None);
+        };
+        if base.skeleton.get().is_none() {
+            let layer = tree::open_trusted_dir(&store.new_mount_point()?)?;
+            self.plan.skeleton().iter().try_for_each(|entry| make_entry(&layer, entry))?;
+            base.skeleton.get_or_init(|| layer);
+        }
+        Ok(base.skeleton.get())
     }
 
     /// The base or an undo layer, with the owners that the session is to see.

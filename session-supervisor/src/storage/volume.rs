@@ -37,6 +37,8 @@ pub struct Base {
     reader: OwnedFd,
     /// A mount of it with other owners, made when it is first needed as a lower.
     pub(super) id_mapped: OnceLock<OwnedFd>,
+    /// The volume's skeleton as a layer above it, made when it is first mounted.
+    pub(super) skeleton: OnceLock<OwnedFd>,
     host_root: Arc<Root>,
 }
 
@@ -63,6 +65,7 @@ impl Base {
             directory,
             reader,
             id_mapped: OnceLock::new(),
+            skeleton: OnceLock::new(),
             host_root: sources.root.clone(),
         })
     }
@@ -346,7 +349,7 @@ fn root_attributes(base: &Base, owners: IdMap, top: &Layer) -> io::Result<Attrib
     Ok(attributes)
 }
 
-fn make_entry(upper: &OwnedFd, entry: &SkeletonEntry) -> io::Result<()> {
+pub(super) fn make_entry(upper: &OwnedFd, entry: &SkeletonEntry) -> io::Result<()> {
     match entry {
         SkeletonEntry::Directory { path, mode, owner } => {
             tree::ensure_dir(upper, &**path, *mode)?;
@@ -354,6 +357,9 @@ fn make_entry(upper: &OwnedFd, entry: &SkeletonEntry) -> io::Result<()> {
         }
         SkeletonEntry::File { path, text } => {
             tree::create_file(upper, &**path, 0o644)?.write_all(text.as_bytes())
+        }
+        SkeletonEntry::Whiteout { path } => {
+            Ok(rustix::fs::mknodat(upper, &**path, FileType::CharacterDevice, rustix::fs::Mode::empty(), 0)?)
         }
     }
 }

@@ -3,53 +3,69 @@
 //! A [`Layout`] says what belongs where. The [`View`] remembers what is mounted, and has `init` make up the
 //! difference: from nothing to a spare, from a spare to a session, from one checkpoint to the next.
 
+mod container;
 mod layout;
+mod masks;
+mod secret;
+mod shown;
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use isoexec_protocol::{Context, Result};
 use rustix::fs::OFlags;
-use rustix::mount::MountAttrFlags;
 
-pub use self::layout::{BindMount, Container, Layout};
+pub use self::container::Container;
+pub use self::layout::{BindMount, Layout};
+pub use self::shown::Shown;
 use crate::init::messages::Step;
-use crate::mounts::{self, HARMLESS, READ_ONLY, Reach};
+use crate::mounts::{self, Reach};
 use crate::plan::Access;
 use crate::sandbox::Sandbox;
 use crate::tree;
 
 /// One mount in the session.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 struct Attachment {
     dest: PathBuf,
-    source: Arc<OwnedFd>,
-    /// For a pin, the directory of `source` to mount.
-    part: Option<PathBuf>,
-    access: Access,
+    content: Content,
 }
 
-impl PartialEq for Attachment {
+#[derive(Debug, Clone)]
+enum Content {
+    Mount {
+        source: Arc<OwnedFd>,
+        /// For a pin, the directory of `source` to mount.
+        part: Option<PathBuf>,
+        access: Access,
+    },
+    /// The entries that were there.
+    Frozen,
+}
+
+impl PartialEq for Content {
     fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.source, &other.source)
-            && (&self.dest, &self.part, self.access) == (&other.dest, &other.part, other.access)
+        let identity = |content: &Self| match content {
+            Self::Mount { source, part, access } => Some((Arc::as_ptr(source), part.clone(), *access)),
+            Self::Frozen => None,
+        };
+        identity(self) == identity(other)
     }
 }
 
 impl Attachment {
-    fn detached(&self) -> io::Result<OwnedFd> {
-        let mount = match &self.part {
-            Some(part) => mounts::clone(tree::open(&self.source, part, OFlags::PATH)?, Reach::One)?,
-            None => mounts::clone(&self.source, Reach::Tree)?,
+    fn step(&self) -> io::Result<(Step, Option<OwnedFd>)> {
+        let dest = (&self.dest).into();
+        let Content::Mount { source, part, access } = &self.content else {
+            return Ok((Step::Freeze(dest), None));
         };
-        let restrictions = match self.access {
-            Access::Writable => HARMLESS,
-            Access::ReadOnly => HARMLESS | READ_ONLY,
-            Access::Device => MountAttrFlags::MOUNT_ATTR_NOSUID | READ_ONLY,
+        let mount = match part {
+            Some(part) => mounts::clone(tree::open(source, part, OFlags::PATH)?, Reach::One)?,
+            None => mounts::clone(source, Reach::Tree)?,
         };
-        mounts::restrict(&mount, restrictions, Reach::Tree).map(|()| mount)
+        Ok((Step::Attach(dest, *access), Some(mount)))
     }
 }
 
@@ -64,6 +80,11 @@ pub struct Change {
 }
 
 impl View {
+    /// Notes that the kernel has taken off whatever was mounted at `dest` and beneath it.
+    pub fn forget(&mut self, dest: &Path) {
+        self.0.retain(|one| !one.dest.starts_with(dest));
+    }
+
     /// Prepares the change to `next`, and touches nothing.
     pub fn change_to(&self, next: View) -> Result<Change> {
         let old = &self.0;
@@ -80,8 +101,7 @@ impl View {
         let outermost = leaving.iter().filter(|dest| !goes_with_parent(dest));
         let mut steps: Vec<_> = outermost.map(|dest| (Step::Detach(dest.into()), None)).collect();
         for one in new.iter().filter(is_affected) {
-            let mount = one.detached().cannot(format_args!("make the mount for {:?}", one.dest))?;
-            steps.push((Step::Attach((&one.dest).into()), Some(mount)));
+            steps.push(one.step().cannot(format_args!("make the mount for {:?}", one.dest))?);
         }
         Ok(Change { steps, next })
     }

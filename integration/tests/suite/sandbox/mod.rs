@@ -2,8 +2,11 @@
 
 mod confinement;
 mod environment;
+mod gvisor;
 mod identity;
 mod isolators;
+mod masks;
 mod mounts;
+mod secrets;
 mod tenants;
 mod tools;

@@ -1,5 +1,7 @@
 //! The mount calls that the supervisor and `init` both use.
 
+mod remount;
+
 use std::ffi::CString;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
@@ -84,14 +86,34 @@ pub fn mount(kind: &str, path: impl AsRef<Path>, flags: MountFlags, options: &st
     Ok(mount::mount(kind, path.as_ref(), kind, flags | MountFlags::NOSUID, &*CString::new(options)?)?)
 }
 
-/// Adds restrictions to a mount.
-pub fn restrict(mount: impl AsFd, flags: MountAttrFlags, reach: Reach) -> io::Result<()> {
-    set_attributes(mount, reach, flags.bits().into(), 0, 0)
+/// Like [`attach`], and adds restrictions to the mount and to all beneath it.
+pub fn attach_restricted(detached: impl AsFd, target: impl AsFd, flags: MountAttrFlags) -> io::Result<()> {
+    match set_attributes(&detached, Reach::Tree, flags.bits().into(), 0, 0) {
+        Err(error) if is_missing(&error) => {
+            attach(&detached, target).and_then(|()| remount::restrict(detached.as_fd(), flags, Reach::Tree))
+        }
+        restricted => restricted.and_then(|()| attach(detached, target)),
+    }
 }
 
-/// Takes a restriction off a mount.
+/// Adds restrictions to a mount that is attached.
+pub fn restrict(mount: impl AsFd, flags: MountAttrFlags, reach: Reach) -> io::Result<()> {
+    match set_attributes(&mount, reach, flags.bits().into(), 0, 0) {
+        Err(error) if is_missing(&error) => remount::restrict(mount.as_fd(), flags, reach),
+        restricted => restricted,
+    }
+}
+
+/// Takes a restriction off a mount that is attached.
 pub fn relax(mount: impl AsFd, flags: MountAttrFlags) -> io::Result<()> {
-    set_attributes(mount, Reach::One, 0, flags.bits().into(), 0)
+    match set_attributes(&mount, Reach::One, 0, flags.bits().into(), 0) {
+        Err(error) if is_missing(&error) => remount::change(mount.as_fd(), |present| present - flags),
+        relaxed => relaxed,
+    }
+}
+
+fn is_missing(error: &io::Error) -> bool {
+    crate::tree::has_errno(error, &[Errno::NOSYS])
 }
 
 /// Makes a detached mount show owners as `user_namespace` maps them.

@@ -1,5 +1,7 @@
 //! What the gateway needs to know and prepare before it starts a supervisor.
 
+pub mod kernel;
+
 use std::io;
 use std::path::Path;
 

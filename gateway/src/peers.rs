@@ -1,0 +1,59 @@
+//! Keeping this gateway's token and layers from the sessions of the container's other gateways.
+
+use std::io;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use futures_util::{StreamExt, stream};
+use isoexec_protocol::{
+    AsyncChannel, Channel, Context, Host, Peers, Reply, Result, RuntimeDir, Uuid, call, new_id,
+};
+
+/// A session that takes longer masks our directories before its next run.
+const TIMEOUT: Duration = Duration::from_secs(10);
+const SESSIONS_AT_ONCE: usize = 16;
+
+/// Lists our directories, and if that is news, waits for the other gateways' sessions to mask them.
+pub async fn register(host: &Host) -> Result<()> {
+    let Some(peers) = &host.peers else { return Ok(()) };
+    let own: Vec<_> = [&host.runtime_dir.0].into_iter().chain(&host.upper_root).cloned().collect();
+    let to_tell =
+        list(peers, &own).cannot(format_args!("list our directories in {:?}; see --peers-dir", peers.0))?;
+    // An upper root, taken for a runtime directory, has no sessions.
+    let directories: Vec<_> = to_tell.into_iter().map(RuntimeDir).collect();
+    let sessions = directories
+        .iter()
+        .flat_map(|directory| directory.ids().unwrap_or_default().into_iter().map(move |id| (directory, id)));
+    let told = stream::iter(sessions).for_each_concurrent(SESSIONS_AT_ONCE, async |(directory, id)| {
+        // A supervisor that has ended, or is a spare, has nothing to mask.
+        tell(directory, id).await.unwrap_or_default();
+    });
+    tokio::time::timeout(TIMEOUT, told)
+        .await
+        .cannot("wait for other gateways' sessions to mask our directories")
+}
+
+/// Adds those of `own` that are new, and drops what has gone. If any was new, returns the others' directories.
+fn list(peers: &Peers, own: &[PathBuf]) -> io::Result<Vec<PathBuf>> {
+    crate::probe::make_private_dir(&peers.0)?;
+    let (present, gone): (Vec<_>, Vec<_>) =
+        peers.links()?.into_iter().partition(|(_, target)| target.exists());
+    for (link, _) in gone {
+        // Another gateway may be doing the same.
+        std::fs::remove_file(link).unwrap_or_default();
+    }
+    let new: Vec<_> = own.iter().filter(|own| present.iter().all(|(_, listed)| listed != *own)).collect();
+    for directory in &new {
+        std::os::unix::fs::symlink(directory, peers.0.join(new_id().to_string()))?;
+    }
+    let mut others = peers.directories()?;
+    others.retain(|directory| !new.is_empty() && !own.contains(directory));
+    Ok(others)
+}
+
+async fn tell(directory: &RuntimeDir, id: Uuid) -> Result<()> {
+    let mut channel = AsyncChannel::new(Channel::new(directory.connect(id).cannot("connect")?))?;
+    channel.greet_supervisor().await?;
+    channel.send(&call::mask_peers().request).await?;
+    Ok(channel.receive::<Reply>().await.map(drop)?)
+}
