@@ -81,8 +81,10 @@ impl Container {
     }
 
     pub(super) fn has_more_entries_than(&self, directory: &Path, most: usize) -> io::Result<bool> {
+        let opened = self.root.open_link_free(directory, OFlags::RDONLY | OFlags::DIRECTORY);
+        let Some(directory) = tree::if_present(opened)? else { return Ok(false) };
         let mut count = 0;
-        tree::scan(self.root.open_link_free(directory, OFlags::RDONLY | OFlags::DIRECTORY)?, |_, _| {
+        tree::scan(directory, |_, _| {
             count += 1;
             count <= most
         })?;
