@@ -58,6 +58,17 @@ impl Overlay {
         tree::open_dir(&self.base.directory, "")
     }
 
+    /// The same with other sessions' commits undone, for reading a session whose mount could not follow them. Changes
+    /// can be told without that, unless they lean on what a commit has replaced. Then their error says so.
+    pub fn as_found(mut self, hidden: &[PathBuf]) -> Self {
+        if self.volume.is_behind(&self.store.commits)
+            && let Ok(undone) = self.volume.undone_now(&self.store.commits, hidden)
+        {
+            self.volume.undone = undone;
+        }
+        self
+    }
+
     /// Whether another session has committed to the workspace since this one began.
     pub fn is_stale(&self) -> bool {
         stamps::read(&self.store.commits, &self.base.path).is_stale(&self.volume.ledger)

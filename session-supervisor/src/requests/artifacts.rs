@@ -15,7 +15,7 @@ use crate::artifacts::{Committing, Overlay, Witness, Written, apply};
 use crate::client::Client;
 use crate::layers::Layer;
 use crate::plan::{VolumeId, VolumePlan};
-use crate::session::{Exclusive, Session, Share, Still, Witnesses};
+use crate::session::{Exclusive, Live, Session, Share, Still, Witnesses};
 use crate::transfer::Batches;
 use crate::{log, quota, tree};
 
@@ -98,10 +98,7 @@ async fn read(
     client: &mut Client,
     work: impl FnOnce(Reading, &mut Channel) -> Result<Reply> + Send + 'static,
 ) -> Result<Reply> {
-    // Changes can be told without this, unless they lean on what a commit has replaced. Then the error says so.
-    if session.gate.is_free() {
-        isolation::catch_up(session).await.unwrap_or_default();
-    }
+    isolation::await_beginning(session)?;
     let _transfer = guards::begin_transfer(session).await?;
     let pause = session.pause().await?;
     let (over, is_over) = oneshot::channel();
@@ -111,12 +108,20 @@ async fn read(
         has_writers: pause.has_writers,
         _over: over,
     };
-    let reading = Reading { overlay: session.overlay(workspace)?, moment };
+    let overlay = session.overlay(workspace)?;
+    let mount_points = session.live().ok().map(Live::mount_points);
+    let work = move |client: &mut Channel| {
+        let overlay = match mount_points {
+            Some(hidden) => overlay.as_found(&hidden),
+            None => overlay,
+        };
+        work(Reading { overlay, moment }, client)
+    };
     let resume = async {
         is_over.await.unwrap_or_default();
         pause.end().await;
     };
-    tokio::join!(client.on_thread(move |client| work(reading, client)), resume).0
+    tokio::join!(client.on_thread(work), resume).0
 }
 
 fn send_changes(

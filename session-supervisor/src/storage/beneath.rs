@@ -39,7 +39,7 @@ impl Volume {
     }
 
     /// What it takes to go on showing the workspace as the session found it. Waits for a commit that is under way.
-    pub(super) fn undone_now(&self, commits: &Path, hidden: &[PathBuf]) -> Result<Undone> {
+    pub fn undone_now(&self, commits: &Path, hidden: &[PathBuf]) -> Result<Undone> {
         let Some(base) = self.workspace() else { return Ok(Undone::default()) };
         let _turn = Turn::take(commits, &base.path)?;
         let stamps = stamps::read(commits, &base.path);

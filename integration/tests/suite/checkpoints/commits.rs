@@ -1,6 +1,6 @@
 //! One session's commit never changes what another, or a checkpoint of another, reads.
 
-use isoexec_integration::{Gateway, Session, json, new_id};
+use isoexec_integration::{Gateway, Session, json, new_id, write_file};
 
 use super::PROJECT;
 use crate::trees::{Calls, Gate, Place, layer, on_each_upper, workspace_with};
@@ -203,4 +203,21 @@ fn a_refused_session_still_answers_for_a_run_that_it_knows() {
     assert_eq!(session.run_with(durable).success(), "file");
     assert_eq!(session.background(job), job_id);
     session.post("/run", json!({"code": "true", "run_id": new_id()})).expect_error(409, "STALE");
+}
+
+#[test]
+fn a_sibling_with_a_live_process_still_has_the_diff_of_a_renamed_directory() {
+    let gateway = Gateway::start();
+    let workspace = gateway.workspace();
+    write_file(workspace.join("old/file"), "first");
+    let sibling = gateway.session_over(&workspace, json!({}));
+    sibling.sh("mv old new; sleep 1000 &");
+    let changes = sibling.changes();
+    let diff = sibling.diff();
+
+    let committer = gateway.session_over(&workspace, json!({}));
+    committer.sh("echo second > old/file; touch old/more");
+    committer.commit(json!({}));
+    assert_eq!(sibling.changes(), changes);
+    assert!(sibling.diff() == diff);
 }

@@ -147,7 +147,12 @@ impl Family<'_> {
             if loser.holder.is_none() {
                 loser.assert_view();
             }
-            loser.assert_diff(self.gateway);
+            // A new time alone is no change to a file that the winner has replaced.
+            let patched = layer::applied(self.gateway, &loser.now.original, &loser.session.diff());
+            patched
+                .tree()
+                .without_times()
+                .assert_is(&loser.now.plain.tree().without_times(), &format!("the diff of {}", loser.name));
             loser.session.end();
         }
         let committed = copy_of(self.gateway, &self.workspace);
