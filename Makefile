@@ -41,13 +41,20 @@ run: build
 	@echo '  curl -H "X-EXECD-ACCESS-TOKEN: $$($(SUDO) cat /run/isoexec/token)" localhost:44772/v1/isolated/session -d '\''{"workspace": {"path": "$(CURDIR)"}}'\'
 	$(SUDO) target/isoexec serve
 
-tools: $(VENV)/.installed integration/sdk/js/node_modules
+tools: $(VENV)/.installed integration/sdk/js/node_modules target/unpacked
 
 $(VENV)/.installed: $(REQUIREMENTS) integration/packages.txt integration/hosts/packages.txt
 	$(call install,$(shell cat integration/packages.txt integration/hosts/packages.txt))
 	python3 -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet $(addprefix -r ,$(REQUIREMENTS))
 	touch $@
+
+# Packages that tests only read or start by hand. Installing them would start services, and make host keys.
+target/unpacked: integration/unpacked.txt
+	rm -rf $@ $@.new && mkdir -p $@.new/root
+	cd $@.new && download() { apt-get download -qq $(shell cat $<); } && { download || { $(SUDO) apt-get update -qq && download; }; }
+	for package in $@.new/*.deb; do dpkg -x $$package $@.new/root; done
+	mv $@.new/root $@ && rm -r $@.new && touch $@
 
 integration/sdk/js/node_modules: integration/sdk/js/package-lock.json | $(VENV)/.installed
 	cd integration/sdk/js && npm ci --no-audit --no-fund

@@ -14,6 +14,7 @@ pub fn plain_shape(limits: Limits) -> Shape {
         gid: rustix::process::getegid().as_raw(),
         uid_mode: UidMode::Setpriv,
         limits,
+        own_groups: false,
     }
 }
 

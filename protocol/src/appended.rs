@@ -40,6 +40,7 @@ macro_rules! fields {
 }
 
 fields!(access, bash_state, cleared, exclude, failures, filter, keep_special_bits, warnings);
+fields!(env_removed, own_gid, own_groups);
 
 pub(crate) trait Field: Serialize + DeserializeOwned + Default + PartialEq {}
 

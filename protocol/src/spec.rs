@@ -36,6 +36,9 @@ pub struct Shape {
     pub gid: u32,
     pub uid_mode: UidMode,
     pub limits: Limits,
+    /// Whether a user that the root knows has its own groups, so that `gid` serves only one that it does not know.
+    #[serde(default, with = "crate::appended::own_groups")]
+    pub own_groups: bool,
 }
 
 /// Decides `/tmp`.

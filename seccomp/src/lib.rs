@@ -1,6 +1,7 @@
-//! The system call filter of a session: a blocklist as data, compiled to classic BPF.
+//! The system call filter of a session: a policy as data, compiled to classic BPF.
 
-mod blocklist;
+mod abi;
+mod policy;
 mod program;
 
 use std::fs::File;
@@ -9,7 +10,8 @@ use std::path::{Path, PathBuf};
 
 use sha2::{Digest, Sha256};
 
-use crate::program::{INSTRUCTION_BYTES, MAX_INSTRUCTIONS, Rule};
+pub use crate::abi::Machine;
+use crate::program::{Choice, INSTRUCTION_BYTES, MAX_INSTRUCTIONS, Verdict, Word, X32_CALLS};
 
 /// Why a filter could not be made.
 #[derive(Debug, thiserror::Error)]
@@ -28,23 +30,33 @@ pub enum Error {
 pub struct Filter(Vec<u8>);
 
 impl Filter {
-    /// The built-in blocklist.
+    /// The built-in filter.
     pub fn builtin() -> Self {
-        Self(program::compile(&blocklist::rules()))
+        Self::builtin_for(Machine::THIS)
     }
 
-    /// An operator's list of calls, in place of the built-in one.
+    /// The built-in filter of any machine, so that all can be checked on one.
+    pub fn builtin_for(machine: Machine) -> Self {
+        let abis = machine.abis().map(|abi| (abi.architecture..=abi.architecture, policy::verdict(&abi)));
+        Self(program::compile(&Choice::of(Word::ARCHITECTURE, abis, Verdict::Fail(libc::EPERM))))
+    }
+
+    /// An operator's list of calls, in place of the built-in one. They fail with `EACCES`, as under execd.
     pub fn denying(names: &[String]) -> Result<Self, Error> {
-        let mut rules = Vec::new();
+        const DENIED: Verdict = Verdict::Fail(libc::EACCES);
+        let [abi, _] = Machine::THIS.abis();
+        let mut denied = vec![(X32_CALLS, DENIED)];
         for name in names {
-            match name.parse() {
-                Ok(call) => rules.push(Rule::Deny(call)),
+            match abi.number(name) {
+                Some(number) => denied.push((number..=number, DENIED)),
                 // One list serves every architecture, so a name that only the other has is no mistake.
-                Err(()) if is_known_anywhere(name) => {}
-                Err(()) => return Err(Error::UnknownCall(name.clone())),
+                None if is_known_anywhere(name) => {}
+                None => return Err(Error::UnknownCall(name.clone())),
             }
         }
-        Ok(Self(program::compile(&rules)))
+        // A 32-bit program does the same things under other names, and would walk past the list.
+        let native = (abi.architecture..=abi.architecture, Choice::of(Word::NUMBER, denied, Verdict::Allow));
+        Ok(Self(program::compile(&Choice::of(Word::ARCHITECTURE, [native], DENIED))))
     }
 
     /// An operator's compiled program. The kernel checks its meaning when it is installed.
@@ -118,7 +130,7 @@ mod tests {
             (libc::SYS_personality, 0xffff_ffff),
             (libc::SYS_personality, libc::READ_IMPLIES_EXEC.into()),
         ];
-        let expected = [0, libc::EACCES, libc::ENOSYS, libc::EINVAL, libc::EACCES, 0, libc::EACCES];
+        let expected = [0, libc::EPERM, libc::ENOSYS, libc::EINVAL, libc::EPERM, 0, libc::EPERM];
         assert_eq!(errnos(Filter::builtin(), calls), expected);
     }
 
@@ -128,6 +140,20 @@ mod tests {
         let filter = Filter::denying(&["getppid".into()]).unwrap();
         let calls = [(libc::SYS_getppid, 0), (libc::SYS_unshare, 0), (libc::SYS_getpid | 0x4000_0000, 0)];
         assert_eq!(errnos(filter, calls), [libc::EACCES, 0, libc::EACCES]);
+    }
+
+    #[test]
+    fn every_refused_name_is_a_call() {
+        let abis = [Machine::X86, Machine::Arm].map(Machine::abis);
+        for name in policy::REFUSED_CALLS {
+            assert!(abis.as_flattened().iter().any(|abi| abi.number(name).is_some()), "{name}");
+        }
+    }
+
+    #[test]
+    fn the_builtin_program_is_short() {
+        let length = Filter::builtin().into_bytes().len() / INSTRUCTION_BYTES;
+        assert!(length < 256, "{length}");
     }
 
     #[test]

@@ -1,157 +1,176 @@
-//! Compiles rules to BPF.
+//! Compiles a verdict to BPF.
 //!
-//! To install a program, the kernel runs it for every system call number, and each shell waits for that. So it
-//! is a search over ranges of numbers, six steps deep, and not a list.
+//! To install a program, the kernel translates it and runs it for every system call number, and each shell waits for
+//! that. So every choice is a binary search over ranges, and equal verdicts share their instructions.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
+use std::ops::RangeInclusive;
 
-use libc::{BPF_ABS, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W};
-use syscalls::Sysno;
+use libc::{BPF_ABS, BPF_ALU, BPF_AND, BPF_JA, BPF_JGE, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
 
 pub const INSTRUCTION_BYTES: usize = size_of::<libc::sock_filter>();
 pub const MAX_INSTRUCTIONS: usize = libc::BPF_MAXINSNS as usize;
 
-#[cfg(target_arch = "x86_64")]
-const AUDIT_ARCH: u32 = 0xc000_003e;
-#[cfg(target_arch = "aarch64")]
-const AUDIT_ARCH: u32 = 0xc000_00b7;
-/// The x32 ABI shares x86-64's architecture value and reaches the same calls with this bit set.
-const X32_BIT: u32 = 0x4000_0000;
+/// The x32 ABI shares x86-64's architecture value and reaches the same calls by these numbers.
+pub const X32_CALLS: RangeInclusive<u32> = 0x4000_0000..=u32::MAX;
 
-// Offsets into `struct seccomp_data`; the last is the argument's low half.
-const NUMBER: u32 = 0;
-const ARCHITECTURE: u32 = 4;
-const FIRST_ARGUMENT: u32 = 16;
-
-const ALLOW: u32 = libc::SECCOMP_RET_ALLOW;
-const DENY: u32 = libc::SECCOMP_RET_ERRNO | libc::EACCES as u32;
-const MISSING: u32 = libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32;
-
-pub enum Rule {
-    /// Fails with `EACCES`.
-    Deny(Sysno),
-    /// The same, for a call too new to have a name here.
-    DenyNumber(u32),
-    /// Fails with `ENOSYS`.
-    Missing(Sysno),
-    /// Denied if the first argument has any of these bits.
-    DenyFlags(Sysno, u32),
-    /// Denied unless the first argument is one of these.
-    DenyUnless(Sysno, &'static [u32]),
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum Verdict {
+    Allow,
+    /// With this errno.
+    Fail(libc::c_int),
+    Depends(Choice),
 }
 
-type Instruction = [u8; INSTRUCTION_BYTES];
-
-fn instruction(code: u32, skip_if_true: u8, skip_if_false: u8, operand: u32) -> Instruction {
-    let ([low, high, ..], [a, b, c, d]) = (code.to_le_bytes(), operand.to_le_bytes());
-    [low, high, skip_if_true, skip_if_false, a, b, c, d]
+/// Some bits of a word of `struct seccomp_data`.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Word {
+    offset: u32,
+    mask: u32,
 }
 
-fn load(offset: u32) -> Instruction {
-    instruction(BPF_LD | BPF_W | BPF_ABS, 0, 0, offset)
+impl Word {
+    pub const NUMBER: Self = Self { offset: 0, mask: u32::MAX };
+    pub const ARCHITECTURE: Self = Self { offset: 4, mask: u32::MAX };
+
+    /// Its low half, which is all that the kernel heeds of the arguments that are judged here.
+    pub fn argument(index: u32) -> Self {
+        Self { offset: 16 + 8 * index, mask: u32::MAX }
+    }
+
+    pub fn masked(self, mask: u32) -> Self {
+        Self { mask, ..self }
+    }
 }
 
-fn answer(action: u32) -> Instruction {
-    instruction(BPF_RET, 0, 0, action)
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Choice {
+    word: Word,
+    /// Each is a first value and the verdict up to the next. They start at zero.
+    ranges: Vec<(u32, Verdict)>,
 }
 
-/// Runs `then` if the loaded word passes `test` against `operand`.
-fn when(test: u32, operand: u32, then: &[Instruction]) -> Vec<Instruction> {
-    let mut program = match u8::try_from(then.len()) {
-        Ok(length) => vec![instruction(BPF_JMP | test, 0, length, operand)],
-        // A conditional jump reaches only that far.
-        Err(_) => {
-            let length = u32::try_from(then.len()).expect("there are only so many system calls");
-            vec![instruction(BPF_JMP | test, 1, 0, operand), instruction(BPF_JMP | BPF_JA, 0, 0, length)]
-        }
-    };
-    program.extend(then);
-    program
-}
-
-/// Decides by `tests` of the first argument, each of which may answer, and else by `otherwise`.
-fn by_argument(tests: &[Instruction], otherwise: u32) -> Vec<Instruction> {
-    [&[load(FIRST_ARGUMENT)], tests, &[answer(otherwise)]].concat()
-}
-
-impl Rule {
-    /// The number of its call, and the instructions that decide that call.
-    fn verdict(&self) -> (u32, Vec<Instruction>) {
-        let number = |call: Sysno| call.id().unsigned_abs();
-        match *self {
-            Self::Deny(call) => (number(call), vec![answer(DENY)]),
-            Self::DenyNumber(number) => (number, vec![answer(DENY)]),
-            Self::Missing(call) => (number(call), vec![answer(MISSING)]),
-            Self::DenyFlags(call, flags) => {
-                (number(call), by_argument(&when(BPF_JSET, flags, &[answer(DENY)]), ALLOW))
-            }
-            Self::DenyUnless(call, values) => {
-                let tests: Vec<_> =
-                    values.iter().flat_map(|&value| when(BPF_JEQ, value, &[answer(ALLOW)])).collect();
-                (number(call), by_argument(&tests, DENY))
+impl Choice {
+    /// A verdict by the value of `word`. Two of the `cases` may be the same, but may not otherwise overlap.
+    pub fn of(
+        word: Word,
+        cases: impl IntoIterator<Item = (RangeInclusive<u32>, Verdict)>,
+        otherwise: Verdict,
+    ) -> Verdict {
+        let mut starts = BTreeMap::from([(0, otherwise.clone())]);
+        for (values, verdict) in cases {
+            starts.insert(*values.start(), verdict);
+            if let Some(next) = values.end().checked_add(1) {
+                starts.entry(next).or_insert_with(|| otherwise.clone());
             }
         }
+        let mut ranges: Vec<_> = starts.into_iter().collect();
+        ranges.dedup_by(|next, range| next.1 == range.1);
+        Verdict::Depends(Self { word, ranges })
     }
 }
 
-/// Each of `ranges` is a first number and the verdict up to the next.
-fn search(ranges: &[(u32, Vec<Instruction>)]) -> Vec<Instruction> {
-    match ranges.split_at(ranges.len() / 2) {
-        ([], only) => only[0].1.clone(),
-        (low, high) => [when(BPF_JGE, high[0].0, &search(high)), search(low)].concat(),
+/// An instruction's place, counted from the end.
+type Label = usize;
+
+/// Writes a program from its end, since jumps go only forward.
+#[derive(Default)]
+struct Assembler<'a> {
+    reversed: Vec<[u8; INSTRUCTION_BYTES]>,
+    written: HashMap<&'a Verdict, Label>,
+}
+
+impl<'a> Assembler<'a> {
+    fn push(&mut self, code: u32, [if_true, if_false]: [u8; 2], operand: u32) -> Label {
+        let ([low, high, ..], [a, b, c, d]) = (code.to_le_bytes(), operand.to_le_bytes());
+        self.reversed.push([low, high, if_true, if_false, a, b, c, d]);
+        self.reversed.len() - 1
+    }
+
+    /// How many instructions the next one must skip to reach `target`.
+    fn distance(&self, target: Label) -> usize {
+        self.reversed.len() - 1 - target
+    }
+
+    /// A label that leads to `target` and is at most `reach` away.
+    fn within(&mut self, reach: u8, target: Label) -> Label {
+        match u32::try_from(self.distance(target)).expect("there are only so many system calls") {
+            distance if distance > reach.into() => self.push(BPF_JMP | BPF_JA, [0, 0], distance),
+            _ => target,
+        }
+    }
+
+    fn verdict(&mut self, verdict: &'a Verdict) -> Label {
+        if let Some(&label) = self.written.get(verdict) {
+            return label;
+        }
+        let label = match verdict {
+            Verdict::Allow => self.push(BPF_RET, [0, 0], libc::SECCOMP_RET_ALLOW),
+            Verdict::Fail(errno) => {
+                self.push(BPF_RET, [0, 0], libc::SECCOMP_RET_ERRNO | errno.unsigned_abs())
+            }
+            Verdict::Depends(Choice { word, ranges }) => {
+                let search = self.search(ranges);
+                self.within(0, search);
+                if word.mask != u32::MAX {
+                    self.push(BPF_ALU | BPF_AND, [0, 0], word.mask);
+                }
+                self.push(BPF_LD | BPF_W | BPF_ABS, [0, 0], word.offset)
+            }
+        };
+        self.written.insert(verdict, label);
+        label
+    }
+
+    fn search(&mut self, ranges: &'a [(u32, Verdict)]) -> Label {
+        match ranges.split_at(ranges.len() / 2) {
+            ([], only) => self.verdict(&only[0].1),
+            (low, high) => {
+                let targets = [self.search(high), self.search(low)];
+                // A conditional jump has a byte for each distance, and the second target may push the first away.
+                let targets = targets.map(|target| self.within(u8::MAX - 1, target));
+                let skips =
+                    targets.map(|target| self.distance(target).try_into().expect("it is within reach"));
+                self.push(BPF_JMP | BPF_JGE, skips, high[0].0)
+            }
+        }
     }
 }
 
-pub fn compile(rules: &[Rule]) -> Vec<u8> {
-    let mut starts = BTreeMap::from([(0, vec![answer(ALLOW)]), (X32_BIT, vec![answer(DENY)])]);
-    for (number, verdict) in rules.iter().map(Rule::verdict) {
-        starts.insert(number, verdict);
-        starts.entry(number + 1).or_insert(vec![answer(ALLOW)]);
-    }
-    let mut ranges: Vec<_> = starts.into_iter().collect();
-    ranges.dedup_by(|next, range| next.1 == range.1);
-    // Other ABIs number their calls differently, and would walk past every rule.
-    let foreign = [load(ARCHITECTURE), instruction(BPF_JMP | BPF_JEQ, 1, 0, AUDIT_ARCH), answer(DENY)];
-    [&foreign[..], &[load(NUMBER)], &search(&ranges)].concat().concat()
+pub fn compile(verdict: &Verdict) -> Vec<u8> {
+    let mut assembler = Assembler::default();
+    assembler.verdict(verdict);
+    assembler.reversed.into_iter().rev().flatten().collect()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    /// What `program` answers for the call `number`, whose first argument is zero.
+    /// What `program` answers for the call `number`, if it looks at nothing else.
     fn run(program: &[u8], number: u32) -> u32 {
-        let (mut at, mut word) = (0, 0);
+        let mut at = 0;
         loop {
             let step = &program[at * INSTRUCTION_BYTES..][..INSTRUCTION_BYTES];
             let operand = u32::from_le_bytes(step[4..].try_into().unwrap());
-            let skip = |is_true| usize::from(if is_true { step[2] } else { step[3] });
-            at += 1;
-            match u32::from(step[0]) {
+            at += 1 + match u32::from(step[0]) {
                 BPF_RET => return operand,
-                code if code == BPF_JMP | BPF_JA => at += operand as usize,
-                code if code == BPF_JMP | BPF_JEQ => at += skip(word == operand),
-                code if code == BPF_JMP | BPF_JGE => at += skip(word >= operand),
-                code if code == BPF_JMP | BPF_JSET => at += skip(word & operand != 0),
-                _ => word = [number, AUDIT_ARCH, 0, 0, 0][operand as usize / 4],
-            }
+                code if code == BPF_JMP | BPF_JA => operand as usize,
+                code if code == BPF_JMP | BPF_JGE => step[if number >= operand { 2 } else { 3 }].into(),
+                _ => 0,
+            };
         }
     }
 
     #[test]
-    fn every_number_gets_its_own_verdict() {
-        let alternate = (0..300).rev().map(|half| Rule::DenyNumber(half * 2)).collect();
-        for rules in [crate::blocklist::rules(), alternate, Vec::new()] {
-            let program = compile(&rules);
-            for number in 0..1000 {
-                let rule = rules.iter().find(|rule| rule.verdict().0 == number);
-                let expected = match rule {
-                    Some(Rule::Deny(_) | Rule::DenyNumber(_)) => DENY,
-                    Some(Rule::Missing(_)) => MISSING,
-                    _ => ALLOW,
-                };
-                assert_eq!(run(&program, number), expected, "{number}");
-                assert_eq!(run(&program, number | X32_BIT), DENY);
+    fn every_number_gets_its_own_verdict_however_far_the_jumps() {
+        for count in [0, 1, 126, 127, 128, 129, 500] {
+            let cases = (0..count).rev().map(|half| (half * 2..=half * 2, Verdict::Fail(1)));
+            let program = compile(&Choice::of(Word::NUMBER, cases, Verdict::Allow));
+            for number in 0..1100 {
+                let is_listed = number % 2 == 0 && number / 2 < count;
+                let expected = if is_listed { libc::SECCOMP_RET_ERRNO | 1 } else { libc::SECCOMP_RET_ALLOW };
+                assert_eq!(run(&program, number), expected, "{number} of {count}");
             }
         }
     }

@@ -8,6 +8,11 @@ use crate::tree;
 pub const USERS: &str = "/etc/passwd";
 pub const GROUPS: &str = "/etc/group";
 
+/// To the kernel the highest number is no id, but a request to keep the present one.
+fn parse_id(text: &str) -> Option<u32> {
+    text.parse().ok().filter(|&id| id != u32::MAX)
+}
+
 #[derive(Default)]
 pub struct Database(String);
 
@@ -31,10 +36,27 @@ impl Database {
         self.field(uid, 5)
     }
 
+    /// The group that a user's line names.
+    pub fn own_group(&self, uid: u32) -> Option<u32> {
+        parse_id(self.field(uid, 3)?)
+    }
+
+    /// The groups that list `user` as a member.
+    pub fn groups_with<'a>(&'a self, user: &'a str) -> impl Iterator<Item = u32> + 'a {
+        self.0.lines().filter(|line| !line.starts_with('#')).filter_map(move |line| {
+            let mut fields = line.split(':').skip(2);
+            let (gid, members) = (fields.next()?, fields.next()?);
+            members
+                .split(',')
+                .any(|member| !user.is_empty() && member.trim() == user)
+                .then(|| parse_id(gid))?
+        })
+    }
+
     /// The id with this name, or that this number is.
     pub fn id(&self, name: &str) -> Option<u32> {
         let line = self.0.lines().find(|line| line.split(':').next() == Some(name));
-        line.map_or(Some(name), |line| line.split(':').nth(2))?.parse().ok().filter(|&id| id != u32::MAX)
+        parse_id(line.map_or(Some(name), |line| line.split(':').nth(2))?)
     }
 
     /// A name for an id that has none.

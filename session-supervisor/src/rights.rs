@@ -4,70 +4,98 @@ use std::io;
 
 use caps::{CapSet, Capability};
 use isoexec_protocol::{Shape, UidMode};
-use rustix::process::{Gid, Uid};
+use rustix::fs::{self, AtFlags, StatxFlags};
+use rustix::process::{self, Gid, Uid};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 use serde::{Deserialize, Serialize};
 
-/// What package managers and build tools expect of root.
-const ROOT_KEEPS: [Capability; 7] = [
+/// What root has in a Docker container, less `MKNOD` and the two that [`Rights::capabilities`] decides on.
+const ROOT_KEEPS: [Capability; 11] = [
+    Capability::CAP_AUDIT_WRITE,
     Capability::CAP_CHOWN,
     Capability::CAP_DAC_OVERRIDE,
     Capability::CAP_FOWNER,
     Capability::CAP_FSETID,
     Capability::CAP_KILL,
+    Capability::CAP_NET_BIND_SERVICE,
+    Capability::CAP_SETFCAP,
     Capability::CAP_SETGID,
+    Capability::CAP_SETPCAP,
     Capability::CAP_SETUID,
 ];
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rights {
     pub uid: u32,
     pub gid: u32,
     /// Whether the ids exist only in a user namespace, where they stand for the daemon's.
     pub mapped: bool,
+    /// The supplementary groups. Mapped ids have none.
+    #[serde(default)]
+    pub groups: Vec<u32>,
+    /// Whether no one else's traffic is on the session's network.
+    #[serde(default)]
+    pub has_own_network: bool,
 }
 
 impl Rights {
+    /// With the ids as `shape` gives them, and no supplementary groups.
     pub fn of(shape: &Shape) -> Self {
-        Self { uid: shape.uid, gid: shape.gid, mapped: shape.uid_mode == UidMode::Userns }
+        Self {
+            uid: shape.uid,
+            gid: shape.gid,
+            mapped: shape.uid_mode == UidMode::Userns,
+            groups: Vec::new(),
+            has_own_network: !shape.share_net,
+        }
     }
 
     /// The uid and gid that the session's files have on disk.
-    pub fn real_ids(self) -> (u32, u32) {
+    pub fn real_ids(&self) -> (u32, u32) {
         match self.mapped {
-            true => (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw()),
+            true => (process::geteuid().as_raw(), process::getegid().as_raw()),
             false => (self.uid, self.gid),
         }
     }
 
     /// Whether the session may give files away.
-    pub fn may_chown(self) -> bool {
+    pub fn may_chown(&self) -> bool {
         self.uid == 0 && !self.mapped
     }
 
     /// Gives the calling thread these rights over files, for good.
-    pub fn assume_for_files(self) -> io::Result<()> {
+    pub fn assume_for_files(&self) -> io::Result<()> {
         let (uid, gid) = self.real_ids();
-        switch_ids(uid, gid)?;
+        switch_ids(uid, gid, &self.groups)?;
         keep_only(if self.may_chown() { &ROOT_KEEPS } else { &[] })
     }
 
     /// Gives a single-threaded process these rights, such that nothing it runs can gain more.
-    pub fn assume_for_process(self) -> io::Result<()> {
-        let kept: &[Capability] = if self.uid == 0 { &ROOT_KEEPS } else { &[] };
+    pub fn assume_for_process(&self) -> io::Result<()> {
+        let kept = &self.capabilities()?;
         if self.mapped {
             self.enter_user_namespace()?;
         }
         limit_bounding_set(kept)?;
         if !self.mapped {
-            switch_ids(self.uid, self.gid)?;
+            switch_ids(self.uid, self.gid, &self.groups)?;
         }
         caps::clear(None, CapSet::Ambient).map_err(io::Error::other)?;
         keep_only(kept)?;
         Ok(thread::set_no_new_privs(true)?)
     }
 
-    fn enter_user_namespace(self) -> io::Result<()> {
+    /// Those that the calling process is to keep.
+    fn capabilities(&self) -> io::Result<Vec<Capability>> {
+        if self.uid != 0 {
+            return Ok(Vec::new());
+        }
+        let raw_sockets = self.has_own_network.then_some(Capability::CAP_NET_RAW);
+        let chroot = is_chroot_safe()?.then_some(Capability::CAP_SYS_CHROOT);
+        Ok(ROOT_KEEPS.into_iter().chain(raw_sockets).chain(chroot).collect())
+    }
+
+    fn enter_user_namespace(&self) -> io::Result<()> {
         let (real_uid, real_gid) = self.real_ids();
         thread::set_thread_groups(&[])?;
         crate::mounts::unshare(thread::UnshareFlags::NEWUSER)?;
@@ -77,11 +105,27 @@ impl Rights {
     }
 }
 
+/// Whoever can `chroot` can climb past their root to the top of the mount namespace. That is the session's own root,
+/// unless the daemon itself was started under `chroot`. This takes the first step of the climb to see, and goes back.
+fn is_chroot_safe() -> io::Result<bool> {
+    let root = crate::tree::open_trusted_dir("/".as_ref())?;
+    if process::chroot("/proc").is_err() {
+        return Ok(false);
+    }
+    let [here, above] = [".", ".."].map(|path| {
+        let found = fs::statx(&root, path, AtFlags::empty(), StatxFlags::MNT_ID | StatxFlags::INO).ok()?;
+        (found.stx_mask & StatxFlags::MNT_ID.bits() != 0).then_some((found.stx_mnt_id, found.stx_ino))
+    });
+    process::fchdir(&root)?;
+    process::chroot(".")?;
+    Ok(here.is_some() && here == above)
+}
+
 /// These are the raw calls, which change one thread; libc's would change them all.
-fn switch_ids(uid: u32, gid: u32) -> io::Result<()> {
+fn switch_ids(uid: u32, gid: u32, groups: &[u32]) -> io::Result<()> {
     let uid = Uid::from_raw(uid);
     let gid = Gid::from_raw(gid);
-    thread::set_thread_groups(&[])?;
+    thread::set_thread_groups(&groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>())?;
     thread::set_thread_res_gid(gid, gid, gid)?;
     Ok(thread::set_thread_res_uid(uid, uid, uid)?)
 }

@@ -45,6 +45,7 @@ pub fn shape() -> Shape {
         env: EnvPolicy::Everything,
         uid: rustix::process::geteuid().as_raw(),
         gid: rustix::process::getegid().as_raw(),
+        own_groups: false,
         uid_mode: UidMode::Setpriv,
         limits: Limits::default(),
     }

@@ -14,6 +14,7 @@ def test_leaving_the_block_deletes_the_session_even_on_error(client, workspace):
     with pytest.raises(KeyError), client.create(workspace) as session:
         assert [info.session_id for info in client.sessions()] == [session.id]
         assert client.attach(session.id).info().status == "active"
+        assert isinstance(session.info().env_removed, list)
         raise KeyError
     with pytest.raises(isoexec.SessionNotFound):
         session.info()

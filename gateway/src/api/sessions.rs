@@ -110,6 +110,8 @@ pub struct SessionState {
     #[serde(flatten)]
     #[schema(value_type = Object)]
     settings: Option<SessionSettings>,
+    /// The names of the daemon's variables that `deny` removed.
+    env_removed: Vec<String>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -167,7 +169,8 @@ pub async fn get(State(api): Shared, Ids([id]): Ids<1>) -> Result<Json<SessionSt
     let seen = api.table.status(id).await?;
     Ok(Json(SessionState {
         summary: (&seen).into(),
-        settings: seen.status.map(|status| (&status.spec).into()),
+        settings: seen.status.as_ref().map(Into::into),
+        env_removed: seen.status.map(|status| status.env_removed).unwrap_or_default(),
     }))
 }
 

@@ -113,7 +113,7 @@ async fn inspection(sessions: &Sessions, prefix: &str) -> Result<Inspection> {
 pub async fn inspect(sessions: &Sessions, prefix: &str, output: Output) -> Result<()> {
     let Inspection { status, processes, queue, upper_bytes, runs, cpu_ms, .. } =
         inspection(sessions, prefix).await?;
-    let spec = SessionSettings::from(&status.spec);
+    let spec = SessionSettings::from(&status);
     let is_live = sessions.runtime_dir.socket(status.id).exists();
     let state = if is_live || status.death.is_some() { status_name(&status) } else { "retained" };
     let resident_bytes: u64 = processes.iter().map(|process| process.resident_bytes).sum();

@@ -90,6 +90,12 @@ pub struct Status {
     /// Whether another session has committed to one of its workspaces.
     pub stale: bool,
     pub death: Option<Death>,
+    /// The session's gid, if its spec left that to the root.
+    #[serde(default, with = "appended::own_gid")]
+    pub own_gid: Option<u32>,
+    /// The names of the daemon's variables that a `deny` policy removed.
+    #[serde(default, with = "appended::env_removed")]
+    pub env_removed: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

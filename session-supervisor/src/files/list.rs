@@ -38,7 +38,7 @@ impl<'a> Listing<'a> {
             );
         }
         let (owner, group) = self.names.entry((meta.uid, meta.gid)).or_insert_with(|| {
-            let ((users, groups), rights) = (self.files.databases(), self.files.rights);
+            let ((users, groups), rights) = (self.files.databases(), &self.files.rights);
             let shown = |id, real, own| if id == real { own } else { id };
             let uid = shown(meta.uid, rights.real_ids().0, rights.uid);
             let gid = shown(meta.gid, rights.real_ids().1, rights.gid);

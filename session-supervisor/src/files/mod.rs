@@ -56,7 +56,7 @@ impl Files {
     }
 
     pub fn rights(&self) -> Rights {
-        self.rights
+        self.rights.clone()
     }
 
     /// Gives the calling thread the session's rights, for good.

@@ -3,16 +3,19 @@
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 
+use rustix::fs::OFlags;
 use rustix::net::{AddressFamily, SocketType};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 use rustix::thread::{CapabilitySet, LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
 
 use crate::fork::Holder;
+use crate::mounts::{self, Reach};
+use crate::tree;
 
 /// Moves `init`, and so every later shell, into a new network namespace. No process of the session may exist.
 pub fn leave() -> io::Result<()> {
     if rustix::thread::capabilities(None)?.effective.contains(CapabilitySet::NET_ADMIN) {
-        crate::mounts::unshare(UnshareFlags::NEWNET)?;
+        mounts::unshare(UnshareFlags::NEWNET)?;
     } else {
         // A container lacks the capability to raise loopback, but has it over a namespace that belongs to a user
         // namespace of its making. Only a dumpable child's namespaces can be opened.
@@ -22,7 +25,22 @@ pub fn leave() -> io::Result<()> {
         set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
         move_into_link_name_space(network?.as_fd(), Some(LinkNameSpaceType::Network))?;
     }
+    // Without these the session is no less isolated, and some kernels lack them.
+    let _ = open_to_every_user();
     raise_loopback()
+}
+
+/// Lets any uid listen on any port and send pings, as in a Docker container.
+fn open_to_every_user() -> io::Result<()> {
+    // This copy lacks the mount that makes `/proc/sys` read-only. What it shows is the network of whoever looks.
+    let proc = mounts::clone(tree::open_trusted_dir("/proc".as_ref())?, Reach::One)?;
+    let set = |name: &str, value: &str| -> io::Result<usize> {
+        let setting = tree::open(&proc, format!("sys/net/ipv4/{name}"), OFlags::WRONLY)?;
+        Ok(rustix::io::write(setting, value.as_bytes())?)
+    };
+    set("ip_unprivileged_port_start", "0")?;
+    // A container in a user namespace has fewer groups.
+    set("ping_group_range", "0 2147483647").or_else(|_| set("ping_group_range", "0 65535")).map(drop)
 }
 
 fn raise_loopback() -> io::Result<()> {

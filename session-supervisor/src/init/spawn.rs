@@ -65,7 +65,7 @@ fn become_shell(request: &Spawn, fds: Vec<OwnedFd>) -> Result<Infallible> {
         .set(request.tag)
         .cannot(format_args!("set `ulimit -{}`, which must be unlimited", char::from(carrier.letter)))?;
 
-    let rights = request.rights;
+    let rights = &request.rights;
     rights.assume_for_process().map_err(|error| {
         Kind::Unsupported.because(format!("cannot become uid {} and gid {}: {error}", rights.uid, rights.gid))
     })?;

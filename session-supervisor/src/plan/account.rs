@@ -1,5 +1,6 @@
 //! Who the session is: its ids, its name and its home.
 
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
@@ -14,6 +15,8 @@ use crate::tree::{Meta, Root};
 pub const FALLBACK_HOME: &str = "/run/home";
 /// Some service accounts have one of these for a home. An overlay on it would show what is meant to be private.
 const NEVER_A_HOME: [&str; 5] = ["/", "/tmp", "/run", "/dev", "/var/tmp"];
+/// The kernel's `NGROUPS_MAX`.
+const MAX_GROUPS: usize = 1 << 16;
 
 pub struct Account {
     pub rights: Rights,
@@ -26,11 +29,11 @@ pub struct Account {
 
 impl Account {
     pub fn resolve(host: &Host, root: &Root, shape: &Shape, daemon_home: Option<&OsStr>) -> Result<Self> {
-        let rights @ Rights { uid, gid, .. } = Rights::of(shape);
         let users = Database::read(root, USERS).cannot(format_args!("read {USERS}"))?;
         let groups = Database::read(root, GROUPS).cannot(format_args!("read {GROUPS}"))?;
+        let rights @ Rights { uid, gid, .. } = rights_of(shape, &users, &groups);
         let candidates = [daemon_home.map(Path::new), users.home(uid).map(Path::new)];
-        let own_home = candidates.into_iter().flatten().find_map(|home| own_home(host, root, rights, home));
+        let own_home = candidates.into_iter().flatten().find_map(|home| own_home(host, root, &rights, home));
         let name = users.name(uid).map_or_else(|| users.new_name(uid), str::to_owned);
 
         let mut account = Self { rights, name, own_home, databases: Vec::new() };
@@ -50,8 +53,23 @@ impl Account {
     }
 }
 
+/// A user whose group was left open has those that a login would give it.
+fn rights_of(shape: &Shape, users: &Database, groups: &Database) -> Rights {
+    let mut rights = Rights::of(shape);
+    if shape.own_groups
+        && let Some((name, gid)) = users.name(shape.uid).zip(users.own_group(shape.uid))
+    {
+        rights.gid = gid;
+        if !rights.mapped {
+            let all: BTreeSet<_> = groups.groups_with(name).take(MAX_GROUPS - 1).chain([gid]).collect();
+            rights.groups.extend(all);
+        }
+    }
+    rights
+}
+
 /// `candidate` free of links, if it can be the home. Another uid's may hold what its mode keeps from this one.
-fn own_home(host: &Host, root: &Root, rights: Rights, candidate: &Path) -> Option<PathBuf> {
+fn own_home(host: &Host, root: &Root, rights: &Rights, candidate: &Path) -> Option<PathBuf> {
     let directory = root.follow(candidate, OFlags::PATH | OFlags::DIRECTORY).ok()?;
     let home = root.place_of(&directory).ok()?;
     let is_usable = host.overlay

@@ -8,10 +8,9 @@ use isoexec_protocol::{BytePath, EnvPolicy};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::account::Account;
+use super::secrets::is_secret;
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-const SECRET_SUFFIXES: [&str; 4] = ["_API_KEY", "_TOKEN", "_SECRET", "_PASSWORD"];
-const SECRET_PREFIXES: [&str; 5] = ["AWS_", "ALI_", "ALIYUN_", "K8S_", "KUBE_"];
 /// The daemon's own settings, and what describes the shell that started it.
 #[rustfmt::skip]
 const NEVER_PASSED: [&str; 11] = [
@@ -34,29 +33,38 @@ impl Environment {
         self
     }
 
-    /// What a session of `account` gets of the daemon's.
-    pub(super) fn passed(&self, policy: &EnvPolicy, account: &Account) -> Self {
-        let mut passed: Self = self.0.clone().into_iter().filter(|(name, _)| passes(policy, name)).collect();
+    /// What a session of `account` gets of the daemon's, and the names that a `deny` policy kept from it.
+    pub(super) fn passed(&self, policy: &EnvPolicy, account: &Account) -> (Self, Vec<String>) {
+        let offered = self.0.clone().into_iter().filter(|(name, _)| is_offered(policy, name));
+        let (denied, passed): (BTreeMap<_, _>, _) =
+            offered.partition(|(name, value)| is_denied(policy, name, value));
+        let mut passed = Self(passed);
         for name in ["USER", "LOGNAME"] {
             passed.0.entry(name.into()).and_modify(|value| *value = account.name.as_str().into());
         }
         let path = self.value("PATH").filter(|path| !path.is_empty()).unwrap_or(DEFAULT_PATH.as_ref());
-        passed.with("HOME", account.home()).with("PATH", path)
+        let passed = passed.with("HOME", account.home()).with("PATH", path);
+        let removed = denied.keys().filter(|name| !passed.contains_key(*name));
+        let removed = removed.map(|name| name.to_string_lossy().into_owned()).collect();
+        (passed, removed)
     }
 }
 
-fn passes(policy: &EnvPolicy, name: &OsStr) -> bool {
-    let is_listed = |names: &[String]| names.iter().any(|listed| name == listed.as_str());
-    let upper = name.to_string_lossy().to_ascii_uppercase();
-    let is_secret = SECRET_SUFFIXES.iter().any(|suffix| upper.ends_with(suffix))
-        || SECRET_PREFIXES.iter().any(|prefix| upper.starts_with(prefix));
-    NEVER_PASSED.iter().all(|never| name != *never)
+fn is_listed(names: &[impl AsRef<str>], name: &OsStr) -> bool {
+    names.iter().any(|listed| name == listed.as_ref())
+}
+
+fn is_offered(policy: &EnvPolicy, name: &OsStr) -> bool {
+    !is_listed(&NEVER_PASSED, name)
         && match policy {
-            EnvPolicy::Allow(names) => is_listed(names),
-            _ if ONLY_BY_NAME.iter().any(|other| name == *other) => false,
-            EnvPolicy::Everything => true,
-            EnvPolicy::Deny(names) => !is_secret && !is_listed(names),
+            EnvPolicy::Allow(names) => is_listed(names, name),
+            EnvPolicy::Everything | EnvPolicy::Deny(_) => !is_listed(&ONLY_BY_NAME, name),
         }
+}
+
+fn is_denied(policy: &EnvPolicy, name: &OsStr, value: &OsStr) -> bool {
+    let EnvPolicy::Deny(names) = policy else { return false };
+    is_listed(names, name) || is_secret(&name.to_string_lossy(), &value.to_string_lossy())
 }
 
 impl Deref for Environment {

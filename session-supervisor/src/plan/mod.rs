@@ -7,8 +7,11 @@
 mod account;
 mod credentials;
 mod environment;
+mod git;
+mod hosts;
 mod mounts;
 mod private;
+mod secrets;
 mod shell;
 mod sources;
 
@@ -19,6 +22,7 @@ use isoexec_protocol::{BytePath, Spec};
 use serde::{Deserialize, Serialize};
 
 pub use self::environment::Environment;
+pub use self::hosts::{HOSTNAME, HOSTS};
 pub use self::mounts::Resolved;
 pub use self::private::{RESOLV_CONF, RUN, temporary_volumes};
 pub use self::shell::{Dialect, ShellPlan};

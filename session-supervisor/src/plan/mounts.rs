@@ -48,6 +48,7 @@ impl Plan {
             resolved.add_device(host, &format!("devices[{index}]"), path)?;
         }
         resolved.plan.add_private(host, shell);
+        resolved.warnings.extend(super::git::warnings(host, root, &resolved.plan));
         Ok(resolved)
     }
 

@@ -1,4 +1,4 @@
-//! What every session has for itself: `/tmp` and its like, `/run`, a home, and names for its ids.
+//! What every session has for itself: `/tmp` and its like, `/run`, a home, and names for its ids and its host.
 
 use std::ffi::OsStr;
 use std::io;
@@ -8,7 +8,8 @@ use isoexec_protocol::{Context, Profile, Result};
 use rustix::fs::OFlags;
 
 use super::account::{Account, FALLBACK_HOME};
-use super::{Access, BindPlan, BindSource, Role, SkeletonEntry, VolumeId, VolumePlan};
+use super::hosts::{self, HOSTNAME, HOSTS};
+use super::{Access, BindPlan, BindSource, Plan, Role, SkeletonEntry, VolumeId, VolumePlan};
 use crate::layers::Pool;
 use crate::tree::{self, Root};
 
@@ -53,11 +54,24 @@ pub fn resolve(root: &Root, profile: Profile, account: &Account) -> Result<(Vec<
         let empty = volume(VolumeId::Home, home.clone(), 0o700, Vec::new());
         volumes.push(VolumePlan { base: Some(home.into()), ..empty });
     }
-    for (path, text) in &account.databases {
+    let hosts = hosts::files(root).cannot(format_args!("read {HOSTS}"))?;
+    for (path, text) in account.databases.iter().chain(&hosts) {
         let dest = real_or_as_written(root, path).into();
         binds.push(BindPlan { dest, source: BindSource::Text(text.clone()), access: Access::ReadOnly });
     }
     Ok((volumes, binds))
+}
+
+impl Plan {
+    /// Whether one of the shell's binds stays. A copy must not show what is hidden, and the host's names give way to
+    /// whatever the spec has put around them.
+    pub fn keeps(&self, bind: &BindPlan) -> bool {
+        let is_in = |place: &Path| bind.dest.starts_with(place);
+        let names_host = [HOSTS, HOSTNAME].iter().any(|path| *bind.dest == *Path::new(path));
+        let is_displaced = self.hidden.iter().any(|hidden| is_in(hidden))
+            || (names_host && self.served.iter().any(|mount| is_in(&mount.dest)));
+        !(matches!(bind.source, BindSource::Text(_)) && is_displaced)
+    }
 }
 
 /// What a new `/run` holds: a place for locks, the fallback home, and whatever `/etc/resolv.conf` links to there.

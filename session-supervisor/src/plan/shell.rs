@@ -18,6 +18,9 @@ pub struct ShellPlan {
     pub shape: Shape,
     pub rights: Rights,
     pub environment: Environment,
+    /// The names of the daemon's variables that a `deny` policy removed.
+    #[serde(default)]
+    pub env_removed: Vec<String>,
     pub program: BytePath,
     pub dialect: Dialect,
     /// The private directories.
@@ -36,7 +39,7 @@ impl ShellPlan {
     /// `daemon` is the daemon's environment.
     pub fn resolve(host: &Host, root: &Root, daemon: &Environment, shape: &Shape) -> Result<Self> {
         let account = Account::resolve(host, root, shape, daemon.value("HOME"))?;
-        let environment = daemon.passed(&shape.env, &account);
+        let (environment, env_removed) = daemon.passed(&shape.env, &account);
         let (program, dialect) = find_shell(root, &environment)?;
         let (mut volumes, binds) = private::resolve(root, shape.profile, &account)?;
         volumes.iter_mut().for_each(|volume| credentials::leave_out(host, root, volume));
@@ -45,6 +48,7 @@ impl ShellPlan {
             shape,
             rights: account.rights,
             environment,
+            env_removed,
             program: program.into(),
             dialect,
             volumes,

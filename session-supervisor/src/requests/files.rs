@@ -36,5 +36,5 @@ pub fn access(session: &Session, share: &Share<'_>) -> Result<Files> {
         }
     };
     let mounts = session.plan.served.iter().map(served).collect();
-    Ok(Files::new(live.sandbox(), mounts, live.runner.launcher.plan.rights))
+    Ok(Files::new(live.sandbox(), mounts, live.runner.launcher.plan.rights.clone()))
 }

@@ -114,7 +114,7 @@ impl Launcher {
             program: self.plan.program.clone(),
             arguments,
             environment,
-            rights: self.plan.rights,
+            rights: self.plan.rights.clone(),
             seccomp: self.host.seccomp.clone(),
             open_files: self.host.open_files,
             tag,

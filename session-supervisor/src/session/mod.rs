@@ -158,6 +158,13 @@ impl Session {
             idle_since: self.activity.idle_since(),
             stale: false,
             death: self.life.borrow().death().cloned(),
+            own_gid: self
+                .plan
+                .shell
+                .as_ref()
+                .map(|shell| shell.rights.gid)
+                .filter(|_| self.plan.spec.shape.own_groups),
+            env_removed: self.plan.shell.as_ref().map(|shell| shell.env_removed.clone()).unwrap_or_default(),
         }
     }
 

@@ -6,7 +6,7 @@ use isoexec_protocol::Time;
 use rustix::fs::OFlags;
 
 use crate::database::{GROUPS, USERS};
-use crate::plan::RESOLV_CONF;
+use crate::plan::{HOSTNAME, HOSTS, RESOLV_CONF};
 use crate::tree::{Meta, Root};
 
 #[derive(PartialEq)]
@@ -19,7 +19,7 @@ impl Originals {
     pub fn now(root: &Root, masked: &[PathBuf]) -> Self {
         let meta = |path: &Path| root.follow(path, OFlags::PATH).and_then(Meta::of).ok();
         let masked = masked.iter().map(|path| meta(path).map(|meta| (meta.inode, meta.born)));
-        let copied = [USERS, GROUPS, RESOLV_CONF]
+        let copied = [USERS, GROUPS, HOSTS, HOSTNAME, RESOLV_CONF]
             .map(|path| meta(path.as_ref()).map(|meta| (meta.inode, Some(meta.changed))));
         Self(masked.chain(copied).collect())
     }

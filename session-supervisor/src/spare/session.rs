@@ -139,7 +139,7 @@ impl PreparedSession {
         let mut warnings = Vec::new();
         if !self.can_write && create.parent.is_none() {
             let sandbox = &self.namespace().sandbox;
-            let rights = self.shell.plan().rights;
+            let rights = self.shell.plan().rights.clone();
             warnings.extend(
                 access::explain_no_write(sandbox, rights, &self.plan.served[0], create.is_lenient).await?,
             );

@@ -67,7 +67,10 @@ impl PreparedShell {
         let chains = inherited.map_or(&[][..], |manifest| &manifest.chains);
         let storage = self.namespace.storage.provide(&plan.volumes, sources, chains)?;
         let storage = if inherited.is_some() { storage.caught_up(&[])? } else { storage }.mounted()?;
-        let binds = [self.binds.clone(), open(&plan.binds, sources, self.store())?].concat();
+        let own = self.plan().binds.iter().zip(&self.binds).filter(|(bind, _)| plan.keeps(bind));
+        let binds =
+            [own.map(|(_, opened)| opened.clone()).collect(), open(&plan.binds, sources, self.store())?]
+                .concat();
         let layout = Layout::new(&self.namespace.container, &storage, &binds, &plan.hidden)?;
         Ok(Mounted { plan, storage, layout })
     }

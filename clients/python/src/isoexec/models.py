@@ -112,6 +112,8 @@ class SessionInfo(_Reply):
     stale: bool
     reason: str | None
     detail: str | None
+    env_removed: list[str] | None = None
+    """The names of the gateway's variables that `deny` kept from it. `Client.sessions` leaves this out."""
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use isoexec_protocol::{self as protocol, EnvPolicy, Limits, Mode, Profile, Shape, Spec, Upper};
+use isoexec_protocol::{self as protocol, EnvPolicy, Limits, Mode, Profile, Shape, Status, Upper};
 
 use super::{Bind, EnvMode, EnvPassthrough, Persist, Retention, SessionLimits, SessionSettings, Workspace};
 
@@ -38,10 +38,10 @@ pub fn profile_name(profile: Profile) -> &'static str {
     }
 }
 
-/// A spec as the fields that would create it again.
-impl From<&Spec> for SessionSettings {
-    fn from(spec: &Spec) -> Self {
-        let Shape { profile, share_net, ref env, uid, gid, uid_mode, limits } = spec.shape;
+/// A session's spec as the fields of a create, with every default filled in.
+impl From<&Status> for SessionSettings {
+    fn from(Status { spec, own_gid, .. }: &Status) -> Self {
+        let Shape { profile, share_net, ref env, uid, gid, uid_mode, limits, own_groups: _ } = spec.shape;
         let paths =
             |paths: &[PathBuf]| (!paths.is_empty()).then(|| paths.iter().map(|path| text(path)).collect());
         let bind = |bind: &protocol::Bind| Bind {
@@ -74,7 +74,7 @@ impl From<&Spec> for SessionSettings {
             share_net: Some(share_net),
             env_passthrough: Some(EnvPassthrough { mode: Some(mode), keys: Some(keys) }),
             uid: Some(uid),
-            gid: Some(gid),
+            gid: Some(own_gid.unwrap_or(gid)),
             uid_mode: Some(uid_mode),
             idle_timeout_seconds: Some(spec.idle_timeout_seconds),
             limits: limits.any().then(|| SessionLimits {

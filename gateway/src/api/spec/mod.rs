@@ -45,6 +45,7 @@ pub struct SessionSettings {
     share_net: Option<bool>,
     env_passthrough: Option<EnvPassthrough>,
     uid: Option<u32>,
+    /// Without it, a `uid` that is in `/etc/passwd` has its own group and supplementary groups.
     gid: Option<u32>,
     #[schema(value_type = Option<String>, pattern = "^(setpriv|userns)$")]
     uid_mode: Option<UidMode>,

@@ -119,6 +119,7 @@ impl SessionSettings {
             gid: id("gid", self.gid)?.unwrap_or(plain.gid),
             uid_mode: self.uid_mode.unwrap_or(plain.uid_mode),
             limits: self.limits.unwrap_or_default().resolve(defaults.limits)?,
+            own_groups: self.uid.is_some() && self.gid.is_none(),
         };
         let paths = |field, list| each(field, list, |field, text: String| absolute(field, &text));
         Ok(Spec {

@@ -87,6 +87,8 @@ impl Table {
                 idle_since: None,
                 stale: false,
                 death,
+                own_gid: None,
+                env_removed: Vec::new(),
             };
             self.enter(id, Some(status), None, None).settle();
         }

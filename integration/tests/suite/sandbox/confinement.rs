@@ -65,15 +65,26 @@ fn balanced_shares_the_containers_tmp() {
 }
 
 #[test]
-fn root_keeps_only_what_builds_need_and_others_nothing() {
-    // CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID and SETUID.
-    const FOR_BUILDS: u64 = 0b1111_1011;
+fn root_keeps_what_it_has_in_docker_and_others_nothing() {
+    // CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID, SETPCAP and NET_BIND_SERVICE; then SYS_CHROOT,
+    // AUDIT_WRITE and SETFCAP.
+    const FOR_ROOT: u64 = 0b101_1111_1011 | 1 << 18 | AUDIT_WRITE | 1 << 31;
+    const AUDIT_WRITE: u64 = 1 << 29;
+    const NET_RAW: u64 = 1 << 13;
     let gateway = Gateway::start();
-    for (uid, expected) in [(0, FOR_BUILDS), (STRANGER, 0)] {
-        let session = gateway.session_with(json!({"uid": uid}));
+    let lacking = Gateway::builder().prefix(["setpriv", "--bounding-set=-audit_write,-net_raw"]).start();
+    for (gateway, uid, share_net, expected) in [
+        (&gateway, 0, true, FOR_ROOT),
+        (&gateway, 0, false, FOR_ROOT | NET_RAW),
+        (&gateway, STRANGER, false, 0),
+        (&lacking, 0, false, FOR_ROOT & !AUDIT_WRITE),
+    ] {
+        let session = gateway.session_with(json!({"uid": uid, "share_net": share_net}));
         let set = |name| u64::from_str_radix(&status_field(&session, name), 16).unwrap();
-        assert_eq!([set("CapEff"), set("CapPrm")], [expected; 2]);
-        assert_eq!((set("CapBnd") | set("CapInh") | set("CapAmb")) & !FOR_BUILDS, 0);
+        assert_eq!(
+            ["CapEff", "CapPrm", "CapBnd", "CapInh", "CapAmb"].map(set),
+            [expected, expected, expected, 0, 0]
+        );
         assert_eq!([status_field(&session, "NoNewPrivs"), status_field(&session, "Seccomp")], ["1", "2"]);
     }
     let root = gateway.session();
@@ -85,6 +96,19 @@ fn root_keeps_only_what_builds_need_and_others_nothing() {
 fn a_setuid_program_gains_nothing() {
     let gateway = with_media("install -m 4755 /usr/bin/id id").start();
     assert_eq!(gateway.session_with(json!({"uid": STRANGER})).sh("/media/id -u"), format!("{STRANGER}\n"));
+}
+
+#[test]
+fn capabilities_and_setuid_that_root_gives_a_file_gain_nothing() {
+    let (_gateway, session) = one_session();
+    // The attribute gives DAC_OVERRIDE, permitted and effective.
+    session.sh(r#"cd /tmp; cp /usr/bin/grep capable; install -m 4755 /usr/bin/grep setuid; python3 -c 'import os, struct
+os.setxattr("capable", "security.capability", struct.pack("5I", 0x2000001, 2, 0, 0, 0))'"#);
+    for program in ["capable", "setuid"] {
+        let code =
+            format!("setpriv --reuid 5 sh -c './{program} -E \"^(Uid|CapPrm)\" /proc/self/status' | xargs");
+        assert_eq!(session.sh(&code), "Uid: 5 5 5 5 CapPrm: 0000000000000000\n");
+    }
 }
 
 #[test]
@@ -100,24 +124,25 @@ fn the_filter_refuses_its_list() {
     };
     #[rustfmt::skip]
     let denied = [
-        SYS_mount, SYS_umount2, SYS_chroot, SYS_pivot_root, SYS_setns, SYS_unshare, SYS_name_to_handle_at,
+        SYS_mount, SYS_umount2, SYS_pivot_root, SYS_setns, SYS_unshare, SYS_name_to_handle_at,
         SYS_open_by_handle_at, SYS_kcmp, SYS_init_module, SYS_finit_module, SYS_delete_module, SYS_kexec_load,
         SYS_bpf, SYS_seccomp, SYS_add_key, SYS_request_key, SYS_keyctl, SYS_reboot, SYS_syslog, SYS_swapon,
         SYS_swapoff, SYS_acct, SYS_userfaultfd, SYS_open_tree, SYS_move_mount, SYS_fsopen, SYS_fsconfig,
         SYS_fsmount, SYS_fspick, SYS_mount_setattr, SYS_io_uring_setup, SYS_io_uring_enter, SYS_io_uring_register,
+        SYS_perf_event_open, SYS_fanotify_init, SYS_pidfd_getfd,
     ];
     for call in denied {
-        assert_eq!(errno(call, -1), EACCES, "system call {call}");
+        assert_eq!(errno(call, -1), EPERM, "system call {call}");
     }
     // CLONE_THREAD without CLONE_SIGHAND is invalid.
     assert_eq!(errno(SYS_clone, CLONE_THREAD), EINVAL);
     for namespace in [CLONE_NEWUSER, CLONE_NEWNS, CLONE_NEWNET, CLONE_NEWPID] {
-        assert_eq!(errno(SYS_clone, CLONE_THREAD | namespace), EACCES);
+        assert_eq!(errno(SYS_clone, CLONE_THREAD | namespace), EPERM);
     }
     assert_eq!(errno(SYS_clone3, -1), ENOSYS);
     if cfg!(target_arch = "x86_64") {
         const X32: c_long = 0x4000_0000;
-        assert_eq!(errno(X32 | SYS_getpid, -1), EACCES);
+        assert_eq!(errno(X32 | SYS_getpid, -1), EPERM);
     }
 }
 

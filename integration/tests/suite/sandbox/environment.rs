@@ -2,6 +2,8 @@
 
 use isoexec_integration::{Gateway, Value, json};
 
+use crate::trees::Calls;
+
 const SECRETS: [&str; 11] = [
     "DEMO_API_KEY",
     "DEMO_TOKEN",
@@ -74,4 +76,40 @@ fn the_daemons_temporary_directory_passes_only_by_name() {
     assert!(gateway.session().sh("mktemp").starts_with("/tmp/"));
     let asking = gateway.session_with(json!({"env_passthrough": {"mode": "allow", "keys": ["TMPDIR"]}}));
     assert_eq!(asking.sh("echo $TMPDIR"), "/usr\n");
+}
+
+#[test]
+fn deny_goes_by_words_and_passwords_and_the_session_lists_what_it_removed() {
+    let secret = ["API_KEY", "TOKEN", "SECRET_KEY", "AZURE_OPENAI_KEY", "PGPASSWORD", "GITHUB_PAT", "apikey"]
+        .map(|name| (name, "hunter2"));
+    let in_values = [("DATABASE_URL", "postgres://me:hunter2@db/app"), ("ODBC", "Server=db;Pwd=hunter2")];
+    let harmless = [
+        ("TOKENIZERS_PARALLELISM", "false"),
+        ("MAX_TOKENS", "4096"),
+        ("KEYBOARD", "us"),
+        ("GPG_KEY", "7169605F62C751356D054A26A821E680E5FA6305"),
+        ("REDIS_URL", "redis://me@cache:6379/0"),
+    ];
+    let all = secret.iter().chain(&in_values).chain(&harmless).chain(&[("UNWANTED", "hunter2")]);
+    let variables = all.map(|(name, value)| format!("{name}={value}"));
+    let mut gateway =
+        Gateway::builder().prefix(["env".into(), "-i".into()].into_iter().chain(variables)).start();
+    let session = gateway.session_with(json!({"env_passthrough": {"keys": ["UNWANTED", "ABSENT", "HOME"]}}));
+    let seen = session.sh("env; tr '\\0' '\\n' < /proc/$$/environ");
+    assert!(!seen.contains("hunter2"), "{seen}");
+    for (name, value) in harmless {
+        assert!(seen.contains(&format!("{name}={value}\n")), "{name}");
+    }
+    let mut removed: Vec<_> =
+        secret.iter().chain(&in_values).map(|(name, _)| *name).chain(["UNWANTED"]).collect();
+    removed.sort_unstable();
+    let fork = session.fork();
+    gateway.restart();
+    for id in [&session.id, &fork.id] {
+        let state = gateway.attach(id).state();
+        assert_eq!(state["env_removed"], json!(removed));
+        assert!(!state.to_string().contains("hunter2"));
+    }
+    let allowing = gateway.session_with(json!({"env_passthrough": {"mode": "allow", "keys": ["TOKEN"]}}));
+    assert_eq!(allowing.state()["env_removed"], json!([]));
 }

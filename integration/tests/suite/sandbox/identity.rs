@@ -5,6 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use isoexec_integration::{Gateway, json, merged, write_file};
 
 use crate::fixtures::{STRANGER, assert_fails, owned_by, read, with_media};
+use crate::trees::Calls;
 
 #[test]
 fn a_uid_with_no_passwd_entry_is_real_and_has_a_name_and_a_home() {
@@ -84,4 +85,28 @@ fn userns_maps_the_ids_onto_the_daemons_own() {
         assert_eq!(session.sh("stat -c %u uploaded; id -u"), "1234\n1234\n");
     }
     assert_eq!(workspace.join("made").metadata().unwrap().uid(), 0);
+}
+
+#[test]
+fn a_known_user_has_its_own_groups_unless_a_gid_is_given() {
+    let accounts =
+        "{ cat /etc/passwd; echo builder:x:4321:4322::/:/bin/sh; } > passwd; mount --bind passwd /etc/passwd
+        { cat /etc/group; echo team:x:4400:other,builder; echo rivals:x:4401:builders; } > group
+        mount --bind group /etc/group; mkdir -m 777 work; install -m 640 -g 4400 passwd work/teams";
+    let gateway = with_media(accounts).start();
+    let create = |fields| gateway.session_over("/media/work".as_ref(), fields);
+    let parent = create(json!({"uid": 4321}));
+    for session in [&parent, &parent.fork()] {
+        assert_eq!(session.sh("id -G; test -r teams"), "4322 4400\n");
+        assert_eq!(session.state()["gid"], 4322);
+        session.download("teams").expect(200);
+        session.upload("uploaded", "").expect(200);
+        assert_eq!(session.sh("stat -c %u:%g uploaded; rm uploaded"), "4321:4322\n");
+    }
+    for gid in [0, 4322] {
+        let session = create(json!({"uid": 4321, "gid": gid}));
+        assert_eq!(session.sh("id -G"), format!("{gid}\n"));
+        session.download("teams").expect(403);
+    }
+    assert_eq!(create(json!({"uid": 4321, "uid_mode": "userns"})).sh("id -G"), "4322\n");
 }

@@ -6,4 +6,4 @@ mod bodies;
 mod idle;
 mod lifecycle;
 mod prepared;
-mod spares;
+pub mod spares;

@@ -25,7 +25,7 @@ fn await_spares(gateway: &Gateway, count: usize, taken: &[u32]) -> Vec<u32> {
 }
 
 /// Waits for a spare that listens, and so is ready, in a gateway without sessions.
-pub(super) fn await_ready_spare(gateway: &Gateway) -> u32 {
+pub fn await_ready_spare(gateway: &Gateway) -> u32 {
     let listens = |id| gateway.runtime_dir().join(format!("sessions/{id}.sock")).exists();
     let is_ready = |pid: &u32| process::supervised_session(*pid).is_some_and(listens);
     eventually_some("a spare is ready", || gateway.supervisors().into_iter().find(is_ready))
