@@ -20,7 +20,9 @@ macro_rules! abi {
     ($table:ident, $architecture:literal) => {
         Abi {
             architecture: $architecture,
-            calls: $table::Sysno::iter()
+            // `Sysno::iter` leaves out the last call.
+            calls: (0..=$table::Sysno::last() as usize)
+                .filter_map($table::Sysno::new)
                 .map(|call| (call.name().trim_start_matches("r#"), call.id().unsigned_abs()))
                 .collect(),
         }

@@ -153,7 +153,7 @@ mod tests {
     #[test]
     fn the_builtin_program_is_short() {
         let length = Filter::builtin().into_bytes().len() / INSTRUCTION_BYTES;
-        assert!(length < 256, "{length}");
+        assert!(length < 300, "{length}");
     }
 
     #[test]

@@ -7,14 +7,13 @@ const PREFIXES: [&str; 5] = ["AWS_", "ALI_", "ALIYUN_", "K8S_", "KUBE_"];
 /// These mark a secret anywhere in a word.
 #[rustfmt::skip]
 const PARTS: &[&str] = &[
-    "PASSWORD", "PASSWD", "PASSPHRASE", "PASSCODE", "APIKEY", "SECRETKEY", "ACCESSKEY", "PRIVATEKEY", "APITOKEN",
+    "PASSWORD", "PASSWD", "PASSPHRASE", "PASSCODE", "APIKEY", "SECRET", "ACCESSKEY", "PRIVATEKEY", "APITOKEN",
     "AUTHTOKEN", "ACCESSTOKEN",
 ];
 /// These do at the end of a word.
-const ENDINGS: &[&str] =
-    &["SECRET", "SECRETS", "TOKEN", "CREDENTIAL", "CREDENTIALS", "CREDS", "KEY", "KEYS", "PASS", "PWD"];
+const ENDINGS: &[&str] = &["TOKEN", "CREDENTIAL", "CREDENTIALS", "CREDS", "KEY", "KEYS", "PASS", "PWD"];
 /// These do as a whole word.
-const WORDS: &[&str] = &["PAT", "PW", "PSW", "PSK", "CRED", "MNEMONIC"];
+const WORDS: &[&str] = &["PAT", "GITHUBPAT", "GITLABPAT", "GHPAT", "PW", "PSW", "PSK", "CRED", "MNEMONIC"];
 /// These do as the last word, unless the value is a switch. Elsewhere they name a subject, as in `AUTH_PROVIDER`.
 const LAST_WORDS: &[&str] = &["AUTH", "AUTHORIZATION", "BEARER", "JWT", "COOKIE", "SALT", "PEPPER", "SAS"];
 /// `TOKENS` are a model's, unless one of these comes before.
@@ -23,7 +22,7 @@ const GRANTS: &[&str] = &["API", "AUTH", "ACCESS", "BEARER", "REFRESH", "ADMIN",
 #[rustfmt::skip]
 const ORDINARY: &[&str] = &[
     "MONKEY", "DONKEY", "TURKEY", "HOCKEY", "JOCKEY", "WHISKEY", "VALKEY", "BYPASS", "COMPASS", "ASKPASS", "MULTIPASS",
-    "OVERPASS", "LOWPASS", "HIGHPASS", "PASSWORDLESS", "OLDPWD",
+    "OVERPASS", "LOWPASS", "HIGHPASS", "PASSWORDLESS", "OLDPWD", "SECRETARY", "TIKTOKEN",
 ];
 /// Kinds of key that open nothing.
 const OPEN_KEYS: &[&str] = &[
@@ -45,7 +44,7 @@ const ATTRIBUTES: &[&str] = &[
     "PREFIX", "TYPE", "FORMAT", "ALGORITHM", "MODE", "METHOD", "BACKEND", "PROVIDER", "HELPER", "STORE", "POLICY",
     "LENGTH", "LEN", "SIZE", "BITS", "COUNT", "LIMIT", "BUDGET", "MAX", "MIN", "RATE", "THRESHOLD", "TTL", "TIMEOUT",
     "EXPIRY", "EXPIRATION", "LIFETIME", "DELAY", "INTERVAL", "MS", "SECONDS", "MINUTES", "HOURS", "DAYS", "ENABLED",
-    "DISABLED", "REQUIRED", "CHECKING", "FINGERPRINT", "BINDINGS", "THROUGH",
+    "DISABLED", "REQUIRED", "CHECKING", "FINGERPRINT", "BINDINGS", "THROUGH", "VERSION", "ENCODING",
 ];
 const SWITCHES: &[&str] = &["0", "1", "TRUE", "FALSE", "YES", "NO", "ON", "OFF", "NONE"];
 
@@ -181,7 +180,7 @@ mod tests {
         let secret = "API_KEY TOKEN SECRET_KEY AZURE_OPENAI_KEY PGPASSWORD GITHUB_PAT APIKEY MYSQL_PWD SSHPASS DB_PASS
             SECRET_KEY_BASE OPENAI_KEY_2 TOKEN2 GITHUBTOKEN VAULT_SECRET_ID API_TOKENS API_KEYS REDISCLI_AUTH
             npm_config__authToken db.password clientSecret PaSsWoRd GOOGLE_CREDENTIALS GPG_PASSPHRASE GPG_PRIVATE_KEY
-            COSMOS_PRIMARY_KEY AWS_REGION EOS_TOKEN";
+            COSMOS_PRIMARY_KEY AWS_REGION EOS_TOKEN GITHUBPAT CLIENTSECRETVALUE";
         let harmless =
             "TOKENIZERS_PARALLELISM MAX_TOKENS PATH KEYBOARD GPG_KEY GPG_KEYS PYTHONPATH SSH_AUTH_SOCK
             GIT_AUTHOR_NAME GIT_ASKPASS XAUTHORITY MONKEY VALKEY_VERSION PROXY_BYPASS EOS_TOKEN_ID TOKEN_LIMIT
