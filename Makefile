@@ -68,6 +68,7 @@ test-unit:
 
 test-suite: build tools
 	suite=$(SUITE); for isolator in bwrap native; do $(AS_ROOT) env ISOEXEC_TEST_ISOLATOR=$$isolator $$suite --quiet; done
+	suite=$(SUITE); for isolator in bwrap native; do $(AS_ROOT) env ISOEXEC_TEST_ISOLATOR=$$isolator $$suite --quiet --ignored hung_mounts::; done
 
 # `make test` runs these with fixed seeds. This searches further, from a new seed each time.
 test-properties: build tools

@@ -2,6 +2,7 @@
 //! files and processes is the supervisor's.
 
 mod api;
+mod budget;
 mod cli;
 mod metrics;
 mod peers;

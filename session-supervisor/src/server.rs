@@ -34,6 +34,10 @@ use crate::{cgroup, commits, layers, process, requests, threads, tree};
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 /// Before accepting again, when descriptors have run out.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+/// For preparing or making a session. The gateway gives up sooner, but may have been killed meanwhile.
+const SETUP_SECONDS: u32 = 120;
+/// The same for a fork, which may wait for a long commit.
+const FORK_SECONDS: u32 = 900;
 
 /// Runs the supervisor of session `id`. Its standard input is a socket on which a [`Boot`] arrives.
 ///
@@ -83,7 +87,7 @@ fn supervise(id: Uuid) -> Result<()> {
             Role::Spare(preparation) => {
                 let spare =
                     Spare::prepare(id, host.clone(), environment.into_iter().collect(), bwrap, preparation);
-                match Box::pin(spare).await {
+                match or_die_after(SETUP_SECONDS, Box::pin(spare)).await {
                     Ok(spare) => Server::new(id, host, spare).run(first, endings).await,
                     Err(failure) => conclude(&first, Err(failure)).await,
                 }
@@ -94,6 +98,14 @@ fn supervise(id: Uuid) -> Result<()> {
     });
     threads::begin_exit();
     ended
+}
+
+/// Has the kernel end this process if `work` takes too long. A hung mount blocks the event loop and its timers.
+async fn or_die_after<T>(seconds: u32, work: impl Future<Output = T>) -> T {
+    nix::unistd::alarm::set(seconds);
+    let done = work.await;
+    nix::unistd::alarm::cancel();
+    done
 }
 
 async fn answer(client: &Client, reply: Result<Reply>) -> Result<(), ChannelError> {
@@ -275,7 +287,8 @@ impl Server {
 
     async fn create(&self, create: Create) -> Result<Reply> {
         let spare = self.spare.take().ok_or_else(|| Kind::Conflict.because("this spare is taken"))?;
-        let (session, created) = spare.create(create).await?;
+        let seconds = if create.parent.is_some() { FORK_SECONDS } else { SETUP_SECONDS };
+        let (session, created) = or_die_after(seconds, spare.create(create)).await?;
         let session = self.session.get_or_init(|| Rc::new(session)).clone();
         spawn_local(async move { requests::watch(&session).await });
         Ok(Reply::Created(created.into()))

@@ -34,6 +34,9 @@ pub struct Capabilities {
     persist: PersistCapability,
     setpriv_available: bool,
     userns_available: bool,
+    /// Whether that `uid_mode` also works with `share_net: false`.
+    setpriv_net_available: bool,
+    userns_net_available: bool,
     share_net_overridable: bool,
     overlay_supported: bool,
     diff_supported: bool,
@@ -80,6 +83,8 @@ pub async fn capabilities(State(api): Shared) -> Json<Capabilities> {
         },
         setpriv_available: findings.has(Feature::Setpriv),
         userns_available: findings.has(Feature::Userns),
+        setpriv_net_available: findings.has(Feature::Setpriv) && findings.has(Feature::PrivateNetwork),
+        userns_net_available: findings.has(Feature::Userns) && findings.has(Feature::PrivateNetwork),
         share_net_overridable: findings.has(Feature::PrivateNetwork),
         overlay_supported: overlay,
         diff_supported: overlay,

@@ -1,10 +1,16 @@
 //! The one place where failures become statuses and codes.
 
+use std::fmt::Display;
+use std::io::Write;
+
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use isoexec_protocol::{BytePath, Failure, Kind};
 use serde::Serialize;
 use utoipa::ToSchema;
+
+/// Enough for a message that names a few of the longest paths.
+const MAX_QUOTED_BYTES: usize = 16 << 10;
 
 pub type Result<T> = std::result::Result<T, ApiError>;
 
@@ -25,7 +31,7 @@ pub struct ApiError {
 
 impl ApiError {
     pub fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
-        Self { status, code, message: message.into(), paths: Vec::new() }
+        Self { status, code, message: abridged(message.into()), paths: Vec::new() }
     }
 
     /// A 400 with one of the contract's more particular codes.
@@ -34,8 +40,17 @@ impl ApiError {
     }
 }
 
-pub fn invalid(field: impl std::fmt::Display, why: impl std::fmt::Display) -> ApiError {
-    Kind::Invalid.because(format!("{field}: {why}")).into()
+pub fn invalid(field: impl Display, why: impl Display) -> ApiError {
+    Kind::Invalid.because(format!("{}: {}", abridged(field), abridged(why))).into()
+}
+
+/// The start of a text that may quote input of any size. The rest is not even formatted.
+pub fn abridged(text: impl Display) -> String {
+    let mut buffer = vec![0; MAX_QUOTED_BYTES];
+    let mut rest = &mut buffer[..];
+    let ellipsis = if write!(rest, "{text}").is_ok() { "" } else { "..." };
+    let length = MAX_QUOTED_BYTES - rest.len();
+    String::from_utf8_lossy(&buffer[..length]).into_owned() + ellipsis
 }
 
 impl From<Failure> for ApiError {
@@ -57,7 +72,7 @@ impl From<Failure> for ApiError {
             Kind::Unavailable => (StatusCode::SERVICE_UNAVAILABLE, "SERVICE_UNAVAILABLE"),
             Kind::Internal => (StatusCode::INTERNAL_SERVER_ERROR, "RUNTIME_ERROR"),
         };
-        Self { status, code, message, paths }
+        Self { status, code, message: abridged(message), paths }
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Body;
-use axum::http::header;
+use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
@@ -21,6 +21,7 @@ use tokio::time::timeout;
 use utoipa::ToSchema;
 
 use super::Api;
+use super::error::abridged;
 use super::escape::push_json_text;
 use super::wire::Timestamp;
 use crate::supervisors::Link;
@@ -67,6 +68,24 @@ struct Completion {
     warnings: Vec<String>,
 }
 
+/// How a client puts the texts of output events together.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Joining {
+    AsTheyAre,
+    /// With a line break between each two, whether or not one is there.
+    WithLineBreaks,
+}
+
+impl Joining {
+    pub fn of(headers: &HeaderMap) -> Self {
+        let agent = headers.get(header::USER_AGENT).map_or(&[][..], |agent| agent.as_bytes());
+        match memchr::memmem::find(agent, b"OpenSandbox-Go-SDK") {
+            Some(_) => Self::WithLineBreaks,
+            None => Self::AsTheyAre,
+        }
+    }
+}
+
 pub struct EventStream {
     api: Arc<Api>,
     session: Uuid,
@@ -76,6 +95,9 @@ pub struct EventStream {
     /// The output event whose data comes next.
     announced: Option<(u64, Stream)>,
     is_durable: bool,
+    joining: Joining,
+    /// Whether the run's end has shown that the client had every event already.
+    had_last_event: bool,
 }
 
 impl Drop for EventStream {
@@ -105,8 +127,17 @@ fn push_event(out: &mut Vec<u8>, id: Option<u64>, kind: &str, fields: &impl Seri
 
 impl EventStream {
     /// `after` is the last event that the client has of a durable run, and `None` for any other run.
-    pub fn new(api: Arc<Api>, session: Uuid, run: RunStatus, after: Option<u64>) -> Self {
-        Self { api, session, run, last_id: after.unwrap_or(0), announced: None, is_durable: after.is_some() }
+    pub fn new(api: Arc<Api>, session: Uuid, run: RunStatus, after: Option<u64>, joining: Joining) -> Self {
+        Self {
+            api,
+            session,
+            run,
+            last_id: after.unwrap_or(0),
+            announced: None,
+            is_durable: after.is_some(),
+            joining,
+            had_last_event: false,
+        }
     }
 
     /// For a run that no supervisor took.
@@ -119,7 +150,19 @@ impl EventStream {
             state: RunState::Queued,
             log_truncated: false,
         };
-        Self::new(api, session, run, None)
+        Self::new(api, session, run, None, Joining::AsTheyAre)
+    }
+
+    /// Like [`EventStream::respond`], but a client that has the last event gets 204. Nothing else keeps an
+    /// `EventSource` from coming back for ever.
+    pub async fn resume(mut self, link: Link) -> Response {
+        if !self.has_ended() || self.last_id < FIRST_EVENT_ID {
+            return self.respond(Some(link));
+        }
+        match self.next(link).await {
+            (_, None) if self.had_last_event => StatusCode::NO_CONTENT.into_response(),
+            (opening, link) => self.respond_with(opening, link),
+        }
     }
 
     /// Dropping the response closes `link`, which ends a run that is not durable.
@@ -133,6 +176,10 @@ impl EventStream {
         if link.is_none() {
             self.push_lost(&mut opening);
         }
+        self.respond_with(opening, link)
+    }
+
+    fn respond_with(self, opening: Vec<u8>, link: Option<Link>) -> Response {
         let rest = stream::unfold((self, link), async |(mut events, link)| {
             let (bytes, link) = events.next(link?).await;
             Some((bytes, (events, link)))
@@ -184,7 +231,8 @@ impl EventStream {
             out.extend(BASE64.encode(bytes).as_bytes());
         } else {
             out.extend(b",\"text\":\"");
-            push_json_text(out, bytes);
+            let unterminated = bytes.strip_suffix(b"\n").filter(|_| self.joining == Joining::WithLineBreaks);
+            push_json_text(out, unterminated.unwrap_or(bytes));
         }
         out.extend(b"\"}\n\n");
     }
@@ -225,8 +273,9 @@ impl EventStream {
             execution_time: usage.wall_ms,
             reason: reason.name(),
             usage: usage.into(),
-            warnings,
+            warnings: warnings.into_iter().map(abridged).collect(),
         };
+        self.had_last_event = id <= self.last_id;
         push_event(out, Some(id), "execution_complete", &completion);
         self.record_end(started_at, outcome);
     }

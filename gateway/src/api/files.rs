@@ -15,6 +15,8 @@ use super::wire::{ByPath, Ids, Json, Query, Timestamp, json_response, relay_out}
 use super::{Api, Binary, Shared};
 
 pub const MAX_PATHS: usize = 10_000;
+/// Far more than the kernel takes. A longer one is not worth passing on, or quoting.
+const MAX_PATH_BYTES: usize = 64 << 10;
 const ESCAPED_IN_HEADER: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');
 
 #[derive(Serialize, ToSchema)]
@@ -75,6 +77,11 @@ impl Permissions {
                 invalid("mode", format_args!("{digits} is not up to four octal digits, such as 644"))
             })
         });
+        for (field, name) in [("owner", &self.owner), ("group", &self.group)] {
+            if name.as_ref().is_some_and(|name| name.len() > 256) {
+                return Err(invalid(field, "is too long"));
+            }
+        }
         let named = |name: Option<String>| name.filter(|name| !name.is_empty());
         Ok(protocol::Permissions {
             mode: mode.transpose()?,
@@ -109,6 +116,7 @@ pub struct Replaced {
 pub fn checked_path(field: &str, path: BytePath) -> Result<BytePath> {
     match path.as_bytes() {
         [] => Err(invalid(field, "is empty")),
+        bytes if bytes.len() > MAX_PATH_BYTES => Err(invalid(field, "is too long")),
         bytes if bytes.contains(&0) => Err(invalid(field, format_args!("{path:?} holds a NUL"))),
         _ => Ok(path),
     }

@@ -1,6 +1,8 @@
 //! The HTTP API. Each module is one resource: it validates, then hands a typed request to a supervisor.
 
 mod artifacts;
+mod auth;
+mod body;
 mod capabilities;
 mod checkpoints;
 mod error;
@@ -8,6 +10,7 @@ mod escape;
 mod events;
 mod files;
 mod forward;
+mod json;
 pub mod openapi;
 mod query_keys;
 mod runs;
@@ -25,13 +28,14 @@ use axum::http::StatusCode;
 use axum::middleware::from_extractor_with_state;
 use axum::response::{IntoResponse, Response};
 use isoexec_protocol::{Answer, Call, Kind, Uuid};
-use subtle::ConstantTimeEq;
 use tower_service::Service;
 use utoipa::ToSchema;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 pub use self::artifacts::{ChangeList, CommitResult};
+pub use self::auth::Tokens;
+use self::body::Room;
 pub use self::checkpoints::MAX_FORKS;
 use self::error::ApiError;
 use self::query_keys::{DeclaredKeys, OnlyDeclaredKeys};
@@ -46,7 +50,6 @@ use crate::settings::ExecdUrl;
 use crate::supervisors::Table;
 
 const PREFIX: &str = "/v1/isolated";
-const TOKEN_HEADER: &str = "X-EXECD-ACCESS-TOKEN";
 
 /// What every handler has.
 pub struct Api {
@@ -56,7 +59,7 @@ pub struct Api {
     pub metrics: Arc<Metrics>,
     pub defaults: Defaults,
     pub merge_stderr: bool,
-    pub token: Option<String>,
+    pub tokens: Tokens,
     pub execd_url: Option<ExecdUrl>,
 }
 
@@ -137,10 +140,18 @@ impl Handler {
         Self { router: router.with_state(api.clone()), api }
     }
 
+    /// Whether the request has a token that is good for it.
+    pub fn allows<B>(&self, request: &Request<B>) -> bool {
+        self.api.tokens.allow(request)
+    }
+
     pub async fn handle(mut self, mut request: Request) -> Response {
         let unread = Unread::of(&mut request);
         let session = session_in(request.uri().path());
+        let room = Room::default();
+        request.extensions_mut().insert(room.clone());
         let mut response = self.route(request).await;
+        drop(room);
         if let Some(ApiError { status, message, .. }) = response.extensions().get()
             && status.is_server_error()
         {
@@ -152,16 +163,15 @@ impl Handler {
         response
     }
 
-    async fn route(&mut self, request: Request) -> Response {
+    async fn route(&mut self, mut request: Request) -> Response {
         let api = &self.api;
         let path = request.uri().path();
         let in_prefix = path.strip_prefix(PREFIX).filter(|rest| rest.is_empty() || rest.starts_with('/'));
-        let given = request.headers().get(TOKEN_HEADER).map_or(&[][..], |value| value.as_bytes());
-        if api.token.as_ref().is_some_and(|token| !bool::from(token.as_bytes().ct_eq(given))) {
-            let error = format!("the header {TOKEN_HEADER} is missing or wrong");
-            (StatusCode::UNAUTHORIZED, wire::Json(openapi::Unauthorized { error })).into_response()
+        if !self.allows(&request) {
+            auth::unauthorized()
         } else if let Some(execd) = api.execd_url.as_ref().filter(|_| in_prefix.is_none() && path != "/ping")
         {
+            api.tokens.respell_for_execd(request.headers_mut());
             Box::pin(forward::forward(execd, request)).await.into_response()
         } else if let Some(why) = api
             .findings
@@ -183,6 +193,7 @@ pub mod tests {
     use proptest::test_runner::RngSeed;
     use serde_json::{Value, json};
 
+    use super::json::parse_json;
     use super::*;
 
     pub fn seeded() -> ProptestConfig {
@@ -220,7 +231,7 @@ pub mod tests {
             let mut body = json!({"workspace": {"path": path}});
             body.as_object_mut().unwrap().extend(extra.as_object().cloned().unwrap_or_default());
             let defaults = Defaults { upper_max_bytes: 100, limits: Default::default() };
-            match wire::parse_json::<SessionSettings>(body.to_string().as_bytes()).and_then(|settings| settings.into_spec(defaults)) {
+            match parse_json::<SessionSettings>(body.to_string().as_bytes()).and_then(|settings| settings.into_spec(defaults)) {
                 Err(error) => prop_assert_eq!(error.status, StatusCode::BAD_REQUEST),
                 Ok(spec) => {
                     for workspace in spec.workspaces {
@@ -233,14 +244,14 @@ pub mod tests {
 
         #[test]
         fn any_bytes_are_a_run_or_a_400(bytes in prop::collection::vec(prop_oneof![any::<u8>(), prop::sample::select(&b"{}[]\":,code\\u0"[..])], 0..40)) {
-            prop_assert!(wire::parse_json::<runs::NewRun>(&bytes).err().is_none_or(|error| error.status == StatusCode::BAD_REQUEST));
+            prop_assert!(parse_json::<runs::NewRun>(&bytes).err().is_none_or(|error| error.status == StatusCode::BAD_REQUEST));
         }
     }
 
     #[test]
     fn a_whole_number_may_have_a_point() {
-        assert_eq!(wire::parse_json::<Vec<u64>>(b"[30.0, 1]").unwrap(), [30, 1]);
-        assert!(wire::parse_json::<Vec<u64>>(b"[1, 30.5]").unwrap_err().message.starts_with("[1]"));
+        assert_eq!(parse_json::<Vec<u64>>(b"[30.0, 1]").unwrap(), [30, 1]);
+        assert!(parse_json::<Vec<u64>>(b"[1, 30.5]").unwrap_err().message.starts_with("[1]"));
     }
 
     #[test]

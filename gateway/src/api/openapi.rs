@@ -1,14 +1,17 @@
 //! The OpenAPI document: what the handlers declare, and what holds for all of them.
 
 use utoipa::openapi::path::{Operation, ParameterBuilder, ParameterIn};
-use utoipa::openapi::security::{ApiKey, ApiKeyValue, SecurityRequirement, SecurityScheme};
+use utoipa::openapi::security::{
+    ApiKey, ApiKeyValue, Http, HttpAuthScheme, SecurityRequirement, SecurityScheme,
+};
 use utoipa::openapi::{
     Content, InfoBuilder, KnownFormat, ObjectBuilder, Ref, Required, ResponseBuilder, SchemaFormat, Type,
 };
 use utoipa::{PartialSchema, ToSchema};
 
+use super::auth::TOKEN_HEADER;
 use super::error::ApiError;
-use super::{TOKEN_HEADER, routes};
+use super::routes;
 
 /// The reply to a missing or wrong token.
 #[derive(serde::Serialize, ToSchema)]
@@ -29,11 +32,12 @@ pub fn document() -> String {
     let components = document.components.get_or_insert_default();
     components
         .add_security_scheme("token", SecurityScheme::ApiKey(ApiKey::Header(ApiKeyValue::new(TOKEN_HEADER))));
+    components.add_security_scheme("bearer", SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)));
     components.schemas.extend([
         (ApiError::name().into(), ApiError::schema()),
         (Unauthorized::name().into(), Unauthorized::schema()),
     ]);
-    document.security = Some(vec![SecurityRequirement::new("token", [""; 0])]);
+    document.security = Some(["token", "bearer"].map(|name| SecurityRequirement::new(name, [""; 0])).into());
     for (path, item) in &mut document.paths.paths {
         [&mut item.get, &mut item.post, &mut item.delete]
             .into_iter()

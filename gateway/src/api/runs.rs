@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::error::{Result, invalid};
-use super::events::{Event, EventStream, Usage};
+use super::events::{Event, EventStream, Joining, Usage};
 use super::spec::seconds;
 use super::wire::{Ids, Json, Query, Timestamp, relay_in, relay_out};
 use super::{Binary, Shared};
@@ -227,7 +227,9 @@ pub async fn start(
                 StartedRun { session_id: session, run_id: id, started_at: Timestamp(status.started_at) };
             Ok((StatusCode::ACCEPTED, Json(started)).into_response())
         }
-        Ok((link, status)) => Ok(EventStream::new(api, session, status, after).respond(Some(link))),
+        Ok((link, status)) => {
+            Ok(EventStream::new(api, session, status, after, Joining::of(&headers)).respond(Some(link)))
+        }
         // The SDKs expect these two of a dead session.
         Err(failure) if failure.kind == Kind::Dead && background => Err(invalid("background", failure)),
         Err(failure) if failure.kind == Kind::Dead => {
@@ -266,13 +268,16 @@ pub async fn interrupt(
 #[utoipa::path(
     get, path = "/session/{session_id}/runs/{run_id}/events",
     params(("Last-Event-ID" = Option<u64>, Header, description = "The last event received")),
-    responses((status = 200, body = Event, content_type = "text/event-stream")),
+    responses(
+        (status = 200, body = Event, content_type = "text/event-stream"),
+        (status = 204, description = "The run is over, and the client has its last event"),
+    ),
 )]
 pub async fn events(State(api): Shared, Ids([session, id]): Ids<2>, headers: HeaderMap) -> Result<Response> {
     let after = last_event_id(&headers)?;
     let mut link = api.sessions.link(session).await?;
     let status = link.call(call::follow_run(id, after)).await?;
-    Ok(EventStream::new(api, session, status, Some(after)).respond(Some(link)))
+    Ok(EventStream::new(api, session, status, Some(after), Joining::of(&headers)).resume(link).await)
 }
 
 /// Read a background run's log

@@ -1,25 +1,34 @@
 //! Multipart upload. Each file streams to the supervisor as it arrives.
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::convert::Infallible;
+use std::pin::pin;
+use std::sync::Mutex;
+use std::task::Poll;
 
 use axum::body::Body;
+use axum::extract::Extension;
 use axum::extract::State;
 use axum::http::{HeaderMap, header};
+use bytes::Bytes;
+use futures_util::{FutureExt, stream};
 use isoexec_protocol::{BytePath, Call, call};
 use multer::{Field, Multipart};
 use serde::Deserialize;
 use utoipa::ToSchema;
 
+use super::body::Room;
 use super::error::{ApiError, Result};
 use super::files::{MAX_PATHS, Permissions, checked_path};
-use super::wire::{Ids, next_chunk, parse_json};
+use super::json::parse_json;
+use super::wire::Ids;
 use super::{Binary, Shared};
+use crate::lock;
 use crate::supervisors::Link;
 
 const MAX_METADATA_BYTES: usize = 64 << 10;
 /// The parser keeps whatever it cannot yet make sense of, so only this much may come without a part or a chunk.
-const MAX_UNPARSED_BYTES: usize = 8 << 20;
+const MAX_UNPARSED_BYTES: usize = 64 << 10;
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -40,21 +49,8 @@ struct UploadForm {
 }
 
 fn malformed(error: multer::Error) -> ApiError {
-    match error {
-        multer::Error::StreamReadFailed(cause) if cause.is::<Interrupted>() => {
-            cause.downcast::<Interrupted>().map_or_else(
-                |cause| ApiError::bad("INVALID_FILE", cause.to_string()),
-                |interrupted| interrupted.0,
-            )
-        }
-        other => ApiError::bad("INVALID_FILE", format!("the upload is not whole multipart data: {other}")),
-    }
+    ApiError::bad("INVALID_FILE", format!("the upload is not whole multipart data: {error}"))
 }
-
-/// Carries our own error through the parser.
-#[derive(Debug, thiserror::Error)]
-#[error("{}", .0.message)]
-struct Interrupted(ApiError);
 
 /// Write files
 #[utoipa::path(
@@ -65,39 +61,68 @@ pub async fn upload(
     State(api): Shared,
     Ids([session]): Ids<1>,
     headers: HeaderMap,
-    mut body: Body,
+    Extension(room): Extension<Room>,
+    body: Body,
 ) -> Result<()> {
-    let unparsed = AtomicUsize::new(0);
     let link = api.sessions.link(session).await?;
     let content_type = headers.get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok());
     let boundary = multer::parse_boundary(content_type.unwrap_or_default()).map_err(malformed)?;
-    let chunks = futures_util::stream::try_unfold((&mut body, &unparsed), async |(body, unparsed)| {
-        let Some(chunk) = next_chunk(body).await.map_err(Interrupted)? else { return Ok(None) };
-        match unparsed.fetch_add(chunk.len(), Ordering::Relaxed) > MAX_UNPARSED_BYTES {
-            true => Err(Interrupted(ApiError::bad("INVALID_FILE", "the upload's boundary was not found"))),
-            false => Ok(Some((chunk, (body, unparsed)))),
-        }
+    let next = Mutex::new(Poll::Pending);
+    let chunks = stream::poll_fn(|_| {
+        std::mem::replace(&mut *lock(&next), Poll::Pending)
+            .map(|chunk: Option<Bytes>| chunk.map(Ok::<_, Infallible>))
     });
-    Upload { link, waiting: VecDeque::new(), written: 0, unparsed: &unparsed }
+    let feeder = Feeder { body, room, next: &next };
+    Upload { link, feeder, waiting: VecDeque::new(), waiting_bytes: 0, written: 0 }
         .receive(Multipart::new(chunks, boundary))
         .await
 }
 
+/// Gives the parser a chunk only when it can do nothing without. Left to itself, it buffers all that has arrived.
+struct Feeder<'a> {
+    body: Body,
+    room: Room,
+    /// What the parser's stream gives when it is next polled.
+    next: &'a Mutex<Poll<Option<Bytes>>>,
+}
+
+impl Feeder<'_> {
+    async fn drive<T>(&mut self, step: impl Future<Output = multer::Result<T>>) -> Result<T> {
+        let mut step = pin!(step);
+        let (mut unparsed, mut last, mut has_ended) = (0, 0, false);
+        loop {
+            if let Some(done) = step.as_mut().now_or_never() {
+                return done.map_err(malformed);
+            } else if has_ended {
+                return Err(malformed(multer::Error::IncompleteStream));
+            } else if unparsed > MAX_UNPARSED_BYTES {
+                let why = "the upload's boundary, or the end of a part's headers, was not found";
+                return Err(ApiError::bad("INVALID_FILE", why));
+            }
+            let chunk = self.room.next_chunk(&mut self.body).await?;
+            has_ended = chunk.is_none();
+            // The latest chunk may yet be of use, so it does not count.
+            unparsed += std::mem::replace(&mut last, chunk.as_ref().map_or(0, Bytes::len));
+            *lock(self.next) = Poll::Ready(chunk);
+        }
+    }
+}
+
 struct Upload<'a> {
     link: Link,
-    /// Requests whose metadata has come, and whose content has not.
-    waiting: VecDeque<Call<()>>,
+    feeder: Feeder<'a>,
+    /// Requests whose metadata has come and whose content has not, each with the size of that metadata.
+    waiting: VecDeque<(Call<()>, usize)>,
+    waiting_bytes: usize,
     written: usize,
-    unparsed: &'a AtomicUsize,
 }
 
 impl Upload<'_> {
     async fn receive(mut self, mut parts: Multipart<'_>) -> Result<()> {
-        while let Some(part) = parts.next_field().await.map_err(malformed)? {
-            self.unparsed.store(0, Ordering::Relaxed);
+        while let Some(part) = self.feeder.drive(parts.next_field()).await? {
             match part.name() {
                 Some("metadata") if self.waiting.len() + self.written < MAX_PATHS => {
-                    self.waiting.push_back(metadata(part).await?)
+                    self.metadata(part).await?
                 }
                 Some("metadata") => {
                     return Err(ApiError::bad(
@@ -125,13 +150,13 @@ impl Upload<'_> {
 
     async fn file(&mut self, mut part: Field<'_>) -> Result<()> {
         let code = if self.written == 0 { "INVALID_FILE_METADATA" } else { "INVALID_FILE" };
-        let request = self
+        let (request, size) = self
             .waiting
             .pop_front()
             .ok_or_else(|| ApiError::bad(code, "a file part has no metadata part before it"))?;
+        self.waiting_bytes -= size;
         self.link.send(&request).await?;
-        while let Some(chunk) = part.chunk().await.map_err(malformed)? {
-            self.unparsed.store(0, Ordering::Relaxed);
+        while let Some(chunk) = self.feeder.drive(part.chunk()).await? {
             if !chunk.is_empty() {
                 self.link.send_data(&chunk).await?;
             }
@@ -140,21 +165,25 @@ impl Upload<'_> {
         self.written += 1;
         Ok(())
     }
-}
 
-async fn metadata(mut part: Field<'_>) -> Result<Call<()>> {
-    let refuse =
-        |error: ApiError| ApiError::bad("INVALID_FILE_METADATA", format!("metadata: {}", error.message));
-    let mut bytes = Vec::new();
-    while let Some(chunk) = part.chunk().await.map_err(malformed)? {
-        bytes.extend_from_slice(&chunk);
-        if bytes.len() > MAX_METADATA_BYTES {
-            return Err(ApiError::bad("INVALID_FILE_METADATA", "metadata: is over 64 KiB"));
+    async fn metadata(&mut self, mut part: Field<'_>) -> Result<()> {
+        let refuse =
+            |error: ApiError| ApiError::bad("INVALID_FILE_METADATA", format!("metadata: {}", error.message));
+        let mut bytes = Vec::new();
+        while let Some(chunk) = self.feeder.drive(part.chunk()).await? {
+            bytes.extend_from_slice(&chunk);
+            if bytes.len() > MAX_METADATA_BYTES {
+                return Err(ApiError::bad("INVALID_FILE_METADATA", "metadata: is over 64 KiB"));
+            }
         }
+        let Metadata { path, mode, owner, group } = parse_json(&bytes).map_err(refuse)?;
+        let request = call::upload(
+            checked_path("path", path).map_err(refuse)?,
+            Permissions { mode, owner, group }.checked().map_err(refuse)?,
+        );
+        self.waiting_bytes += bytes.len();
+        self.feeder.room.hold(self.waiting_bytes as u64, false).await?;
+        self.waiting.push_back((request, bytes.len()));
+        Ok(())
     }
-    let Metadata { path, mode, owner, group } = parse_json(&bytes).map_err(refuse)?;
-    Ok(call::upload(
-        checked_path("path", path).map_err(refuse)?,
-        Permissions { mode, owner, group }.checked().map_err(refuse)?,
-    ))
 }

@@ -5,28 +5,21 @@ use std::convert::Infallible;
 use std::fmt;
 use std::marker::PhantomData;
 use std::str::FromStr;
-use std::time::Duration;
 
 use axum::body::Body;
 use axum::extract::{FromRequest, FromRequestParts, RawPathParams, Request};
 use axum::http::request::Parts;
-use axum::http::{StatusCode, Uri, header};
+use axum::http::{Uri, header};
 use axum::response::{IntoResponse, Response};
-use bytes::Bytes;
-use http_body::Body as _;
-use http_body_util::BodyExt;
 use isoexec_protocol::{BytePath, Call, Kind, Time, Uuid};
 use percent_encoding::percent_decode;
 use serde::de::{DeserializeOwned, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
-use serde_json::Value;
-use tokio::time::timeout;
 
+use super::body::{Room, next_chunk};
 use super::error::{ApiError, Result, invalid};
+use super::json::parse_json;
 use crate::supervisors::Link;
-
-const MAX_JSON_BYTES: usize = 16 << 20;
-const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A JSON body, in either direction. An empty request body counts as `{}`.
 pub struct Json<T>(pub T);
@@ -45,66 +38,9 @@ impl<S: Sync, T: DeserializeOwned> FromRequest<S> for Json<T> {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, _: &S) -> Result<Self> {
-        let mut body = request.into_body();
-        let mut bytes = Vec::new();
-        while body.size_hint().lower().saturating_add(bytes.len() as u64) <= MAX_JSON_BYTES as u64 {
-            match next_chunk(&mut body).await? {
-                Some(chunk) => bytes.extend_from_slice(&chunk),
-                None => return parse_json(&bytes).map(Self),
-            }
-        }
-        Err(Kind::TooLarge.because("the body is over the limit of 16 MiB").into())
+        let room = request.extensions().get::<Room>().cloned().unwrap_or_default();
+        parse_json(&room.read_whole(request.into_body()).await?).map(Self)
     }
-}
-
-pub fn parse_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
-    let text = match bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes).trim_ascii() {
-        b"" | b"null" => b"{}",
-        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [0, ..] | [_, 0, ..] => {
-            return Err(invalid("body", "JSON must be UTF-8, not UTF-16"));
-        }
-        text => text,
-    };
-    // Only a body that fails is looked at more closely, since that costs time.
-    serde_json::from_slice(text).or_else(|error| {
-        let as_given = serde_json::from_slice::<Value>(text).ok();
-        let mended =
-            as_given.clone().map(with_whole_numbers).filter(|mended| Some(mended) != as_given.as_ref());
-        let mended = mended.map(|value| value.to_string());
-        let text = mended.as_ref().map_or(text, String::as_bytes);
-        match serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(text)) {
-            Ok(parsed) if mended.is_some() => Ok(parsed),
-            Err(error) if error.path().iter().next().is_some() => Err(invalid(error.path(), error.inner())),
-            _ => Err(invalid("body", error)),
-        }
-    })
-}
-
-/// Python writes a timeout of thirty seconds as `30.0` as readily as `30`.
-fn with_whole_numbers(value: Value) -> Value {
-    match value {
-        Value::Number(ref number) => {
-            number.to_string().strip_suffix(".0").and_then(|whole| whole.parse().ok()).unwrap_or(value)
-        }
-        Value::Array(items) => items.into_iter().map(with_whole_numbers).collect(),
-        Value::Object(fields) => {
-            fields.into_iter().map(|(name, value)| (name, with_whole_numbers(value))).collect()
-        }
-        other => other,
-    }
-}
-
-/// The next piece of a request's body that is not empty.
-pub async fn next_chunk(body: &mut Body) -> Result<Option<Bytes>> {
-    let silent =
-        |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "REQUEST_TIMEOUT", "the body stopped arriving");
-    while let Some(frame) = timeout(BODY_TIMEOUT, body.frame()).await.map_err(silent)? {
-        let frame = frame.map_err(|error| invalid("body", format_args!("was cut off: {error}")))?;
-        if let Some(chunk) = frame.into_data().ok().filter(|chunk| !chunk.is_empty()) {
-            return Ok(Some(chunk));
-        }
-    }
-    Ok(None)
 }
 
 /// Makes `call` with the HTTP body as its own.

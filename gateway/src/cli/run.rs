@@ -147,7 +147,14 @@ fn run_spec(command: &[String]) -> Result<RunSpec> {
             String::from_utf8_lossy(&code).into_owned()
         }
     };
-    Ok(RunSpec { id: new_id(), code, stdin: piped_input()?, raw: true, ..RunSpec::default() })
+    let merge_stderr = outputs_are_one();
+    Ok(RunSpec { id: new_id(), code, stdin: piped_input()?, raw: true, merge_stderr, ..RunSpec::default() })
+}
+
+/// Whether standard output and error lead to one place. Two pipes from the run would then lose their order.
+fn outputs_are_one() -> bool {
+    let identity = |output| rustix::fs::fstat(output).ok().map(|stat| (stat.st_dev, stat.st_ino));
+    identity(rustix::stdio::stdout()).is_some_and(|out| Some(out) == identity(rustix::stdio::stderr()))
 }
 
 fn piped_input() -> Result<Option<Vec<u8>>> {

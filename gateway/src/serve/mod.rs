@@ -1,6 +1,7 @@
 //! `isoexec serve`: the gateway. It owns no session, so it can be killed or replaced at any time.
 
 mod connections;
+mod intake;
 mod logging;
 mod pid1;
 mod runtime_files;
@@ -14,7 +15,7 @@ use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
 pub use self::runtime_files::read_host;
-use crate::api::{Api, Defaults, Handler};
+use crate::api::{Api, Defaults, Handler, Tokens};
 use crate::metrics::Metrics;
 use crate::plain::plain_shape;
 use crate::probe::{Feature, Findings};
@@ -35,6 +36,13 @@ pub fn main(settings: Settings) -> Result<ExitCode> {
         return pid1::main();
     }
     let _log = logging::start(&settings)?;
+    if !settings.execd_tables.is_empty() {
+        let tables = settings.execd_tables.join(", ");
+        tracing::warn!(
+            tables,
+            "these tables of the settings file are execd's, and have no effect on sessions"
+        );
+    }
     let threads =
         std::thread::available_parallelism().map_or(1, |cpus| (cpus.get() / 2).clamp(1, MAX_THREADS));
     let mut builder = if threads == 1 {
@@ -85,7 +93,7 @@ async fn serve(settings: Settings) -> Result<()> {
     tracing::info!(%address, isolator = findings.isolator().0, token_file = token_file.as_ref().and_then(|path| path.to_str()), "listening");
     let defaults =
         Defaults { upper_max_bytes: findings.host.upper_max_bytes, limits: settings.default_limits };
-    let Settings { merge_stderr, execd_url, .. } = settings;
+    let Settings { merge_stderr, execd_url, metrics_token, .. } = settings;
     let api = Api {
         sessions: Sessions::in_gateway(table.clone()),
         table: table.clone(),
@@ -93,7 +101,7 @@ async fn serve(settings: Settings) -> Result<()> {
         metrics,
         defaults,
         merge_stderr,
-        token,
+        tokens: Tokens { access: token, metrics: metrics_token },
         execd_url,
     };
     tokio::select! {

@@ -3,13 +3,17 @@
 use std::io::{self, Read};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::sync::mpsc;
+use std::time::Duration;
 
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use super::Error;
 use super::values::{ExecdUrl, Isolator, LogFormat, LogLevel, Size};
 
 const MAX_BYTES: u64 = 1 << 20;
+const PIPE_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -17,6 +21,7 @@ pub struct File {
     pub listen: Option<SocketAddr>,
     pub port: Option<u16>,
     pub access_token: Option<String>,
+    pub metrics_token: Option<String>,
     pub no_auth: bool,
     pub runtime_dir: Option<PathBuf>,
     pub upper_root: Option<PathBuf>,
@@ -38,6 +43,10 @@ pub struct File {
     pub log_format: Option<LogFormat>,
     pub log_level: Option<LogLevel>,
     pub log_file: Option<PathBuf>,
+    // These three govern execd's own commands, and are passed over so that both daemons can read one file.
+    hardening: Option<IgnoredAny>,
+    landlock: Option<IgnoredAny>,
+    ebpf: Option<IgnoredAny>,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -58,12 +67,17 @@ impl File {
     /// A file that is not there means the defaults, as it does upstream.
     pub fn load(path: Option<&Path>) -> Result<Self, Error> {
         let Some(path) = path else { return Ok(Self::default()) };
-        let mut bytes = Vec::new();
-        match std::fs::File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes)) {
+        match if path.is_file() { read(path) } else { read_in_time(path) } {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Self::default()),
             Err(error) => Err(Error::Read(path.into(), error)),
-            Ok(_) => Self::parse(&bytes).map_err(|why| Error::Parse(path.into(), why)),
+            Ok(bytes) => Self::parse(&bytes).map_err(|why| Error::Parse(path.into(), why)),
         }
+    }
+
+    /// The tables in it that only execd acts on.
+    pub fn execd_tables(&self) -> Vec<&'static str> {
+        let tables = [("hardening", self.hardening), ("landlock", self.landlock), ("ebpf", self.ebpf)];
+        tables.into_iter().filter_map(|(name, table)| table.map(|_| name)).collect()
     }
 
     fn parse(bytes: &[u8]) -> Result<Self, String> {
@@ -84,6 +98,22 @@ impl File {
         serde_path_to_error::deserialize(document)
             .map_err(|error| format!("{}: {}", error.path(), describe(error.inner())))
     }
+}
+
+fn read(path: &Path) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+/// A pipe, as `<(...)` gives, may never have a writer, or never end.
+fn read_in_time(path: &Path) -> io::Result<Vec<u8>> {
+    path.metadata()?;
+    let (sender, receiver) = mpsc::channel();
+    let path = path.to_owned();
+    std::thread::Builder::new().spawn(move || sender.send(read(&path)))?;
+    let stalled = |_| Err(io::Error::other("it is not a regular file, and did not end in time"));
+    receiver.recv_timeout(PIPE_TIMEOUT).unwrap_or_else(stalled)
 }
 
 #[cfg(test)]

@@ -77,6 +77,9 @@ pub struct ServeFlags {
     /// The token that clients must send [default: made once and kept in <runtime-dir>/token]
     #[arg(long, env = "EXECD_ACCESS_TOKEN", hide_env_values = true, value_name = "TOKEN")]
     access_token: Option<String>,
+    /// A second token, which can only read the metrics
+    #[arg(long, env = "ISOEXEC_METRICS_TOKEN", hide_env_values = true, value_name = "TOKEN")]
+    metrics_token: Option<String>,
     /// Serve without a token, though sessions can reach the API too
     #[arg(long)]
     no_auth: bool,
@@ -152,6 +155,9 @@ pub struct Settings {
     pub isolation: Isolation,
     pub listen: SocketAddr,
     pub auth: Auth,
+    pub metrics_token: Option<String>,
+    /// The tables of the file that only execd acts on.
+    pub execd_tables: Vec<&'static str>,
     pub spares: usize,
     pub max_sessions: usize,
     pub default_limits: Limits,
@@ -190,7 +196,7 @@ impl IsolationFlags {
             ),
             upper_root: self
                 .isolation_upper_root
-                .or_else(|| file.upper_root.clone())
+                .or_else(|| file.upper_root.clone().filter(|path| !path.as_os_str().is_empty()))
                 .unwrap_or("/var/lib/execd/isolation".into()),
             upper_max_bytes: self
                 .isolation_upper_max_bytes
@@ -225,11 +231,15 @@ impl ServeFlags {
             (listen, None) => listen,
         };
         // A token from a Secret or a file often ends in a line break, which no header can hold.
-        let auth = |off: bool, token: &Option<String>| match token.as_deref().map(str::trim) {
-            _ if off => Some(Auth::Off),
-            None | Some("") => None,
-            Some(token) => Some(Auth::Token(token.into())),
+        let trimmed = |token: &Option<String>| {
+            token.as_deref().map(str::trim).filter(|token| !token.is_empty()).map(str::to_owned)
         };
+        let auth = |off: bool, token| if off { Some(Auth::Off) } else { trimmed(token).map(Auth::Token) };
+        let auth = auth(self.no_auth, &self.access_token).or(auth(file.no_auth, &file.access_token));
+        let metrics_token = trimmed(&self.metrics_token).or(trimmed(&file.metrics_token));
+        if metrics_token.is_some() && metrics_token.clone().map(Auth::Token) == auth {
+            return Err(Error::Invalid("the metrics token must differ from the access token".into()));
+        }
         let cpus = self.default_cpus.or(file.limits.cpus).map(millicpus).transpose();
         let default_limits = Limits {
             memory_bytes: self
@@ -248,9 +258,9 @@ impl ServeFlags {
             listen: address(self.listen, self.port)
                 .or(address(file.listen, file.port))
                 .unwrap_or((Ipv4Addr::LOCALHOST, DEFAULT_PORT).into()),
-            auth: auth(self.no_auth, &self.access_token)
-                .or(auth(file.no_auth, &file.access_token))
-                .unwrap_or(Auth::Generated),
+            auth: auth.unwrap_or(Auth::Generated),
+            metrics_token,
+            execd_tables: file.execd_tables(),
             spares: self.spares.or(file.spares).unwrap_or(4).into(),
             max_sessions: self.max_sessions.or(file.max_sessions).unwrap_or(4096) as usize,
             default_limits,

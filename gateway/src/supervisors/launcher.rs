@@ -17,6 +17,7 @@ use isoexec_protocol::{
 use isoexec_supervisor::probe::extract_bwrap;
 use rustix::process::Pid;
 use tokio::sync::{Notify, SetOnce};
+use tokio::time::timeout;
 
 use super::link::Link;
 use super::peer::Peer;
@@ -25,6 +26,11 @@ use crate::lock;
 
 /// For a supervisor to make its namespaces and shell. It has no socket yet, by which a hang would be noticed.
 const BOOT_TIMEOUT: Duration = Duration::from_secs(120);
+/// For a supervisor that has no session to end by itself, and then again once it has been killed.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// The usual reason for a create that never ends.
+pub(super) const HUNG_MOUNT: &str = "check that every mount in the workspace and the binds answers";
 
 pub struct Launcher {
     pub host: Host,
@@ -59,6 +65,38 @@ pub struct Launched {
     pub link: Link,
     pub supervisor: Arc<Supervisor>,
     has_booted: bool,
+    minder: Minder,
+}
+
+/// Sees to it that a spare ends unless it makes a session. One that waits for a hung mount would not notice that its
+/// connection has closed.
+struct Minder(Option<(Arc<Launcher>, Uuid, Arc<Supervisor>)>);
+
+impl Minder {
+    fn end(&mut self) -> Option<impl Future<Output = ()> + use<>> {
+        let (launcher, id, supervisor) = self.0.take()?;
+        Some(async move {
+            if timeout(EXIT_TIMEOUT, supervisor.ended()).await.is_err() {
+                supervisor.process.kill();
+                if timeout(EXIT_TIMEOUT, supervisor.ended()).await.is_err() {
+                    // A file system that has taken a request holds even a killed process until it answers.
+                    let _ = std::fs::remove_file(launcher.runtime_dir.socket(id));
+                    tracing::warn!(
+                        supervisor_pid = supervisor.process.pid,
+                        "a killed supervisor does not end"
+                    );
+                }
+            }
+        })
+    }
+}
+
+impl Drop for Minder {
+    fn drop(&mut self) {
+        if let (Some(end), Ok(runtime)) = (self.end(), tokio::runtime::Handle::try_current()) {
+            runtime.spawn(end);
+        }
+    }
 }
 
 impl Launcher {
@@ -99,6 +137,7 @@ impl Launcher {
         // Setting more than this, such as the directory, would make `spawn` copy the whole gateway with `fork`.
         let mut command = Command::new("/proc/self/exe");
         command.arg0("isoexec").arg("supervise").arg(id.to_string()).env_remove("EXECD_ACCESS_TOKEN");
+        command.env_remove("ISOEXEC_METRICS_TOKEN");
         command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
         let mut child = command.spawn().cannot("start a supervisor")?;
         let process = match Process::open(Pid::from_child(&child)) {
@@ -113,7 +152,8 @@ impl Launcher {
         let boot = Boot { host: self.host.clone(), environment: self.environment.clone(), role };
         channel.send_with(&boot, bwrap.map(AsFd::as_fd).as_slice())?;
         let link = Link::new(AsyncChannel::new(channel)?, Peer::unwatched(self.runtime_dir.clone(), id));
-        Ok(Launched { id, link, supervisor, has_booted: false })
+        let minder = Minder(is_spare.then(|| (self.clone(), id, supervisor.clone())));
+        Ok(Launched { id, link, supervisor, has_booted: false, minder })
     }
 
     fn bwrap(&self) -> Result<&OwnedFd> {
@@ -176,7 +216,7 @@ impl Launched {
     /// Waits until a spare is ready.
     pub(super) async fn booted(&mut self) -> Result<()> {
         if !self.has_booted {
-            let Ok(reply) = tokio::time::timeout(BOOT_TIMEOUT, self.link.reply::<()>()).await else {
+            let Ok(reply) = timeout(BOOT_TIMEOUT, self.link.reply::<()>()).await else {
                 self.supervisor.process.kill();
                 return Err(Kind::Unavailable.because("a supervisor did not start in time"));
             };
@@ -189,8 +229,13 @@ impl Launched {
     /// Gives a spare its session.
     pub async fn create(&mut self, create: Create) -> Result<Created> {
         self.booted().await?;
-        let created = self.link.call(call::create(create)).await;
-        created.map_err(|failure| if_gone(failure, "a supervisor ended while it was making the session"))
+        let created = self.link.call_unless_hung(call::create(create)).await.ok_or_else(|| {
+            Kind::Unavailable.because(format!("the session's supervisor stopped answering; {HUNG_MOUNT}"))
+        })?;
+        let created = created
+            .map_err(|failure| if_gone(failure, "a supervisor ended while it was making the session"))?;
+        self.minder.0 = None;
+        Ok(created)
     }
 
     /// Lets the session outlive this process, and returns the connection to it.
@@ -199,10 +244,14 @@ impl Launched {
     }
 
     /// Ends the supervisor and whatever session it has, and waits until it has cleared up.
-    pub fn end(self) -> impl Future<Output = ()> {
+    pub fn end(mut self) -> impl Future<Output = ()> {
         drop(self.link);
+        let forced = self.minder.end();
         async move {
-            self.supervisor.ended().await;
+            match forced {
+                Some(end) => end.await,
+                None => drop(self.supervisor.ended().await),
+            }
         }
     }
 }

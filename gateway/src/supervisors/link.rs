@@ -16,11 +16,12 @@ pub struct Link {
     peer: Arc<Peer>,
     /// Whether a request has been sent, and nothing has come back yet.
     is_unanswered: bool,
+    has_hung: bool,
 }
 
 impl Link {
     pub(super) fn new(channel: AsyncChannel, peer: Arc<Peer>) -> Self {
-        Self { channel, peer, is_unanswered: false }
+        Self { channel, peer, is_unanswered: false, has_hung: false }
     }
 
     pub async fn to(peer: Arc<Peer>) -> Result<Self> {
@@ -31,6 +32,12 @@ impl Link {
     pub async fn call<A: Answer>(&mut self, call: Call<A>) -> Result<A> {
         self.send(&call).await?;
         self.reply().await
+    }
+
+    /// Like [`Link::call`], for a caller that has its own words for a supervisor that hangs. That is `None`.
+    pub(super) async fn call_unless_hung<A: Answer>(&mut self, call: Call<A>) -> Option<Result<A>> {
+        let answer = self.call(call).await;
+        (!self.has_hung).then_some(answer)
     }
 
     /// Makes a call that has only one reply, and is done with the connection.
@@ -145,6 +152,7 @@ impl Link {
 
     async fn frame<A: Answer>(&mut self) -> Result<Frame<A>> {
         let received = self.peer.unless_hung(self.channel.receive_frame()).await;
+        self.has_hung = matches!(received, Err(ChannelError::TimedOut));
         self.typed(received).await
     }
 

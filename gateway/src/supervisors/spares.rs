@@ -14,7 +14,7 @@ use rustix::event::PollFlags;
 use tokio::sync::{Notify, RwLock};
 use tokio::time::{sleep, timeout};
 
-use super::launcher::{Launched, Launcher};
+use super::launcher::{HUNG_MOUNT, Launched, Launcher};
 use crate::lock;
 use crate::metrics::Metrics;
 
@@ -24,6 +24,10 @@ const SHRINK_AFTER: Duration = Duration::from_secs(5);
 /// After a create: long enough for its first run to have the CPUs to themselves.
 const REFILL_DELAY: Duration = Duration::from_millis(2);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
+/// For all the steps of a create together.
+const CREATE_TIMEOUT: Duration = Duration::from_secs(60);
+/// For a spare that is still being prepared, before a create does without it.
+const READY_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Spares {
     launcher: Arc<Launcher>,
@@ -111,16 +115,33 @@ impl Spares {
             true => Preparation::Session(create.spec.clone().into()),
             false => Preparation::Shell(create.spec.shape.clone()),
         };
-        // A spare that failed, or was killed while it waited, must not fail the request.
-        if let Some(mut spare) = self.take_best(wanted)
-            && spare.booted().await.is_ok()
-        {
-            match self.create_in(spare, create).await {
-                Err(failure) if failure.kind == Kind::Unavailable => {}
-                created => return created,
+        let attempts = async {
+            // A spare that failed, hangs, or was killed while it waited, must not fail the request.
+            if let Some(mut spare) = self.take_best(wanted.clone())
+                && matches!(timeout(READY_TIMEOUT, spare.booted()).await, Ok(Ok(())))
+            {
+                match self.create_in(spare, create).await {
+                    Err(failure) if failure.kind == Kind::Unavailable => {}
+                    created => return created,
+                }
             }
+            self.create_in(self.launcher.spare(Preparation::Nothing)?, create).await
+        };
+        let late =
+            |_| Err(Kind::Unavailable.because(format!("the session was not made in 60 s; {HUNG_MOUNT}")));
+        let created = match create.parent {
+            // A fork may rightly wait for a long commit, and each of its waits has a bound.
+            Some(_) => attempts.await,
+            None => timeout(CREATE_TIMEOUT, attempts).await.unwrap_or_else(late),
+        };
+        if matches!((&created, &wanted), (Err(failure), Preparation::Session(_)) if failure.kind == Kind::Unavailable)
+        {
+            // Spares for this workspace would meet the same hung mount.
+            let mut pool = lock(&self.pool);
+            pool.recent.retain(|recent| *recent != wanted);
+            pool.spares.retain(|(prepared, _)| *prepared != wanted);
         }
-        self.create_in(self.launcher.spare(Preparation::Nothing)?, create).await
+        created
     }
 
     async fn create_in(&self, mut spare: Launched, create: &Create) -> Result<(Launched, Created)> {
@@ -129,11 +150,8 @@ impl Spares {
             Err(failure) => {
                 if failure.kind == Kind::Unavailable {
                     // What the supervisor lacked for the session, it may also lack for clearing up.
-                    let launcher = self.launcher.clone();
-                    tokio::spawn(async move {
-                        spare.end().await;
-                        launcher.litter.notify_one();
-                    });
+                    spare.end().await;
+                    self.launcher.litter.notify_one();
                 }
                 Err(failure)
             }
@@ -156,7 +174,10 @@ impl Spares {
             self.metrics.spare_misses.inc();
             pool.target = (pool.target + usize::from(self.floor > 0)).min(MOST_UNDER_BURST.max(self.floor));
         }
-        let spare = ready.or(ranked.first()).and_then(|&(_, index)| pool.spares.remove(index));
+        // One that is being prepared for something else is not worth waiting for, and may never be ready.
+        let spare = ready
+            .or(ranked.first().filter(|(fit, _)| *fit != Fit::Wrong))
+            .and_then(|&(_, index)| pool.spares.remove(index));
 
         if pool.recent.len() == CREATES_REMEMBERED {
             pool.recent.pop_front();

@@ -198,3 +198,13 @@ fn a_daemon_that_is_down_or_hangs_up_is_a_502_with_the_cause() {
 fn without_the_flag_other_routes_are_unknown() {
     Gateway::start().at("").get("/command").expect_error(404, "NOT_FOUND");
 }
+
+#[test]
+fn a_bearer_token_of_ours_reaches_execd_in_its_own_header() {
+    let pair = Pair::start();
+    let bearer = format!("Bearer {TOKEN}");
+    let _client = pair.client().with_token(None).raw("GET", "/command", &[("Authorization", &bearer)], 0);
+    let (_execd, head) = pair.accept();
+    assert_headers(&head, &[(TOKEN_HEADER, TOKEN)]);
+    assert!(!head.contains(&bearer), "{head}");
+}

@@ -8,6 +8,7 @@ mod crashes;
 mod exhaustion;
 mod files;
 mod fixtures;
+mod floods;
 mod forwarding;
 mod limits;
 mod properties;

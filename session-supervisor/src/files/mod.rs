@@ -3,9 +3,11 @@
 //! Each request has a thread to itself, which takes on those rights for good.
 
 mod change;
+mod in_place;
 mod list;
 mod read;
 mod resolve;
+mod stage;
 mod write;
 
 use std::cell::OnceCell;
@@ -17,6 +19,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use isoexec_protocol::{Channel, Context, Failure, FileRequest, Kind, Reply, Result};
 use rustix::io::Errno;
 
+pub use self::in_place::WholeFiles;
 pub use self::resolve::Last;
 pub use self::write::Draft;
 use crate::database::{Database, GROUPS, USERS};
@@ -32,8 +35,8 @@ pub struct Served {
     /// How the request that made it spelt that.
     pub spelt: PathBuf,
     pub is_writable: bool,
-    /// Whether it only surrounds the others, as `/tmp` does a workspace in it. Then a path in one of those may
-    /// not lead out into it.
+    /// Whether it is a private directory, which may surround the others as `/tmp` does a workspace in it. A path that
+    /// starts in one of those may not climb out into it.
     pub is_surrounding: bool,
     pub allowance: Allowance,
 }
@@ -44,6 +47,8 @@ pub struct Files {
     mount_namespace: Arc<OwnedFd>,
     /// The first is where relative paths start.
     mounts: Vec<Served>,
+    /// What `~` stands for.
+    home: Option<PathBuf>,
     rights: Rights,
     databases: OnceCell<(Database, Database)>,
 }
@@ -52,7 +57,12 @@ impl Files {
     pub fn new(sandbox: &Sandbox, mounts: Vec<Served>, rights: Rights) -> Self {
         let root = sandbox.root();
         let mount_namespace = sandbox.mount_namespace.clone();
-        Self { root, mount_namespace, mounts, rights, databases: OnceCell::new() }
+        Self { root, mount_namespace, mounts, home: None, rights, databases: OnceCell::new() }
+    }
+
+    pub fn with_home(mut self, home: Option<PathBuf>) -> Self {
+        self.home = home.filter(|home| home.is_absolute());
+        self
     }
 
     pub fn rights(&self) -> Rights {
@@ -111,7 +121,7 @@ impl Files {
     }
 }
 
-/// A replace reads a file and then renames its copy over it, which would undo what another call did in between.
+/// A replace reads a file and then writes its copy over it, which would undo what another call did in between.
 fn take_turn() -> MutexGuard<'static, ()> {
     static TURN: Mutex<()> = Mutex::new(());
     crate::threads::locked(&TURN)

@@ -2,24 +2,28 @@
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use isoexec_protocol::{Channel, Content, Kind, Part, Reply, Result};
+use isoexec_protocol::{Channel, Content, Context, Kind, Part, Reply, Result};
 use rustix::fs::OFlags;
+use rustix::net::sockopt::socket_send_buffer_size;
 
 use super::resolve::Place;
-use super::{About, Files, Last};
+use super::{About, Files, Last, in_place};
 use crate::transfer::{CHUNK_BYTES, Outflow};
 use crate::tree::{self, Meta};
 
 /// Opens a regular file. Anything else is not even opened, since that alone can act on a FIFO or device.
 pub(super) fn open_regular(place: &Place<'_>, asked: &Path) -> Result<(File, Meta)> {
-    let found = place.open(OFlags::PATH).about("read", asked)?;
-    let meta = Meta::of(&found).about("read", asked)?;
-    if !meta.is_file() {
+    let found = in_place::look_up(|| place.open(OFlags::PATH)).about("read", asked)?;
+    if !Meta::of(&found).about("read", asked)?.is_file() {
         return Err(Kind::Invalid.because(format!("cannot read {asked:?}: it is not a regular file")));
     }
-    Ok((File::open(tree::path_of(&found)).about("read", asked)?, meta))
+    // Opening waits for an upload that is writing the file, so its size is known only afterwards.
+    let file = File::open(tree::path_of(&found)).about("read", asked)?;
+    let meta = Meta::of(&file).about("read", asked)?;
+    Ok((file, meta))
 }
 
 impl Files {
@@ -43,7 +47,18 @@ impl Files {
         }
         client
             .send(&Reply::Content(Content { size, range: Some((range.start, range.end - range.start)) }))?;
-        Ok(client.send_file(&file, range)?)
+        // What is sent without a copy is still the file's own pages, which an upload may rewrite once the file is
+        // closed. So the end is copied: more than the socket holds, which pushes all of those pages out first.
+        let held = socket_send_buffer_size(client).cannot("ask the socket's size")? as u64;
+        let end = range.end.saturating_sub(2 * held).max(range.start)..range.end;
+        client.send_file(&file, range.start..end.start)?;
+        for start in end.clone().step_by(CHUNK_BYTES) {
+            let mut chunk =
+                vec![0; usize::try_from(end.end - start).map_or(CHUNK_BYTES, |left| left.min(CHUNK_BYTES))];
+            file.read_exact_at(&mut chunk, start).about("read", path)?;
+            client.send_data(&chunk)?;
+        }
+        Ok(())
     }
 }
 

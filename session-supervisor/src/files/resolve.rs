@@ -39,6 +39,12 @@ impl Place<'_> {
         tree::open(self.root, tree::relative(&self.path), flags)
     }
 
+    /// The session's own directory for large temporary files.
+    pub fn scratch(&self) -> io::Result<OwnedFd> {
+        let open = |path| tree::open(self.root, path, OFlags::PATH | OFlags::DIRECTORY);
+        open("var/tmp").or_else(|_| open("tmp"))
+    }
+
     /// The directory that holds it, and its name there.
     pub fn parent(&self) -> io::Result<(OwnedFd, &OsStr)> {
         tree::open_parent(self.root, tree::relative(&self.path))
@@ -67,10 +73,10 @@ impl Served {
 impl Files {
     /// `asked` as an absolute path, for a reply.
     pub(super) fn absolute(&self, asked: &Path) -> PathBuf {
-        if asked.is_absolute() {
-            asked.to_owned()
-        } else {
-            self.mounts[0].spelt.join(asked).components().collect()
+        match (asked.strip_prefix("~"), &self.home) {
+            (Ok(rest), Some(home)) => tree::join(home, rest),
+            _ if asked.is_absolute() => asked.to_owned(),
+            _ => self.mounts[0].spelt.join(asked).components().collect(),
         }
     }
 
@@ -101,38 +107,49 @@ impl Files {
         if absolute.as_os_str().len() >= libc::PATH_MAX as usize {
             return Err(refuse("is too long"));
         }
-        // A path may wander anywhere in the outermost mount that it starts in.
-        let bounds = self.mounts.iter().filter_map(|mount| Some((mount, mount.strip(&absolute)?)));
-        let (bound, rest) = bounds
-            .min_by_key(|(mount, _)| (mount.is_surrounding, mount.dest.as_os_str().len()))
-            .ok_or_else(|| refuse("is outside the session's workspaces, binds and /tmp"))?;
-
-        let direct = tree::join(&bound.dest, rest);
+        let (start, rest) = self.start_of(&absolute);
+        let direct = tree::join(start, rest);
         let flags = if last == Last::Keep { OFlags::PATH | OFlags::NOFOLLOW } else { OFlags::PATH };
         let meets_link = || {
             tree::open(&self.root, tree::relative(&direct), flags)
                 .is_err_and(|error| tree::has_errno(&error, &[Errno::LOOP]))
         };
         let path = match rest.iter().any(|name| name == "..") || meets_link() {
-            true => self.expand(bound, rest, last).map_err(refuse)?,
+            true => self.expand(start, rest, last).map_err(refuse)?,
             false => direct,
         };
-        let mount = self.holder_of(&path).unwrap_or(bound);
+        let mount = self.holder_of(&path);
+        let mount = mount.ok_or_else(|| {
+            refuse("leads outside the session's workspaces, binds, home and temporary directories")
+        })?;
         Ok(Place { root: &self.root, path, mount })
     }
 
-    /// Walks `rest` from the mount's root, putting each link's target in its place.
-    fn expand(&self, bound: &Served, rest: &Path, last: Last) -> Result<PathBuf, &'static str> {
+    /// The outermost mount that an absolute path starts in, or else the root, and the rest of the path.
+    fn start_of<'a>(&'a self, path: &'a Path) -> (&'a Path, &'a Path) {
+        let starts = self.mounts.iter().filter_map(|mount| Some((mount, mount.strip(path)?)));
+        let outermost = starts.min_by_key(|(mount, _)| (mount.is_surrounding, mount.dest.as_os_str().len()));
+        outermost.map_or((Path::new("/"), tree::relative(path)), |(mount, rest)| (&mount.dest, rest))
+    }
+
+    /// Walks `rest` from `start`, putting each link's target in its place. A link leads wherever it would for the
+    /// shell, but a `..` that the caller wrote may not climb out of `start`.
+    fn expand(&self, start: &Path, rest: &Path, last: Last) -> Result<PathBuf, &'static str> {
         let names =
             |path: &Path| path.iter().filter(|name| *name != ".").map(OsStr::to_owned).collect::<Vec<_>>();
         let mut ahead = VecDeque::<OsString>::from(names(rest));
-        let mut at = bound.dest.clone();
+        // How many of the names ahead are the caller's. They are the last ones.
+        let mut written = ahead.len();
+        let mut at = start.to_owned();
         let mut links = 0;
         while let Some(name) = ahead.pop_front() {
+            let is_written = ahead.len() < written;
+            written = written.min(ahead.len());
             if name == ".." {
-                if at == bound.dest || !at.pop() {
+                if is_written && at == start {
                     return Err("leaves its mount");
                 }
+                at.pop();
                 continue;
             }
             let target = tree::open(&self.root, tree::relative(&at), OFlags::PATH)
@@ -145,10 +162,8 @@ impl Files {
                     }
                     let mut target = target.as_path();
                     if target.is_absolute() {
-                        (target, at) = (
-                            bound.strip(target).ok_or("leaves its mount through a link")?,
-                            bound.dest.clone(),
-                        );
+                        let (mount, rest) = self.start_of(target);
+                        (at, target) = (mount.to_owned(), rest);
                     }
                     names(target).into_iter().rev().for_each(|name| ahead.push_front(name));
                 }

@@ -1,4 +1,5 @@
-//! Upload and replace. A file gets its new content whole, by rename, or not at all.
+//! Upload and replace. A file gets its new content whole or not at all: in place where that is safe, so that its
+//! watchers keep it, and otherwise by rename.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -8,16 +9,21 @@ use std::path::Path;
 
 use isoexec_protocol::{Channel, Permissions, Replacement, Result};
 use memchr::memmem::Finder;
-use rustix::fs::{self, Access, AtFlags, Gid, MemfdFlags, Mode, OFlags, Uid};
+use rustix::fs::{self, Access, AtFlags, Gid, Mode, OFlags, Uid};
 use rustix::io::Errno;
 use xattr::FileExt;
 
+use super::in_place::{self, IfOpen, Wanted};
 use super::read::open_regular;
 use super::resolve::Place;
+use super::stage::Stage;
 use super::{About, Files, Last, names_a_directory, take_turn};
 use crate::log::OrLog;
 use crate::transfer::{CHUNK_BYTES, Inflow};
 use crate::tree::{self, Attributes, Meta};
+
+/// Writing in place copies the new content twice, and in an overlay the old content too.
+const MAX_IN_PLACE_BYTES: u64 = 64 << 20;
 
 /// A file in the making, which leaves no trace unless it is published.
 pub struct Draft<'a> {
@@ -66,7 +72,7 @@ impl Drop for Draft<'_> {
 
 /// Counts what is written against the mount's allowance.
 struct Metered<'a> {
-    file: &'a File,
+    file: &'a mut dyn Write,
     place: &'a Place<'a>,
     written: u64,
     /// The size of the file that this one replaces.
@@ -109,9 +115,11 @@ impl Files {
         // A file with no match is left alone: in an overlay it would become a change.
         let mut count = copy_replacing(&mut file, text, &mut io::sink()).about("read", path)?;
         if count > 0 {
-            let fill = |to: &mut dyn Write| {
+            let count = &mut count;
+            // The file is closed with this, since it could not be written in place while it is open.
+            let fill = move |to: &mut dyn Write| {
                 let mut to = BufWriter::with_capacity(CHUNK_BYTES, to);
-                count = file.rewind().and_then(|()| copy_replacing(&mut file, text, &mut to))?;
+                *count = file.rewind().and_then(|()| copy_replacing(&mut file, text, &mut to))?;
                 to.flush()
             };
             rewrite(&place, None, (None, None), fill).about("write", path)?;
@@ -135,32 +143,77 @@ fn rewrite(
         Some(old) if old.is_file() => fs::accessat(&directory, name, Access::WRITE_OK, AtFlags::EACCESS)?,
         _ => {}
     }
+    let is_new = old.is_none();
     let old = old.filter(Meta::is_file);
-    let fill = |file: &File| {
+    let fill = |file: &mut dyn Write| {
         let mut metered = Metered { file, place, written: 0, freed: old.map_or(0, |old| old.allocated) };
         fill(&mut metered).map(|()| metered.written)
     };
-    if old.is_some() && place.path == place.mount.dest {
-        // A file that is itself a mount cannot be renamed over. It is written once all the content is here.
-        let mut whole = File::from(fs::memfd_create("upload", MemfdFlags::CLOEXEC)?);
-        fill(&whole).and_then(|_| whole.rewind())?;
-        return io::copy(&mut whole, &mut File::from(place.open(OFlags::WRONLY | OFlags::TRUNC)?)).map(drop);
+    let wanted = Wanted { mode, uid, gid };
+    if let Err(refusal) = may_replace(&directory, old.as_ref()) {
+        let scratch = old.ok_or(refusal).and_then(|_| place.scratch())?;
+        let mut stage = Stage::new(&scratch);
+        let written = fill(&mut stage)?;
+        in_place::overwrite(&directory, name, &mut stage, wanted, IfOpen::Write)?;
+        place.mount.allowance.spend(written);
+        return Ok(());
     }
 
-    let draft = Draft::new(&directory)?;
-    let written = fill(&draft.file)?;
+    let mut stage = Stage::new(&directory);
+    let written = fill(&mut stage)?;
+    let suits_in_place = |old: &Meta| {
+        // The other names of a file may be a package manager's cache.
+        old.links == 1
+            && old.size.max(written) <= MAX_IN_PLACE_BYTES
+            && place.mount.allowance.admit(2 * written + old.size, 0).is_ok()
+    };
+    let is_written = match &old {
+        Some(old) => {
+            suits_in_place(old)
+                && in_place::overwrite(&directory, name, &mut stage, wanted, IfOpen::Fail).is_ok()
+        }
+        None => {
+            is_new && stage.is_in_memory() && in_place::create(&directory, name, &mut stage, wanted).is_ok()
+        }
+    };
+    if !is_written {
+        rename_over(stage.take_draft()?, name, old, wanted)?;
+    }
+    place.mount.allowance.spend(written);
+    Ok(())
+}
+
+/// Fails unless a new file can take the place of `old` in `directory`.
+fn may_replace(directory: &OwnedFd, old: Option<&Meta>) -> io::Result<()> {
+    fs::accessat(directory, ".", Access::WRITE_OK, AtFlags::EACCESS)?;
+    let Some(old) = old else { return Ok(()) };
+    let holder = Meta::of(directory)?;
+    let is_sticky = Mode::from_raw_mode(holder.mode).contains(Mode::SVTX);
+    let is_guarded = is_sticky && ![0, old.uid, holder.uid].contains(&rustix::process::geteuid().as_raw());
+    if old.is_mount || is_guarded { Err(Errno::PERM.into()) } else { Ok(()) }
+}
+
+fn rename_over(
+    draft: Draft<'_>,
+    name: &OsStr,
+    old: Option<Meta>,
+    Wanted { mode, uid, gid }: Wanted,
+) -> io::Result<()> {
+    let directory = draft.directory;
     if let Some(old) = &old {
         // As far as the session's rights go.
         let _ = fs::fchown(&draft.file, Some(Uid::from_raw(old.uid)), Some(Gid::from_raw(old.gid)));
-        for (name, value) in Attributes::read(&directory, name, old).map(|old| old.xattrs).unwrap_or_default()
+        for (name, value) in Attributes::read(directory, name, old).map(|old| old.xattrs).unwrap_or_default()
         {
             let _ = draft.file.set_xattr(name, &value);
         }
     }
     fs::fchown(&draft.file, uid, gid)?;
     fs::fchmod(&draft.file, Mode::from_raw_mode(mode.or(old.map(|old| old.mode)).unwrap_or(0o644)))?;
+    // Closed last, so that a watcher that waits for one finished write hears of the one with the file's name.
+    let _unnamed = draft.file.try_clone()?;
     draft.publish(name)?;
-    place.mount.allowance.spend(written);
+    in_place::announce(directory, name);
     Ok(())
 }
 

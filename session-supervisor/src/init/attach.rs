@@ -92,9 +92,9 @@ impl Root {
             Access::Device => MountAttrFlags::MOUNT_ATTR_NOSUID | READ_ONLY,
         };
         self.give_back(dest)?;
-        let is_dir = Meta::of(mount)?.is_dir();
+        let is_dir = tree::is_dir(mount)?;
         let target = self.mount_point(dest, is_dir)?;
-        match (is_dir, Meta::of(&target)?.is_dir()) {
+        match (is_dir, tree::is_dir(&target)?) {
             (true, false) => Err(Errno::NOTDIR.into()),
             (false, true) => Err(Errno::ISDIR.into()),
             _ => mounts::attach_restricted(mount, target, restrictions),
@@ -151,7 +151,7 @@ impl Root {
         }
         mounts::attach(&graft, self.open(path)?)?;
         for (name, entry) in entries {
-            make_node(&graft, Path::new(&name), Meta::of(&entry)?.is_dir())?;
+            make_node(&graft, Path::new(&name), tree::is_dir(&entry)?)?;
             let attached = mounts::attach(entry, tree::open(&graft, &name, OFlags::PATH)?);
             match tree::if_present(attached)? {
                 Some(()) => drop(self.borrowed.insert(path.join(name))),

@@ -13,9 +13,9 @@ use super::secrets::is_secret;
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// The daemon's own settings, and what describes the shell that started it.
 #[rustfmt::skip]
-const NEVER_PASSED: [&str; 11] = [
+const NEVER_PASSED: [&str; 12] = [
     "EXECD_ACCESS_TOKEN", "EXECD_ISOLATION_CONFIG", "EXECD_ENVS", "JUPYTER_HOST", "JUPYTER_TOKEN",
-    "ISOEXEC_PEERS_DIR", "PWD", "OLDPWD", "SHLVL", "SHELLOPTS", "_",
+    "ISOEXEC_METRICS_TOKEN", "ISOEXEC_PEERS_DIR", "PWD", "OLDPWD", "SHLVL", "SHELLOPTS", "_",
 ];
 /// These name places that a session lacks or cannot write, unless its creator has seen to that.
 const ONLY_BY_NAME: [&str; 4] = ["TMPDIR", "TMP", "TEMP", "XDG_RUNTIME_DIR"];

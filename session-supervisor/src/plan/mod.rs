@@ -142,8 +142,8 @@ pub struct ServedMount {
     /// How the spec spelt that.
     pub spelt: BytePath,
     pub is_writable: bool,
-    /// Whether it only surrounds the others, as `/tmp` does a workspace in it. Then a path in one of those may
-    /// not lead out into it.
+    /// Whether it is a private directory, which may surround the others as `/tmp` does a workspace in it. A path that
+    /// starts in one of those may not climb out into it.
     pub is_surrounding: bool,
     /// For an overlay the most that it may hold, and otherwise the largest upload. Zero is no limit.
     pub limit: u64,

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use isoexec_protocol::{Bind, Context, Host, Kind, Mode, Profile, Result, Spec, Upper, Workspace};
+use isoexec_protocol::{Bind, Context, Host, Kind, Mode, Result, Spec, Upper, Workspace};
 
 use super::sources::Found;
 use super::{
@@ -52,20 +52,17 @@ impl Plan {
         Ok(resolved)
     }
 
-    /// Adds the private directories in whose place the spec has put nothing else.
+    /// Adds the private directories in whose place the spec has put nothing else, and has the file routes serve them.
     fn add_private(&mut self, host: &Host, shell: &ShellPlan) {
         let kept: Vec<_> = shell.volumes.iter().filter(|volume| !self.displaces(volume)).cloned().collect();
+        self.served.extend(kept.iter().map(|volume| ServedMount {
+            dest: volume.dest.clone(),
+            spelt: volume.dest.clone(),
+            is_writable: true,
+            is_surrounding: true,
+            limit: host.upper_max_bytes,
+        }));
         self.volumes.extend(kept);
-        let tmp = Path::new("/tmp");
-        if shell.shape.profile == Profile::Strict && self.served.iter().all(|mount| *mount.dest != *tmp) {
-            self.served.push(ServedMount {
-                dest: tmp.into(),
-                spelt: tmp.into(),
-                is_writable: true,
-                is_surrounding: true,
-                limit: host.upper_max_bytes,
-            });
-        }
     }
 
     /// A private directory with no base stays even beneath a mask, since it shows nothing of the host.

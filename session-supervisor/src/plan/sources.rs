@@ -150,7 +150,7 @@ impl Sources {
     pub(super) fn add_bind(&mut self, host: &Host, field: &str, source: &Path) -> Result<PathBuf> {
         let found = Found::look_up(&self.root, field, source)?;
         let objection = if !found.is_under(&host.allowed_writable) {
-            "is not allowed; see --isolation-allowed-writable"
+            "is not allowed: it is not on the allowlist; see --isolation-allowed-writable"
         } else if !found.exists() {
             "does not exist"
         } else if let Some(objection) = found.objection(host) {

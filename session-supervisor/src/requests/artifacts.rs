@@ -13,6 +13,7 @@ use super::{files, guards, isolation};
 use crate::artifacts::diff::Diff;
 use crate::artifacts::{Committing, Overlay, Witness, Written, apply};
 use crate::client::Client;
+use crate::files::WholeFiles;
 use crate::layers::Layer;
 use crate::plan::{VolumeId, VolumePlan};
 use crate::session::{Exclusive, Live, Session, Share, Still, Witnesses};
@@ -82,6 +83,7 @@ struct Moment {
     witnesses: tokio::sync::OwnedMutexGuard<Witnesses>,
     /// Whether any process was stopped for it, other than an idle shell.
     has_writers: bool,
+    _whole_files: WholeFiles,
     _over: oneshot::Sender<()>,
 }
 
@@ -106,6 +108,7 @@ async fn read(
         workspace,
         witnesses: session.witnesses().await,
         has_writers: pause.has_writers,
+        _whole_files: WholeFiles::wait().await,
         _over: over,
     };
     let overlay = session.overlay(workspace)?;

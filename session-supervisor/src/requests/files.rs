@@ -36,5 +36,6 @@ pub fn access(session: &Session, share: &Share<'_>) -> Result<Files> {
         }
     };
     let mounts = session.plan.served.iter().map(served).collect();
-    Ok(Files::new(live.sandbox(), mounts, live.runner.launcher.plan.rights.clone()))
+    let home = live.runner.launcher.plan.environment.value("HOME").map(Into::into);
+    Ok(Files::new(live.sandbox(), mounts, live.runner.launcher.plan.rights.clone()).with_home(home))
 }

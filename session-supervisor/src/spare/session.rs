@@ -158,6 +158,9 @@ impl PreparedSession {
                 .iter()
                 .any(|volume| volume.is_workspace() && point.starts_with(&*volume.dest))
             {
+                // If this mount hangs, the create fails here, and not each later walk of the workspace.
+                let _ = tree::open(self.namespace().sandbox.root(), tree::relative(point), OFlags::PATH)
+                    .and_then(Meta::of);
                 warnings.push(format!(
                     "{point:?} is another mount, and so read-only; list it in overlays to write there"
                 ));

@@ -155,6 +155,12 @@ pub fn read_link(directory: impl AsFd, name: &OsStr) -> io::Result<PathBuf> {
     Ok(OsString::from_vec(fs::readlinkat(directory, name, Vec::new())?.into_bytes()).into())
 }
 
+/// Whether `fd` is open on a directory. Its file system is not asked, so one that hangs does no harm.
+pub fn is_dir(fd: impl AsFd) -> io::Result<bool> {
+    let stat = fs::statx(fd, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE)?;
+    Ok(FileType::from_raw_mode(stat.stx_mode.into()) == FileType::Directory)
+}
+
 /// What `statx` says of an entry.
 #[derive(Debug, Clone, Copy)]
 pub struct Meta {

@@ -10,7 +10,7 @@ use super::{
     Bind, DEFAULT_RETAIN_SECONDS, Defaults, EnvMode, EnvPassthrough, Persist, Retention, SessionLimits,
     SessionSettings, Workspace,
 };
-use crate::api::error::{Result, invalid};
+use crate::api::error::{Result, abridged, invalid};
 use crate::plain::plain_shape;
 use crate::settings::millicpus;
 
@@ -77,7 +77,7 @@ impl SessionSettings {
             Some("balanced") => Profile::Balanced,
             Some(other) => {
                 return Err(Kind::NotAllowed
-                    .because(format!("profile: {other:?} is not strict or balanced"))
+                    .because(abridged(format_args!("profile: {other:?} is not strict or balanced")))
                     .into());
             }
         };

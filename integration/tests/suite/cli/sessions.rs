@@ -144,3 +144,17 @@ fn an_empty_id_matches_nothing() {
     assert!(!orphan.gateway.cli(["rm", ""]).status.success());
     assert_eq!(orphan.sh("echo alive"), "alive\n");
 }
+
+#[test]
+fn outputs_that_go_to_one_place_keep_their_order() {
+    let orphan = Orphan::after("true");
+    let code = "for n in {1..200}; do echo $n >&$((n % 2 + 1)); done";
+    let mut run = orphan.gateway.command();
+    run.args(["run", "-w"]).arg(&orphan.workspace).args(["--", code]);
+    for mut command in [run, orphan.command("exec", &["--", code])] {
+        let path = orphan.gateway.root().join("both");
+        let both = std::fs::File::create(&path).unwrap();
+        assert!(command.stdout(both.try_clone().unwrap()).stderr(both).status().unwrap().success());
+        assert_eq!(crate::fixtures::read(path), (1..=200).map(|n| format!("{n}\n")).collect::<String>());
+    }
+}

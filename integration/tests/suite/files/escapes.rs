@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use isoexec_integration::{Gateway, eventually, json, snapshot};
+use isoexec_integration::{Gateway, Session, eventually, json, snapshot};
 
 use super::{FileCalls, assert_invalid, every_read, every_write, in_all_modes, in_writable_modes};
 use crate::trees::{Place, workspace_with};
@@ -11,6 +11,18 @@ use crate::trees::{Place, workspace_with};
 fn neighbour(workspace: &Path) -> PathBuf {
     workspace.edit("put ../outside/main.py 'private to the host'; put ../outside/deep/private.py");
     workspace.with_file_name("outside")
+}
+
+/// Runs a test on balanced sessions. Their `/tmp` is the host's, so the workspace's neighbour shows and is not served.
+fn beside_the_hosts_files(test: impl Fn(&Session, &Path)) {
+    let gateway = Gateway::start();
+    for mode in super::writable_modes() {
+        let workspace = workspace_with(&gateway, super::PROJECT);
+        test(
+            &gateway.session_over(&workspace, json!({"workspace": mode, "profile": "balanced"})),
+            &workspace,
+        );
+    }
 }
 
 #[test]
@@ -43,7 +55,7 @@ fn an_absolute_path_outside_is_400_on_every_route() {
 
 #[test]
 fn a_link_that_leaves_is_400_on_every_route() {
-    in_writable_modes(|session, workspace| {
+    beside_the_hosts_files(|session, workspace| {
         let outside = neighbour(workspace);
         let before = snapshot(&outside);
         session.edit(&format!("ln -s ../outside up; ln -s {} far; ln -s ../up src/chain", outside.display()));
@@ -85,7 +97,7 @@ fn links_that_stay_inside_are_followed() {
 
 #[test]
 fn swapping_a_directory_for_a_link_during_calls_reaches_nothing_outside() {
-    in_writable_modes(|session, workspace| {
+    beside_the_hosts_files(|session, workspace| {
         let outside = neighbour(workspace);
         let before = snapshot(&outside);
         session.edit(&format!("ln -s {} other", outside.display()));

@@ -4,9 +4,11 @@ mod agreement;
 mod bytes;
 mod escapes;
 mod mounts;
+mod private;
 mod reading;
 mod rights;
 mod uploads;
+mod watchers;
 mod writing;
 
 use std::path::Path;

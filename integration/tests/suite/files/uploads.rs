@@ -101,7 +101,8 @@ fn uploads_add_up_to_the_limit() {
 #[test]
 fn racing_uploads_and_downloads_never_show_a_mixture() {
     in_writable_modes(|session, _| {
-        let versions = [b'a', b'b', b'c'].map(|byte| vec![byte; 200_000 + usize::from(byte)]);
+        let versions =
+            [b'a', b'b', b'c'].map(|byte| vec![byte; 200_000 + usize::from(byte - b'a') * 600_000]);
         session.upload("shared", &versions[0]).expect(200);
         std::thread::scope(|scope| {
             for version in &versions {

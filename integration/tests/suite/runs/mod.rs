@@ -9,6 +9,7 @@ mod input;
 mod jobs;
 mod output;
 mod queue;
+mod readers;
 mod saving;
 mod state;
 mod survival;

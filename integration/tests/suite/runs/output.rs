@@ -4,7 +4,7 @@ use isoexec_integration::{Event, Run, eventually, json, text};
 
 use crate::fixtures::{AWAIT_GATE, assert_has, await_process, interrupt, one_session, open_gate, read};
 
-const EVENT_LIMIT: usize = 4 << 20;
+const EVENT_LIMIT: usize = (4 << 20) - 256;
 
 fn kinds(run: &Run) -> Vec<&str> {
     run.events.iter().map(|event| &*event.kind).filter(|kind| *kind != "ping").collect()

@@ -3,6 +3,7 @@
 mod accounts;
 mod bad_input;
 mod bodies;
+mod hung_mounts;
 mod idle;
 mod lifecycle;
 mod prepared;

@@ -55,3 +55,46 @@ fn no_auth_opens_the_api() {
     let session = gateway.with_token(None).create(json!({"workspace": {"path": gateway.workspace()}}));
     assert_eq!(session.sh("echo open"), "open\n");
 }
+
+#[test]
+fn the_token_may_come_as_a_bearer() {
+    let gateway = Gateway::start();
+    let status = |value: &str| {
+        gateway.with_token(None).request("GET", "/sessions").header("Authorization", value).send().status
+    };
+    let given = [
+        format!("Bearer {TOKEN}"),
+        format!("bearer  {TOKEN}"),
+        format!("Basic {TOKEN}"),
+        "Bearer ".into(),
+        TOKEN.into(),
+    ];
+    assert_eq!(given.map(|value| status(&value)), [200, 200, 401, 401, 401]);
+    // A proxy's own credentials do not get in the way.
+    gateway.request("GET", "/sessions").header("Authorization", "Bearer other").send().expect(200);
+}
+
+#[test]
+fn the_metrics_token_reads_the_metrics_and_shows_nowhere() {
+    const READER: &str = "only-for-scraping";
+    let gateway = Gateway::builder().env("ISOEXEC_METRICS_TOKEN", format!("{READER}\n")).start();
+    let scraper = gateway.with_token(None).at("");
+    let status = |method, path| {
+        scraper.request(method, path).header("Authorization", &format!("Bearer {READER}")).send().status
+    };
+    assert_eq!(status("GET", "/v1/isolated/metrics"), 200);
+    for path in ["/ping", "/metrics", "/v1/isolated/sessions", "/v1/isolated/metrics/../sessions"] {
+        assert_eq!(status("GET", path), 401, "{path}");
+    }
+    assert_eq!([status("POST", "/v1/isolated/session"), status("POST", "/v1/isolated/metrics")], [401; 2]);
+    gateway.get("/metrics").expect(200);
+    gateway.with_token(None).get("/metrics").expect(401);
+
+    for keys in ["*", "ISOEXEC_METRICS_TOKEN"] {
+        let session = gateway.session_with(json!({"env_passthrough": {"mode": "allow", "keys": [keys]}}));
+        assert!(!session.sh("env; cat /proc/[0-9]*/environ; true").contains(READER));
+    }
+    assert!(!gateway.log().contains(READER));
+    let (_, log) = Gateway::builder().args(["--metrics-token", TOKEN]).try_start().err().unwrap();
+    assert!(log.contains("must differ"), "{log}");
+}

@@ -114,3 +114,36 @@ fn a_seccomp_file_is_used_and_its_digest_reported() {
     // With no flags, `unshare` needs no capability: only the built-in filter refuses it.
     assert_eq!(gateway.session().sh("unshare echo allowed"), "allowed\n");
 }
+
+#[test]
+fn execds_own_tables_are_passed_over_and_logged() {
+    let toml = r#"# Shared with execd.
+upper_max_bytes = 8589934592
+allowed_writable = ["/workspace", "/mnt", "/media", "/data"]
+
+[seccomp]
+deny = ["mount", "iopl", "acct"]
+
+[hardening]
+enabled = true
+keep_capabilities = []
+
+[landlock]
+enabled = true
+extra_writable = ["/data"]
+
+[ebpf]
+enabled = false
+observe = ["exec", "connect"]
+"#;
+    for saved in [toml.to_owned(), format!("\u{feff}{}", toml.replace('\n', "\r\n"))] {
+        let gateway = with_toml(&saved).start();
+        let capabilities = gateway.capabilities();
+        assert_has(&capabilities, json!({"available": true, "setpriv_net_available": true}));
+        assert_eq!(capabilities["userns_net_available"].as_bool().unwrap(), capabilities["userns_available"]);
+        let names_them = |line: &str| line.contains("execd's") && line.contains("hardening, landlock, ebpf");
+        eventually("the tables are logged", || gateway.log().lines().any(names_them));
+        let body = json!({"workspace": {"path": gateway.workspace()}, "binds": [{"source": "/etc"}]});
+        gateway.post("/session", body).expect_error_naming(400, "RUNTIME_ERROR", "allowlist");
+    }
+}
