@@ -396,8 +396,10 @@ impl<'a> Walk<'a> {
         let (has_new_access, is_changed) = match change.found {
             Found::Directory(found) if ours.is_dir() => {
                 // Its time moves whenever its entries change, so only one that was set on purpose counts.
+                // A mount point made at create can have the stamp just before `began`.
                 let is_dated = modified(ours) != found.modified
-                    && !(self.survey.began..=self.now).contains(&ours.modified_at());
+                    && !(Time(self.survey.began.0.saturating_sub(1))..=self.now)
+                        .contains(&ours.modified_at());
                 (Some(access()?) != found.access, is_dated)
             }
             Found::File(found) if found.kind == ours.file_kind() => match access()? == found.access {

@@ -122,7 +122,7 @@ class _Session(Generic[S]):
 
     @operation
     async def write(self, path: StrPath, data: bytes | str | IO[bytes], *, mode: int | None = None) -> None:
-        """Replaces a file atomically and makes its parents. A file object is streamed from its start."""
+        """Writes a file whole and makes its parents. A file object is streamed from its start."""
         metadata = to_json({"path": path, "mode": _wire_mode(mode)})
         content = data.encode() if isinstance(data, str) else data
         parts = [("metadata", ("metadata", metadata)), ("file", ("file", of_unknown_length(content)))]
