@@ -26,8 +26,9 @@ use crate::lock;
 
 /// For a supervisor to make its namespaces and shell. It has no socket yet, by which a hang would be noticed.
 const BOOT_TIMEOUT: Duration = Duration::from_secs(120);
-/// For a supervisor that has no session to end by itself, and then again once it has been killed.
-const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
+/// For a supervisor that has no session to clear up and end by itself.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(10);
+const KILL_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The usual reason for a create that never ends.
 pub(super) const HUNG_MOUNT: &str = "check that every mount in the workspace and the binds answers";
@@ -73,12 +74,12 @@ pub struct Launched {
 struct Minder(Option<(Arc<Launcher>, Uuid, Arc<Supervisor>)>);
 
 impl Minder {
-    fn end(&mut self) -> Option<impl Future<Output = ()> + use<>> {
+    fn end(&mut self, grace: Duration) -> Option<impl Future<Output = ()> + use<>> {
         let (launcher, id, supervisor) = self.0.take()?;
         Some(async move {
-            if timeout(EXIT_TIMEOUT, supervisor.ended()).await.is_err() {
+            if timeout(grace, supervisor.ended()).await.is_err() {
                 supervisor.process.kill();
-                if timeout(EXIT_TIMEOUT, supervisor.ended()).await.is_err() {
+                if timeout(KILL_TIMEOUT, supervisor.ended()).await.is_err() {
                     // A file system that has taken a request holds even a killed process until it answers.
                     let _ = std::fs::remove_file(launcher.runtime_dir.socket(id));
                     tracing::warn!(
@@ -93,7 +94,7 @@ impl Minder {
 
 impl Drop for Minder {
     fn drop(&mut self) {
-        if let (Some(end), Ok(runtime)) = (self.end(), tokio::runtime::Handle::try_current()) {
+        if let (Some(end), Ok(runtime)) = (self.end(EXIT_TIMEOUT), tokio::runtime::Handle::try_current()) {
             runtime.spawn(end);
         }
     }
@@ -229,11 +230,12 @@ impl Launched {
     /// Gives a spare its session.
     pub async fn create(&mut self, create: Create) -> Result<Created> {
         self.booted().await?;
-        let created = self.link.call_unless_hung(call::create(create)).await.ok_or_else(|| {
-            Kind::Unavailable.because(format!("the session's supervisor stopped answering; {HUNG_MOUNT}"))
-        })?;
-        let created = created
-            .map_err(|failure| if_gone(failure, "a supervisor ended while it was making the session"))?;
+        let created =
+            self.link.call(call::create(create)).await.map_err(|failure| match self.link.has_hung {
+                true => Kind::Unavailable
+                    .because(format!("the session's supervisor stopped answering; {HUNG_MOUNT}")),
+                false => if_gone(failure, "a supervisor ended while it was making the session"),
+            })?;
         self.minder.0 = None;
         Ok(created)
     }
@@ -245,8 +247,8 @@ impl Launched {
 
     /// Ends the supervisor and whatever session it has, and waits until it has cleared up.
     pub fn end(mut self) -> impl Future<Output = ()> {
+        let forced = self.minder.end(if self.link.has_hung { Duration::ZERO } else { EXIT_TIMEOUT });
         drop(self.link);
-        let forced = self.minder.end();
         async move {
             match forced {
                 Some(end) => end.await,

@@ -16,7 +16,8 @@ pub struct Link {
     peer: Arc<Peer>,
     /// Whether a request has been sent, and nothing has come back yet.
     is_unanswered: bool,
-    has_hung: bool,
+    /// Whether the last wait for a reply ended because the supervisor no longer answers at all.
+    pub(super) has_hung: bool,
 }
 
 impl Link {
@@ -32,12 +33,6 @@ impl Link {
     pub async fn call<A: Answer>(&mut self, call: Call<A>) -> Result<A> {
         self.send(&call).await?;
         self.reply().await
-    }
-
-    /// Like [`Link::call`], for a caller that has its own words for a supervisor that hangs. That is `None`.
-    pub(super) async fn call_unless_hung<A: Answer>(&mut self, call: Call<A>) -> Option<Result<A>> {
-        let answer = self.call(call).await;
-        (!self.has_hung).then_some(answer)
     }
 
     /// Makes a call that has only one reply, and is done with the connection.
