@@ -48,7 +48,7 @@ spec:
         - name: sandbox
           # Your task's image. Sessions see its files and tools.
           image: python:3.12
-          command: [/opt/isoexec/isoexec, serve, --port=44772]
+          command: [/opt/isoexec/isoexec, serve, --port=44772, --max-sessions=32]
           env:
             - name: EXECD_ACCESS_TOKEN
               valueFrom:
@@ -60,7 +60,7 @@ spec:
             capabilities:
               drop: [ALL]
               # The first makes namespaces and mounts. The rest are among a container's defaults.
-              add: [SYS_ADMIN, CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETFCAP, SETGID, SETPCAP, SETUID, SYS_CHROOT]
+              add: [SYS_ADMIN, AUDIT_WRITE, CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, NET_BIND_SERVICE, NET_RAW, SETFCAP, SETGID, SETPCAP, SETUID, SYS_CHROOT]
             # The runtime's default profiles refuse pivot_root and mount. Sessions get a filter of their own.
             seccompProfile: {type: Unconfined}
             appArmorProfile: {type: Unconfined}
@@ -80,9 +80,10 @@ spec:
             tcpSocket: {port: http}
             periodSeconds: 10
             failureThreshold: 12
+          # The gateway keeps all sessions below the memory limit. Storage is reserved for two full sessions.
           resources:
-            requests: {cpu: "2", memory: 4Gi}
-            limits: {memory: 4Gi}
+            requests: {cpu: "2", memory: 4Gi, ephemeral-storage: 32Gi}
+            limits: {memory: 4Gi, ephemeral-storage: 600Gi}
           volumeMounts:
             - {name: executable, mountPath: /opt/isoexec, readOnly: true}
             # An overlay's upper directory cannot be on the container's root, which is an overlay itself.
@@ -90,5 +91,7 @@ spec:
             - {name: workspace, mountPath: /workspace}
       volumes:
         - {name: executable, emptyDir: {}}
-        - {name: state, emptyDir: {}}
+        # Passing this evicts the Pod, so it is above what 32 sessions may write: 8 GiB to a workspace and 8 GiB to
+        # their private directories.
+        - {name: state, emptyDir: {sizeLimit: 576Gi}}
         - {name: workspace, emptyDir: {}}

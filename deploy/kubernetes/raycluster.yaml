@@ -37,19 +37,22 @@ spec:
           containers:
             - name: worker
               image: isoexec-ray:0.1.0
+              env:
+                # For each gateway. The storage limits allow for one gateway on each CPU.
+                - {name: ISOEXEC_MAX_SESSIONS, value: "16"}
               securityContext:
                 runAsUser: 0
                 capabilities:
                   drop: [ALL]
-                  add: [SYS_ADMIN, CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETFCAP, SETGID, SETPCAP, SETUID, SYS_CHROOT]
+                  add: [SYS_ADMIN, AUDIT_WRITE, CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, NET_BIND_SERVICE, NET_RAW, SETFCAP, SETGID, SETPCAP, SETUID, SYS_CHROOT]
                 seccompProfile: {type: Unconfined}
                 appArmorProfile: {type: Unconfined}
               resources:
-                requests: {cpu: "4", memory: 8Gi}
-                limits: {cpu: "4", memory: 8Gi}
+                requests: {cpu: "4", memory: 8Gi, ephemeral-storage: 32Gi}
+                limits: {cpu: "4", memory: 8Gi, ephemeral-storage: 1200Gi}
               volumeMounts:
                 - {name: executable, mountPath: /opt/isoexec, readOnly: true}
                 - {name: state, mountPath: /var/lib/execd}
           volumes:
             - {name: executable, emptyDir: {}}
-            - {name: state, emptyDir: {}}
+            - {name: state, emptyDir: {sizeLimit: 1152Gi}}

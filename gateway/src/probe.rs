@@ -92,7 +92,8 @@ impl Feature {
                 "use Linux 5.19 or newer, allow user namespaces, and keep workspaces on ext4, XFS or Btrfs"
             }
             Self::Limits => {
-                "give the gateway a writable cgroup v2 of its own with the memory, cpu and pids controllers"
+                "one session can use up the memory and PIDs of all until the gateway runs in a container, or alone in a \
+                 writable cgroup, with cgroup v2's memory, cpu and pids controllers"
             }
         }
     }
@@ -254,16 +255,22 @@ impl Findings {
                 self.rule_out(Feature::Isolation, &failure.message);
             }
         }
-        if features.contains(&Feature::Limits) && self.has(Feature::Isolation) {
+        if self.has(Feature::Isolation) {
             match claim_cgroup() {
                 Ok(cgroup) => self.host.cgroup = Some(cgroup),
                 Err(cause) => self.rule_out(Feature::Limits, &cause),
             }
         }
+        // Every session gets a cgroup, so one that does not work would fail the other trials too.
+        if self.has(Feature::Limits)
+            && let Err(failure) = self.attempt(Feature::Limits).await
+        {
+            self.rule_out(Feature::Limits, &failure.message);
+        }
         let open: Vec<_> = features
             .iter()
             .copied()
-            .filter(|&feature| feature > Feature::Overlay && self.has(feature))
+            .filter(|&feature| feature > Feature::Overlay && feature != Feature::Limits && self.has(feature))
             .collect();
         for (feature, result) in
             open.iter().zip(join_all(open.iter().map(|&feature| self.attempt(feature))).await)

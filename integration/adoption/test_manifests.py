@@ -51,6 +51,59 @@ def test_ray_workers_have_the_rights_and_volumes_of_the_gateway():
         assert mounted == {volume["name"] for volume in spec["volumes"]}
 
 
+def gibibytes(quantity):
+    assert quantity.endswith("Gi")
+    return int(quantity.removesuffix("Gi"))
+
+
+def default_of(flag):
+    """The default as the manual gives it."""
+    manual = (REPOSITORY / "docs/configuration.md").read_text()
+    return int(re.findall(rf"^\| `{flag}\b.*\| (\d+)(?: GiB)? \|$", manual, re.MULTILINE)[0])
+
+
+def most_sessions(container):
+    """Over all gateways of the container. A Ray worker is sized for one on each CPU."""
+    if "command" in container:
+        given = re.findall(r"--max-sessions=(\d+)", " ".join(container["command"]))
+        gateways = 1
+    else:
+        given = [entry["value"] for entry in container["env"] if entry["name"] == "ISOEXEC_MAX_SESSIONS"]
+        gateways = int(container["resources"]["limits"]["cpu"])
+    return gateways * (int(given[0]) if given else default_of("--max-sessions"))
+
+
+@pytest.mark.parametrize("spec", [GATEWAY, WORKER], ids=["gateway", "worker"])
+def test_sessions_within_their_limits_cannot_get_the_pod_evicted(spec):
+    (container,) = spec["containers"]
+    requests, limits = (container["resources"][kind] for kind in ("requests", "limits"))
+    volumes = {volume["name"]: volume["emptyDir"] for volume in spec["volumes"]}
+    sessions = most_sessions(container)
+    # The workspace, and the private directories.
+    each = 2 * default_of("--isolation-upper-max-bytes")
+    assert sessions * each < gibibytes(volumes["state"]["sizeLimit"]) < gibibytes(limits["ephemeral-storage"])
+    assert gibibytes(requests["ephemeral-storage"]) >= each
+
+    # The sessions' bound follows the limit, and a node takes back only what is above the request.
+    assert requests["memory"] == limits["memory"]
+    assert all("medium" not in volume for volume in volumes.values())
+    # Any session may keep 1/128 of the memory in files, and all files are bounded at half.
+    assert sessions / 128 <= 1 / 2
+
+
+def test_the_service_leaves_the_machine_memory_and_pids():
+    unit = (DEPLOY / "package/isoexec.service").read_text()
+    assert "--property=Delegate=yes" in unit
+    for limit in ("MemoryMax", "TasksMax"):
+        assert int(re.findall(rf"--property={limit}=(\d+)%% ", unit)[0]) < 100
+
+
+def test_root_sessions_can_have_dockers_rights():
+    (container,) = GATEWAY["containers"]
+    granted = set(container["securityContext"]["capabilities"]["add"])
+    assert granted >= {"AUDIT_WRITE", "NET_BIND_SERVICE", "NET_RAW", "SETFCAP", "SETPCAP", "SYS_CHROOT"}
+
+
 def test_versions_agree():
     ours = tomllib.loads((REPOSITORY / "Cargo.toml").read_text())["workspace"]["package"]["version"]
     text = "".join(path.read_text() for path in [DEPLOY / "Dockerfile", *DEPLOY.glob("kubernetes/*.yaml")])

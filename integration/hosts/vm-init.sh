@@ -27,7 +27,7 @@ mount --move /dev /root/dev
 mount -t proc proc /root/proc
 mount -t sysfs sysfs /root/sys
 mount -t tmpfs -o mode=755 tmpfs /root/run
-mount -t cgroup2 cgroup2 /root/sys/fs/cgroup
+mount -t cgroup2 -o nsdelegate cgroup2 /root/sys/fs/cgroup
 echo '+cpu +memory +pids' >/root/sys/fs/cgroup/cgroup.subtree_control
 ip link set lo up
 

@@ -1,7 +1,7 @@
 //! Children that are copies of this process, for the few things that `std::process` cannot do.
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
 use rustix::process::{self, Pid, Signal, WaitOptions};
 
@@ -25,6 +25,24 @@ pub unsafe fn fork_as(wanted: Option<libc::pid_t>) -> io::Result<Option<Pid>> {
         // SAFETY: the caller meets the conditions.
         forked = unsafe { libc::fork() }.into();
     }
+    match i32::try_from(forked) {
+        Ok(pid @ 0..) => Ok(Pid::from_raw(pid)),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+/// As [`fork_as`], with the copy born in `cgroup`. Moving it there afterwards would wait for every CPU.
+///
+/// # Safety
+/// As for [`fork_as`].
+pub unsafe fn fork_into(cgroup: BorrowedFd<'_>, wanted: Option<libc::pid_t>) -> io::Result<Option<Pid>> {
+    const CLONE_INTO_CGROUP: u64 = 1 << 33;
+    let (tids, count) = wanted.as_ref().map_or((0, 0), |wanted| (std::ptr::from_ref(wanted) as u64, 1));
+    let cgroup = cgroup.as_raw_fd().unsigned_abs().into();
+    let arguments: [u64; 11] =
+        [CLONE_INTO_CGROUP, 0, 0, 0, libc::SIGCHLD as u64, 0, 0, 0, tids, count, cgroup];
+    // SAFETY: nothing is shared, so this is `fork`, whose conditions the caller meets. `wanted` outlives the call.
+    let forked = unsafe { libc::syscall(libc::SYS_clone3, &raw const arguments, size_of_val(&arguments)) };
     match i32::try_from(forked) {
         Ok(pid @ 0..) => Ok(Pid::from_raw(pid)),
         _ => Err(io::Error::last_os_error()),

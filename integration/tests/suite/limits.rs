@@ -25,10 +25,9 @@ fn in_own_cgroup(builder: GatewayBuilder) -> (GatewayBuilder, PathBuf) {
     (builder.prefix(["sh", "-c", &enter, "sh"]), cgroup)
 }
 
-/// A gateway that sees its cgroups read-only, as in most Pods.
+/// A gateway that sees no cgroup v2, as on an older node.
 fn without_cgroups(builder: GatewayBuilder) -> Gateway {
-    let script = r"for path in $(findmnt -nt cgroup2 -o TARGET); do mount -o remount,bind,ro $path; done";
-    builder.mounts(script).start()
+    builder.mounts("for path in $(findmnt -nt cgroup2 -o TARGET); do umount --lazy $path; done").start()
 }
 
 fn limited(limits: Value) -> (Gateway, Session) {
@@ -97,6 +96,25 @@ fn without_writable_cgroups_each_kind_of_limit_is_refused() {
     ] {
         let body = json!({"workspace": {"path": gateway.workspace()}, "limits": limits});
         gateway.post("/session", body).expect_error_naming(503, "NOT_SUPPORTED", "cgroup");
+    }
+}
+
+#[test]
+#[ignore = "makes cgroups, so only `make test-vm` runs it"]
+fn outside_a_container_a_shared_or_read_only_cgroup_is_left_alone() {
+    let shared = in_own_cgroup(without_spares());
+    let shared = (shared.0.prefix(["sh", "-c", "\"$@\"; exit", "sh"]), shared.1);
+    let read_only = in_own_cgroup(without_spares());
+    let remount = "mount -o remount,bind,ro /sys/fs/cgroup && exec \"$@\"";
+    let read_only = (read_only.0.prefix(["unshare", "--mount", "sh", "-c", remount, "sh"]), read_only.1);
+    for ((builder, cgroup), cause) in [(shared, "other processes share it"), (read_only, "read-only")] {
+        fs::write(cgroup.join("memory.oom.group"), "1").unwrap();
+        let capabilities = builder.start().capabilities();
+        assert!(text(&capabilities["unavailable"]["limits"]).contains(cause), "{capabilities}");
+        assert_eq!(
+            host::sh(&cgroup, "find . -mindepth 1 -type d; cat cgroup.subtree_control memory.oom.group"),
+            "1\n"
+        );
     }
 }
 

@@ -11,6 +11,7 @@ mod fixtures;
 mod floods;
 mod forwarding;
 mod limits;
+mod pod;
 mod properties;
 mod runs;
 mod sandbox;

@@ -55,7 +55,7 @@ pub struct Spawn {
     pub seccomp: Vec<u8>,
     pub open_files: u64,
     pub tag: u64,
-    /// Whether `cgroup.procs` comes with the call.
+    /// Whether the directory of the session's cgroup comes with the call.
     pub in_cgroup: bool,
     /// A job comes with its input and its output. The main shell has neither, and is PID 2 if it can be.
     pub is_job: bool,

@@ -3,25 +3,32 @@
 use std::convert::Infallible;
 use std::ffi::CString;
 use std::io::{self, Read, Write};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 
 use isoexec_protocol::{Context, Kind, Result};
-use rustix::fs::Mode;
+use rustix::fs::{Mode, OFlags};
 use rustix::process::{self, Resource, Rlimit};
 
 use super::messages::Spawn;
+use crate::fork::{fork_as, fork_into};
 use crate::tag::Carrier;
 
 /// Clients take `$$` of at most 2 as the sign of a PID namespace.
 const MAIN_SHELL_PID: libc::pid_t = 2;
 
 /// Returns the pid once the program is running.
-pub fn spawn(request: &Spawn, fds: Vec<OwnedFd>) -> Result<u32> {
+pub fn spawn(request: &Spawn, mut fds: Vec<OwnedFd>) -> Result<u32> {
     let (mut complaints, mut complain) = io::pipe().cannot("make a pipe")?;
+    let pid = (!request.is_job).then_some(MAIN_SHELL_PID);
+    let cgroup = (request.in_cgroup && !fds.is_empty()).then(|| fds.remove(0));
     // SAFETY: `init` has one thread, and the copy goes on to `execve` or `_exit` just below.
-    let forked = unsafe { crate::fork::fork_as((!request.is_job).then_some(MAIN_SHELL_PID)) };
+    let born_inside = cgroup.as_ref().and_then(|cgroup| unsafe { fork_into(cgroup.as_fd(), pid) }.ok());
+    // That fails if the pid is taken, if the session has no PID left, or if `clone3` is filtered out.
+    let to_join = cgroup.filter(|_| born_inside.is_none());
+    // SAFETY: as above.
+    let forked = born_inside.map_or_else(|| unsafe { fork_as(pid) }, Ok);
     let Some(child) = forked.cannot("start a shell")? else {
-        let Err(failure) = become_shell(request, fds);
+        let Err(failure) = become_shell(request, to_join, fds);
         // If this fails too, the exit code below tells.
         let _ = complain.write_all(&isoexec_protocol::encode(&failure).unwrap_or_default());
         // SAFETY: ends the copy without running anything that belongs to the original.
@@ -38,12 +45,14 @@ pub fn spawn(request: &Spawn, fds: Vec<OwnedFd>) -> Result<u32> {
     }
 }
 
-fn become_shell(request: &Spawn, fds: Vec<OwnedFd>) -> Result<Infallible> {
+fn become_shell(request: &Spawn, to_join: Option<OwnedFd>, fds: Vec<OwnedFd>) -> Result<Infallible> {
     let mut fds = fds.into_iter();
     let mut next_fd =
         || fds.next().ok_or_else(|| Kind::Internal.because("a spawn came without a descriptor"));
-    if request.in_cgroup {
-        rustix::io::write(next_fd()?, b"0").cannot("join the session's cgroup")?;
+    if let Some(cgroup) = to_join {
+        rustix::fs::openat(cgroup, "cgroup.procs", OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())
+            .and_then(|members| rustix::io::write(members, b"0"))
+            .cannot("join the session's cgroup")?;
     }
     if request.is_job {
         let input = next_fd()?;

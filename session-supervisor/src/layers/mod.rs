@@ -6,6 +6,7 @@
 //! no crash can leave a count wrong.
 
 mod journal;
+mod memory_pools;
 pub mod merge;
 pub mod mirror;
 pub mod stack;
@@ -21,6 +22,7 @@ use isoexec_protocol::Uuid;
 use rustix::fs::{self, OFlags};
 use rustix::io::Errno;
 
+pub use self::memory_pools::MemoryPools;
 pub use self::store::{LONGEST_TICK, LayerStore, Pool, disk_pool};
 use crate::log::OrLog;
 use crate::mounts::{self, Reach};

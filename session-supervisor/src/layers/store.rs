@@ -13,10 +13,9 @@ use std::time::{Duration, Instant};
 
 use isoexec_protocol::{Context, Host, Result, Time, Uuid};
 use rustix::fs::{self, Timespec, Timestamps};
-use rustix::mount::MountFlags;
 use serde::{Deserialize, Serialize};
 
-use super::{Layer, Place};
+use super::{Layer, MemoryPools, Place};
 use crate::mounts;
 use crate::threads::locked;
 use crate::tree::{self, Meta};
@@ -42,6 +41,7 @@ pub struct LayerStore {
     pub directory: OwnedFd,
     disk: Option<PathBuf>,
     memory: Mutex<Option<PathBuf>>,
+    pub memory_pools: Arc<MemoryPools>,
     names_used: AtomicU64,
     /// A layer on disk, made ahead of need.
     stocked: Mutex<Option<Arc<Layer>>>,
@@ -54,17 +54,16 @@ pub fn disk_pool(upper_root: &Path) -> PathBuf {
     upper_root.join("layers")
 }
 
-fn mount_tmpfs(path: &Path, size: u64) -> io::Result<()> {
-    mounts::mount("tmpfs", path, MountFlags::NODEV, &format!("mode=0700,size={size}"))
-}
-
 impl LayerStore {
     /// Mounts the store's tmpfs, in a mount namespace that must be this process's own.
     pub fn mount(host: &Host, id: Uuid) -> Result<Self> {
         let path = host.runtime_dir.store();
         let disk = host.upper_root.as_deref().map(disk_pool);
-        mount_tmpfs(&path, host.upper_max_bytes)
+        let memory_pools = Arc::<MemoryPools>::default();
+        memory_pools
+            .mount(&path, host.upper_max_bytes)
             .and_then(|()| Self::open(id, path.clone(), disk, host.commits_dir()))
+            .map(|store| Self { memory_pools, ..store })
             .cannot(format_args!("mount a tmpfs on {path:?}"))
     }
 
@@ -79,6 +78,7 @@ impl LayerStore {
             disk,
             commits,
             memory: Mutex::default(),
+            memory_pools: Arc::default(),
             names_used: AtomicU64::new(0),
             stocked: Mutex::default(),
         })
@@ -87,7 +87,7 @@ impl LayerStore {
     /// Makes a new [`Pool::Memory`], to hold at most `size` bytes; zero is no limit.
     pub fn mount_memory_pool(&self, size: u64) -> io::Result<()> {
         let path = self.new_mount_point()?;
-        mount_tmpfs(&path, size).map(|()| *locked(&self.memory) = Some(path))
+        self.memory_pools.mount(&path, size).map(|()| *locked(&self.memory) = Some(path))
     }
 
     /// For what is large and need not be fast.

@@ -7,6 +7,7 @@ mod forks;
 mod guards;
 mod isolation;
 mod masks;
+mod memory;
 mod runs;
 
 use std::rc::Rc;
@@ -22,6 +23,7 @@ use crate::session::Session;
 
 /// Returns the last reply. The futures are boxed so that an idle connection does not hold room for the largest.
 pub async fn serve(session: &Rc<Session>, request: Request, client: &mut Client) -> Result<Reply> {
+    memory::prepare_for(session, &request);
     match request {
         Request::Create(_) | Request::Keep => {
             Err(Kind::Conflict.because("this supervisor has a session already"))
@@ -83,7 +85,7 @@ async fn inspect(session: &Session) -> Result<Inspection> {
     })
 }
 
-/// Watches a new session's `init`, its idle time, its size and its masks, until it has been deleted.
+/// Watches a new session's `init`, its idle time, its size, its memory and its masks, until it has been deleted.
 pub async fn watch(session: &Session) {
     let lost = async {
         if let Ok(live) = session.live() {
@@ -104,6 +106,6 @@ pub async fn watch(session: &Session) {
     });
     tokio::select! {
         () = session.closed() => {}
-        _ = async { tokio::join!(lost, idle, size, Box::pin(masks::watch(session))) } => {}
+        _ = async { tokio::join!(lost, idle, size, memory::watch(session), Box::pin(masks::watch(session))) } => {}
     }
 }

@@ -38,7 +38,7 @@ pub struct Launcher {
     // Before `cgroup`, which can be removed only once the sandbox has taken its processes with it.
     pub sandbox: Rc<Sandbox>,
     pub plan: Arc<ShellPlan>,
-    cgroup: Option<Cgroup>,
+    pub cgroup: Option<Cgroup>,
     host: Rc<Host>,
     control: OwnedFd,
 }
@@ -121,8 +121,7 @@ impl Launcher {
             in_cgroup: self.cgroup.is_some(),
             is_job: !stdio.is_empty(),
         };
-        let fds: Vec<_> =
-            self.cgroup.iter().map(|cgroup| cgroup.entrance.as_fd()).chain(stdio.iter().copied()).collect();
+        let fds: Vec<_> = self.cgroup.iter().map(AsFd::as_fd).chain(stdio.iter().copied()).collect();
         self.sandbox.spawn(request, &fds).await
     }
 
@@ -158,8 +157,8 @@ impl Launcher {
         Ok(fs::mknodat(&self.control, name, FileType::Fifo, mode, 0)?)
     }
 
-    /// How many processes the kernel has killed for exceeding the session's memory.
+    /// How often the session has run out of memory.
     pub fn oom_kills(&self) -> u64 {
-        self.cgroup.as_ref().map_or(0, Cgroup::oom_kills)
+        self.cgroup.as_ref().map_or(0, Cgroup::shortages)
     }
 }

@@ -43,8 +43,8 @@ impl PreparedShell {
         let binds = open(&plan.binds, &sources, &namespace.storage.store)?;
         namespace.show_private(&plan.volumes, &binds, &sources).await?;
 
-        let limits = plan.shape.limits;
-        let cgroup = limits.any().then(|| Cgroup::create(host.cgroup.as_deref(), *id, limits)).transpose()?;
+        let cgroup =
+            Cgroup::create(host, *id, plan.shape.limits, namespace.storage.store.memory_pools.clone())?;
         let (runner, main) =
             Runner::start(Launcher::new(host.clone(), namespace.sandbox.clone(), plan, cgroup)?).await?;
         Ok(Self { namespace, binds, main, runner })
