@@ -3,22 +3,26 @@
 //! Every supervisor whose session is at work takes turns at this, so it needs no gateway and no process of its own.
 
 use std::io;
-use std::time::Duration;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
 
 use isoexec_protocol::{Context, Result};
 use rustix::param::page_size;
-use tokio::time::{Instant, sleep};
+use rustix::time::{ClockId, clock_gettime};
 
 use super::PREFIX;
 use super::commons::{Commons, Survey};
-use super::directory::Directory;
+use super::directory::{Directory, field};
 use crate::threads::on_thread;
 
 /// A note of the bytes in a session's files in memory, whoever wrote them.
 pub const FILES: &str = "trusted.isoexec.files";
 /// A note that tells a supervisor to end its session, since no kill frees the memory.
 pub const EVICTED: &str = "trusted.isoexec.evicted";
-/// For killed processes to give their memory back, and then for an evicted session to go.
+/// A note of the time until which no one is killed, since an evicted session's memory is on its way back.
+const TRUCE: &str = "trusted.isoexec.truce";
+const TRUCE_SECONDS: u64 = 15;
+/// For killed processes to give their memory back.
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(5);
 const RELEASE_PAUSE: Duration = Duration::from_millis(10);
 
@@ -43,6 +47,12 @@ pub async fn relieve(commons: &Commons, own: &Directory, own_limit: u64) -> Resu
     }
     let survey = commons.survey().cannot("read the container's use of memory")?;
     commons.set_bounds(&survey).cannot("set the sessions' bounds")?;
+    if commons.sessions.note(TRUCE) > seconds_now() {
+        return match survey.is_short() {
+            true => Ok(()),
+            false => commons.sessions.set_note(TRUCE, 0).cannot("mark the sessions' cgroup"),
+        };
+    }
     // A lower bound has made the kernel drop caches, which may have been enough.
     if !survey.is_short() || commons.survey().is_ok_and(|survey| !survey.is_short()) {
         return Ok(());
@@ -82,38 +92,32 @@ fn candidates(commons: &Commons) -> io::Result<Vec<Candidate>> {
 /// kills as that session's. Says whether that brought it under.
 async fn squeeze(commons: &Commons, victim: &Candidate, bytes: u64) -> Result<bool> {
     let Ok(cgroup) = commons.sessions.child(&victim.name) else { return Ok(true) };
-    let is_under = move |cgroup: &Directory| cgroup.memory().ok().is_none_or(|memory| memory.held <= bytes);
     // On a thread, which the end of this session does not cut short with the limit still low.
     on_thread(move || {
+        let is_under = || cgroup.memory().ok().is_none_or(|memory| memory.held <= bytes);
+        let is_empty = || cgroup.read("cgroup.events").is_ok_and(|text| field(&text, "populated") == 0);
         let squeezed = cgroup.number("memory.max").and_then(|limit| {
             let lowered = cgroup.write("memory.max", bytes);
+            let deadline = Instant::now() + RELEASE_TIMEOUT;
+            while lowered.is_ok() && !is_under() && !is_empty() && Instant::now() < deadline {
+                sleep(RELEASE_PAUSE);
+            }
             cgroup.write("memory.max", limit).and(lowered)
         });
-        match squeezed {
-            Err(_) if is_under(&cgroup) => Ok(()),
-            squeezed => squeezed.cannot("lower a session's memory limit"),
-        }
+        if is_under() { Ok(true) } else { squeezed.map(|()| false).cannot("lower a session's memory limit") }
     })
-    .await?;
-    Ok(wait_until(|| commons.sessions.child(&victim.name).ok().is_none_or(|cgroup| is_under(&cgroup))).await)
+    .await
 }
 
 async fn evict(commons: &Commons, victim: &Candidate) -> Result<()> {
     let Ok(cgroup) = commons.sessions.child(&victim.name) else { return Ok(()) };
     cgroup.set_note(EVICTED, 1).cannot("mark a session's cgroup")?;
+    commons.sessions.set_note(TRUCE, seconds_now() + TRUCE_SECONDS).cannot("mark the sessions' cgroup")?;
     // The kills wake its supervisor.
-    squeeze(commons, victim, 0).await?;
-    wait_until(|| commons.survey().is_ok_and(|survey| !survey.is_short())).await;
-    Ok(())
+    squeeze(commons, victim, 0).await.map(drop)
 }
 
-async fn wait_until(condition: impl Fn() -> bool) -> bool {
-    let deadline = Instant::now() + RELEASE_TIMEOUT;
-    while !condition() {
-        if Instant::now() > deadline {
-            return false;
-        }
-        sleep(RELEASE_PAUSE).await;
-    }
-    true
+/// On a clock that all supervisors share.
+fn seconds_now() -> u64 {
+    clock_gettime(ClockId::Monotonic).tv_sec.unsigned_abs()
 }

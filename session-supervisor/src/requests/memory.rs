@@ -46,11 +46,11 @@ pub async fn watch(session: &Session) {
             sleep(pause).await;
             // Asked first, so that the last look comes after the last write.
             let may_grow = may_grow(session);
+            cgroup.fit_files(writer(session));
+            cgroup.relieve().await;
             if cgroup.is_evicted() {
                 return evict(session).await;
             }
-            cgroup.fit_files(writer(session));
-            cgroup.relieve().await;
             if !may_grow {
                 break;
             }

@@ -95,7 +95,7 @@ fn two_gateways_and_the_command_line_share_one_bound() {
     assert_runs_out(&fork, &format!("perl <<'END'\n{segments}\nEND"));
     let hog = container.gateway.session();
     hog.sh("dd if=/dev/zero of=/dev/null bs=100M count=1");
-    assert_eq!(fork.get("").status, 404);
+    eventually("the session that held them is gone", || fork.get("").status == 404);
     bystander.assert_unharmed("shared memory");
     container.assert_never_ran_out();
 }
