@@ -327,8 +327,10 @@ impl Findings {
         feature.demand(&mut spec);
         make_private_dir(&workspace).cannot(format_args!("make {workspace:?}"))?;
 
-        let host =
+        let mut host =
             Host { state: Vec::new(), peers: None, allowed_workspaces: Vec::new(), ..self.host.clone() };
+        // Private directories would go there, and an upper root that is full or unfit must fail only its own trial.
+        host.upper_root.take_if(|_| spec.workspaces[0].upper == Upper::Memory);
         let mut spare = launcher_for(host).spare(Preparation::Nothing)?;
         let run = async {
             spare.create(Create { spec, parent: None, is_lenient: true }).await?;

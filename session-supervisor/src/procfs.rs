@@ -58,6 +58,16 @@ impl Procfs {
         Ok(self.numbers("")?.into_iter().filter(|&pid| pid != 1).collect())
     }
 
+    /// Sends SIGKILL to every process but `init`, without waiting for `init` to do so.
+    pub fn kill_each(&self) {
+        for pid in self.pids().unwrap_or_default() {
+            if let Ok(process) = tree::open_dir(&self.0, pid.to_string()) {
+                // It may have ended meanwhile.
+                let _ = rustix::process::pidfd_send_signal(process, rustix::process::Signal::KILL);
+            }
+        }
+    }
+
     pub fn open_stat(&self, pid: u32) -> io::Result<File> {
         tree::open_file(&self.0, format!("{pid}/stat"))
     }

@@ -5,6 +5,7 @@ mod checkpoints;
 mod cleanup_failures;
 mod cli;
 mod crashes;
+mod disk;
 mod exhaustion;
 mod files;
 mod fixtures;

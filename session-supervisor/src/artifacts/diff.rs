@@ -19,6 +19,7 @@ use super::notes::Found;
 use super::selection::{Fate, Selection, check_obstacles};
 use super::{Overlay, Witness};
 use crate::layers::Layer;
+use crate::layers::space::Space;
 use crate::transfer::{CHUNK_BYTES, Outflow};
 use crate::tree::{self, Linker, Meta};
 
@@ -66,11 +67,14 @@ impl<'a> Diff<'a> {
     pub fn spool(&mut self, layer: &Layer) -> io::Result<()> {
         let mut spool =
             File::from(tree::create(layer.directory(), ".", OFlags::TMPFILE | OFlags::RDWR, 0o600)?);
+        let mut room = Space::of(&spool)?.bytes.room();
         for member in &mut self.members {
             if let Member::Entry { entry, source, spooled_at } = member
                 && let Body::File(ranges) = &entry.body
                 && self.changes.is_mutable(source)
             {
+                let bytes = ranges.iter().map(|range| range.end - range.start).sum();
+                room = room.checked_sub(bytes).ok_or(Errno::NOSPC)?;
                 *spooled_at = Some(spool.stream_position()?);
                 let mut file = open(&self.changes, source)?;
                 for range in ranges {

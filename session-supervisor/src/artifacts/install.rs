@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::Path;
 
 use isoexec_protocol::{Context, Result};
@@ -23,8 +23,19 @@ use crate::tree::{self, Linker, Meta};
 
 /// Commits to a workspace take turns, so one name serves, and the next commit clears what a crash left.
 const STAGING: &str = ".isoexec-tmp-commit";
-/// Beyond this many entries, one sync of the file system is quicker than one of each.
+/// Beyond this many entries, one sync of the file system may be quicker than one of each.
 const MOST_SYNCED_SINGLY: usize = 32;
+/// About what a disk writes in the time that syncing one small file takes.
+const BYTES_PER_SYNC: u64 = 256 << 10;
+
+/// What the machine has yet to write to its disks.
+fn dirty_bytes() -> Option<u64> {
+    let text = std::fs::read_to_string("/proc/meminfo").ok()?;
+    let field = |name| {
+        text.lines().find_map(|line| line.strip_prefix(name))?.split_whitespace().next()?.parse::<u64>().ok()
+    };
+    Some((field("Dirty:")? + field("Writeback:")?) << 10)
+}
 
 /// Whether a commit to `target` was cut short.
 pub fn was_interrupted(target: &OwnedFd) -> bool {
@@ -144,12 +155,19 @@ impl<'a> Installer<'a> {
     }
 
     fn sync(&self, root: &OwnedFd, paths: BTreeSet<impl AsRef<Path>>) -> io::Result<()> {
-        if paths.len() > MOST_SYNCED_SINGLY {
+        // One call for the whole file system is the quicker way only while it has little else to write.
+        let affordable = paths.len() as u64 * BYTES_PER_SYNC;
+        if paths.len() > MOST_SYNCED_SINGLY && dirty_bytes().is_some_and(|dirty| dirty <= affordable) {
             return Ok(fs::syncfs(&self.staging)?);
         }
-        paths.iter().try_for_each(|path| {
-            tree::if_present(tree::open_file(root, path))?.map_or(Ok(()), |file| file.sync_all())
-        })
+        let files =
+            || paths.iter().filter_map(|path| tree::if_present(tree::open_file(root, path)).transpose());
+        // With all their writes under way, the first sync's journal commit serves the rest.
+        for file in files().flatten() {
+            // SAFETY: takes no pointer. It is only a hint, and the sync below reports any failure.
+            unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
+        }
+        files().try_for_each(|file| file?.sync_all())
     }
 
     /// Whether a step replaces or removes an entry, and does not just set a directory's attributes.

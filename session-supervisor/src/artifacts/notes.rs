@@ -165,6 +165,10 @@ impl Notes {
         }
     }
 
+    pub fn unsaved_bytes(&self) -> u64 {
+        self.unsaved.len() as u64
+    }
+
     /// If this fails, the next call tries the same notes again.
     pub fn save(&mut self, top: &Layer) -> io::Result<()> {
         top.append_to_journal(&self.unsaved).map(|()| self.unsaved = Vec::new())

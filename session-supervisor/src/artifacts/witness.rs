@@ -7,10 +7,12 @@ use std::sync::{Arc, Weak};
 
 use isoexec_protocol::Time;
 use rustix::fs::OFlags;
+use rustix::io::Errno;
 
 use super::Overlay;
 use super::notes::{Directory, Found, Notes};
 use super::survey::{Site, Survey};
+use crate::layers::space::Space;
 use crate::layers::{Layer, LayerStore};
 use crate::storage::Volume;
 use crate::tree::{self, Meta};
@@ -71,6 +73,10 @@ impl Witness {
     /// Brings the notes up to date, and saves them.
     pub fn record(&mut self, overlay: &Overlay) -> io::Result<()> {
         self.look(overlay)?;
+        // Long paths make notes far larger than the files that they are about.
+        if self.notes().unsaved_bytes() > Space::of(overlay.volume.top.directory())?.bytes.room() {
+            return Err(Errno::NOSPC.into());
+        }
         self.save(&overlay.volume, false)
     }
 

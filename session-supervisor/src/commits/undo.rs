@@ -18,6 +18,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::key;
+use crate::layers::space::Space;
 use crate::log::OrLog;
 use crate::tree;
 
@@ -112,13 +113,13 @@ impl Draft {
         Ok(Self { about, directory: tree::join_users(&path)? })
     }
 
-    /// Has `fill` make the layer, of `bytes` bytes, unless that is more than is ever kept.
+    /// Has `fill` make the layer, of `bytes` bytes, unless that is more than is ever kept or the disk can spare.
     pub fn add_layer(
         &mut self,
         bytes: u64,
         fill: impl FnOnce(&OwnedFd) -> io::Result<Stamps>,
     ) -> io::Result<()> {
-        if bytes > MAX_KEPT_BYTES {
+        if bytes > MAX_KEPT_BYTES.min(Space::of(&self.directory)?.bytes.room()) {
             return Ok(());
         }
         let make = || {

@@ -23,7 +23,7 @@ pub use self::in_place::WholeFiles;
 pub use self::resolve::Last;
 pub use self::write::Draft;
 use crate::database::{Database, GROUPS, USERS};
-use crate::layers::usage::Allowance;
+use crate::layers::allowance::Allowance;
 use crate::rights::Rights;
 use crate::sandbox::Sandbox;
 

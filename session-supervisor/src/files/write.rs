@@ -18,6 +18,7 @@ use super::read::open_regular;
 use super::resolve::Place;
 use super::stage::Stage;
 use super::{About, Files, Last, names_a_directory, take_turn};
+use crate::layers::allowance::Claim;
 use crate::log::OrLog;
 use crate::transfer::{CHUNK_BYTES, Inflow};
 use crate::tree::{self, Attributes, Meta};
@@ -71,18 +72,15 @@ impl Drop for Draft<'_> {
 }
 
 /// Counts what is written against the mount's allowance.
-struct Metered<'a> {
+struct Metered<'a, 'b> {
     file: &'a mut dyn Write,
-    place: &'a Place<'a>,
-    written: u64,
-    /// The size of the file that this one replaces.
-    freed: u64,
+    claim: &'a mut Claim<'b>,
 }
 
-impl Write for Metered<'_> {
+impl Write for Metered<'_, '_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.place.mount.allowance.admit(self.written + bytes.len() as u64, self.freed)?;
-        self.file.write(bytes).inspect(|&written| self.written += written as u64)
+        self.claim.extend(bytes.len() as u64)?;
+        self.file.write_all(bytes).map(|()| bytes.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -145,27 +143,26 @@ fn rewrite(
     }
     let is_new = old.is_none();
     let old = old.filter(Meta::is_file);
-    let fill = |file: &mut dyn Write| {
-        let mut metered = Metered { file, place, written: 0, freed: old.map_or(0, |old| old.allocated) };
-        fill(&mut metered).map(|()| metered.written)
-    };
+    let mut claim =
+        place.mount.allowance.claim(place.path.strip_prefix(&place.mount.dest).unwrap_or(&place.path));
     let wanted = Wanted { mode, uid, gid };
     if let Err(refusal) = may_replace(&directory, old.as_ref()) {
         let scratch = old.ok_or(refusal).and_then(|_| place.scratch())?;
         let mut stage = Stage::new(&scratch);
-        let written = fill(&mut stage)?;
+        fill(&mut Metered { file: &mut stage, claim: &mut claim })?;
         in_place::overwrite(&directory, name, &mut stage, wanted, IfOpen::Write)?;
-        place.mount.allowance.spend(written);
+        claim.keep();
         return Ok(());
     }
 
     let mut stage = Stage::new(&directory);
-    let written = fill(&mut stage)?;
+    fill(&mut Metered { file: &mut stage, claim: &mut claim })?;
+    let written = stage.length();
     let suits_in_place = |old: &Meta| {
         // The other names of a file may be a package manager's cache.
         old.links == 1
             && old.size.max(written) <= MAX_IN_PLACE_BYTES
-            && place.mount.allowance.admit(2 * written + old.size, 0).is_ok()
+            && claim.leaves_room_for(written + old.size)
     };
     let is_written = match &old {
         Some(old) => {
@@ -179,7 +176,7 @@ fn rewrite(
     if !is_written {
         rename_over(stage.take_draft()?, name, old, wanted)?;
     }
-    place.mount.allowance.spend(written);
+    claim.keep();
     Ok(())
 }
 

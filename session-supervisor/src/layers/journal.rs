@@ -2,9 +2,12 @@
 
 use std::io::{self, Read, Seek, Write};
 
+use isoexec_protocol::Time;
 use rustix::fs::OFlags;
 
 use super::Layer;
+use super::space::Amount;
+use super::usage::Held;
 use crate::tree::{self, Meta};
 
 const JOURNAL: &str = "journal";
@@ -12,6 +15,11 @@ const JOURNAL: &str = "journal";
 impl Layer {
     pub fn journal_bytes(&self) -> u64 {
         Meta::at(self.directory(), JOURNAL).map_or(0, |meta| meta.size)
+    }
+
+    pub fn journal_held(&self, since: Time) -> Held {
+        let held = |meta: Meta| Held::new(Amount::bytes(meta.size), meta.changed >= since);
+        Meta::at(self.directory(), JOURNAL).map_or(Held::default(), held)
     }
 
     /// The journal from `offset` on. A line that a crash or a full disk cut short stays a line of its own.

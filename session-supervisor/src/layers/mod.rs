@@ -5,10 +5,12 @@
 //! `keep.<session id>` file in it. Whoever finds neither removes it. The kernel drops a dead process's locks, so
 //! no crash can leave a count wrong.
 
+pub mod allowance;
 mod journal;
 mod memory_pools;
 pub mod merge;
 pub mod mirror;
+pub mod space;
 pub mod stack;
 mod store;
 pub mod usage;
@@ -16,6 +18,7 @@ pub mod usage;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use isoexec_protocol::Uuid;
@@ -46,13 +49,21 @@ pub struct Layer {
     directory: Option<OwnedFd>,
     place: Place,
     was_lent: AtomicBool,
+    /// What it holds, once it is sealed and has been measured.
+    total: OnceLock<usage::Total>,
 }
 
 impl Layer {
     /// Joins the users of the layer at `path`. Fails with `NotFound` if it was removed first.
     fn join(path: PathBuf, place: Place) -> io::Result<Self> {
         let directory = tree::join_users(&path)?;
-        Ok(Self { path, directory: Some(directory), place, was_lent: AtomicBool::new(false) })
+        Ok(Self {
+            path,
+            directory: Some(directory),
+            place,
+            was_lent: AtomicBool::new(false),
+            total: OnceLock::new(),
+        })
     }
 
     pub fn name(&self) -> String {

@@ -29,7 +29,7 @@ pub const LONGEST_TICK: Duration = Duration::from_millis(20);
 pub enum Pool {
     /// Under the upper root.
     Disk,
-    /// The store's own tmpfs, whose size the kernel limits: `/tmp`, home and their like.
+    /// The store's own tmpfs, whose size the kernel limits: `/run`, `/dev/shm`, and all that has no disk.
     Scratch,
     /// A tmpfs for workspaces, so that a full `/tmp` does not fill them.
     Memory,

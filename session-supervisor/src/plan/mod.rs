@@ -87,6 +87,9 @@ pub enum Role {
     Private {
         /// That of its root, unless it has a base.
         mode: u32,
+        /// Likewise, if that is not the daemon's.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        owner: Option<(u32, u32)>,
         /// What it holds when new, parents first.
         skeleton: Vec<SkeletonEntry>,
     },

@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::io;
 use std::path::{Component, Path, PathBuf};
 
-use isoexec_protocol::{Context, Profile, Result};
+use isoexec_protocol::{Context, Host, Profile, Result};
 use rustix::fs::OFlags;
 
 use super::account::{Account, FALLBACK_HOME};
@@ -16,9 +16,31 @@ use crate::tree::{self, Root};
 pub const RUN: &str = "/run";
 pub const RESOLV_CONF: &str = "/etc/resolv.conf";
 
-fn volume(id: VolumeId, dest: PathBuf, mode: u32, skeleton: Vec<SkeletonEntry>) -> VolumePlan {
-    let role = Role::Private { mode, skeleton };
-    VolumePlan { id, dest: dest.into(), base: None, pool: Pool::Scratch, role }
+fn volume(host: &Host, id: VolumeId, dest: PathBuf, mode: u32, skeleton: Vec<SkeletonEntry>) -> VolumePlan {
+    let is_on_disk = host.upper_root.is_some() && !matches!(id, VolumeId::Shm | VolumeId::Run);
+    let pool = if is_on_disk { Pool::Disk } else { Pool::Scratch };
+    VolumePlan {
+        id,
+        dest: dest.into(),
+        base: None,
+        pool,
+        role: Role::Private { mode, owner: None, skeleton },
+    }
+}
+
+/// The volume for the home, unless that is just a directory of `/run`.
+fn home_volume(host: &Host, account: &Account) -> Option<VolumePlan> {
+    let mut empty = volume(host, VolumeId::Home, account.home().into(), 0o700, Vec::new());
+    let Some(home) = &account.own_home else {
+        let role =
+            Role::Private { mode: 0o700, owner: Some(account.rights.real_ids()), skeleton: Vec::new() };
+        return (empty.pool == Pool::Disk).then_some(VolumePlan { role, ..empty });
+    };
+    // Overlayfs refuses layers that lie inside one another.
+    if host.upper_root.as_ref().is_some_and(|upper_root| upper_root.starts_with(home)) {
+        empty.pool = Pool::Scratch;
+    }
+    Some(VolumePlan { base: Some(home.into()), ..empty })
 }
 
 fn real_or_as_written(root: &Root, path: &str) -> PathBuf {
@@ -26,7 +48,7 @@ fn real_or_as_written(root: &Root, path: &str) -> PathBuf {
 }
 
 /// The directories for temporary files, which are the same whoever the session is.
-pub fn temporary_volumes(root: &Root) -> Vec<VolumePlan> {
+pub fn temporary_volumes(host: &Host, root: &Root) -> Vec<VolumePlan> {
     let mut places =
         vec![(VolumeId::Shm, "/dev/shm".into()), (VolumeId::Tmp, real_or_as_written(root, "/tmp"))];
     if let Some(var_tmp) = root.real("/var/tmp")
@@ -34,12 +56,17 @@ pub fn temporary_volumes(root: &Root) -> Vec<VolumePlan> {
     {
         places.push((VolumeId::VarTmp, var_tmp));
     }
-    places.into_iter().map(|(id, dest)| volume(id, dest, 0o1777, Vec::new())).collect()
+    places.into_iter().map(|(id, dest)| volume(host, id, dest, 0o1777, Vec::new())).collect()
 }
 
 /// All private directories, and the binds that go with them.
-pub fn resolve(root: &Root, profile: Profile, account: &Account) -> Result<(Vec<VolumePlan>, Vec<BindPlan>)> {
-    let mut volumes = temporary_volumes(root);
+pub fn resolve(
+    host: &Host,
+    root: &Root,
+    profile: Profile,
+    account: &Account,
+) -> Result<(Vec<VolumePlan>, Vec<BindPlan>)> {
+    let mut volumes = temporary_volumes(host, root);
     let mut binds = Vec::new();
     if profile == Profile::Balanced
         && let Some(tmp) = root.real("/tmp")
@@ -49,11 +76,8 @@ pub fn resolve(root: &Root, profile: Profile, account: &Account) -> Result<(Vec<
         binds.push(BindPlan { dest: tmp.into(), source, access: Access::Writable });
     }
     let skeleton = run_skeleton(root, account).cannot(format_args!("read {RESOLV_CONF}"))?;
-    volumes.push(volume(VolumeId::Run, RUN.into(), 0o755, skeleton));
-    if let Some(home) = &account.own_home {
-        let empty = volume(VolumeId::Home, home.clone(), 0o700, Vec::new());
-        volumes.push(VolumePlan { base: Some(home.into()), ..empty });
-    }
+    volumes.push(volume(host, VolumeId::Run, RUN.into(), 0o755, skeleton));
+    volumes.extend(home_volume(host, account));
     let hosts = hosts::files(root).cannot(format_args!("read {HOSTS}"))?;
     for (path, text) in account.databases.iter().chain(&hosts) {
         let dest = real_or_as_written(root, path).into();

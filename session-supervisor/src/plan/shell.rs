@@ -41,7 +41,7 @@ impl ShellPlan {
         let account = Account::resolve(host, root, shape, daemon.value("HOME"))?;
         let (environment, env_removed) = daemon.passed(&shape.env, &account);
         let (program, dialect) = find_shell(root, &environment)?;
-        let (mut volumes, binds) = private::resolve(root, shape.profile, &account)?;
+        let (mut volumes, binds) = private::resolve(host, root, shape.profile, &account)?;
         volumes.iter_mut().for_each(|volume| credentials::leave_out(host, root, volume));
         let shape = shape.clone();
         Ok(Self {
@@ -114,7 +114,7 @@ mod tests {
         let BindSource::Text(users) = &plan.binds[0].source else { panic!("{:?}", plan.binds) };
         let line = format!("sandbox54321:x:54321:{}::/run/home:/bin/sh", shape().gid);
         assert_eq!(*users, format!("sandbox:x:1:1::/:/bin/sh\n{line}\n"));
-        let run = plan.volumes.last().unwrap();
+        let run = plan.volumes.iter().find(|volume| volume.id == VolumeId::Run).unwrap();
         assert!(run.skeleton().iter().any(|entry| **entry.path() == *Path::new("home")));
     }
 
@@ -124,7 +124,8 @@ mod tests {
             "mkdir -p run/dns; echo nameserver ::1 > run/dns/conf; ln -s ../run/dns/conf etc/resolv.conf";
         let plan = resolve(script, &Environment::default(), 54_321);
         let copy = SkeletonEntry::File { path: "dns/conf".into(), text: "nameserver ::1\n".into() };
-        assert_eq!(plan.volumes.last().unwrap().skeleton().last(), Some(&copy));
+        let run = plan.volumes.iter().find(|volume| volume.id == VolumeId::Run).unwrap();
+        assert_eq!(run.skeleton().last(), Some(&copy));
     }
 
     #[test]

@@ -25,6 +25,7 @@ pub async fn take(session: &Session, client: &Client) -> Result<Checkpoint> {
 
 /// Captures the session as it is now.
 pub async fn capture(session: &Session, client: &Client) -> Result<Saved> {
+    session.live()?;
     check_reversible(session)?;
     let mut alone = guards::alone(session, client).await?;
     let capture = async |still: &mut Still<'_>| {
@@ -71,7 +72,7 @@ async fn copy_tops(session: &Session, storage: Storage, seals: Vec<Seal>) -> Res
     };
     let volumes = || seals.iter().map(|seal| storage.volume(seal.volume));
     // Measuring the room takes a walk of every layer, so a cheap lower bound is tried first.
-    match copy(volumes().map(quota::least_room).collect()).await {
+    match copy(volumes().map(|volume| quota::least_room(session, &volume.plan)).collect()).await {
         Err(failure) if failure.kind == Kind::TooLarge => {
             let mut rooms = Vec::new();
             for volume in volumes() {
@@ -125,17 +126,18 @@ pub async fn rollback(session: &Session, id: Option<Uuid>, client: &Client) -> R
         session.kill_all(live, Reason::Interrupted).await?;
         let _old = session.switch(still, switch).await?;
         live.sandbox().call(Call::RenewIpc).await?;
+        session.revive(still);
         log::event(id.map_or("rolled back to the start".into(), |id| format!("rolled back to {id}")));
         live.runner.restart(still.main, manifest.shell.clone()).await?;
         stock_next_top(session);
         Ok(())
     };
-    session.live()?.hold_still(&mut alone, restore).await
+    session.restorable()?.hold_still(&mut alone, restore).await
 }
 
 /// Fails unless what `saved` takes from the workspaces is still as it was.
 pub async fn check_unchanged(session: &Session, Saved { manifest, at }: &Saved) -> Result<()> {
-    let (storage, hidden) = (session.peek(Storage::clone), session.live()?.mount_points());
+    let (storage, hidden) = (session.peek(Storage::clone), session.restorable()?.mount_points());
     let (chains, at) = (manifest.chains.clone(), *at);
     on_thread(move || storage.check_unchanged(&chains, at, &hidden)).await
 }

@@ -42,7 +42,7 @@ pub async fn serve(session: &Rc<Session>, request: Request, client: &mut Client)
 }
 
 async fn serve_checkpoint(session: &Session, request: CheckpointRequest, client: &Client) -> Result<Reply> {
-    session.live()?;
+    session.restorable()?;
     let _busy = session.activity.hold();
     match request {
         CheckpointRequest::Take => checkpoints::take(session, client).await.map(Reply::Checkpoint),

@@ -161,7 +161,11 @@ impl Run {
             Output::Events(spool) => {
                 let is_stderr = u8::from(stream == Stream::Stderr);
                 let length = u32::try_from(bytes.len()).unwrap_or(0);
-                spool.append(&[&id.to_le_bytes()[..], &[is_stderr], &length.to_le_bytes(), &bytes].concat());
+                let event = [&id.to_le_bytes()[..], &[is_stderr], &length.to_le_bytes(), &bytes].concat();
+                match self.readers.borrow().last() {
+                    Some(offset) => spool.append_for_reader(event, offset.get()),
+                    None => spool.append(&event),
+                }
             }
             Output::Log(spool) => spool.append(&bytes),
         }
@@ -252,6 +256,9 @@ impl Drop for Reader<'_> {
     /// A run that is not durable ends with its connection.
     fn drop(&mut self) {
         self.run.readers.borrow_mut().retain(|offset| !Rc::ptr_eq(offset, &self.offset));
+        if self.run.readers.borrow().is_empty() {
+            self.run.with_spool(|spool| spool.forget_unwritten(u64::MAX));
+        }
         self.run.changed.notify_waiters();
         let mut output = self.run.output.borrow_mut();
         if matches!(*output, Output::Passing(_)) {

@@ -2,14 +2,13 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::rc::Rc;
-use std::sync::Arc;
 
 use isoexec_protocol::{Context, Kind, Result, RunSpec, RunStatus, Uuid};
 use sha2::{Digest, Sha256};
 
 use super::record::{Output, Run};
-use super::spool::{Keep, Spool};
-use crate::layers::{Layer, LayerStore};
+use super::spool::{Keep, Shelf, Spool};
+use crate::layers::LayerStore;
 
 const MAX_QUEUED: usize = 256;
 const MAX_BACKGROUND: usize = 64;
@@ -29,7 +28,7 @@ pub struct Registry {
     emptied: usize,
     kept_bytes: u64,
     /// Where spools lie; made for the first.
-    spools: Option<Arc<Layer>>,
+    spools: Option<Rc<Shelf>>,
     pub total: u64,
     pub cpu_ms: u64,
 }
@@ -84,9 +83,12 @@ impl Registry {
         }
         let output = match spec {
             RunSpec { background: true, .. } => {
-                Output::Log(self.new_spool(store, spec.id, Keep::BothEnds)?)
+                Output::Log(Spool::new(Some(self.shelf(store)?), spec.id, Keep::BothEnds))
             }
-            RunSpec { durable: true, .. } => Output::Events(self.new_spool(store, spec.id, Keep::Tail)?),
+            // Its client gets the output even if the disk is too full for a shelf.
+            RunSpec { durable: true, .. } => {
+                Output::Events(Spool::new(self.shelf(store).ok(), spec.id, Keep::Tail))
+            }
             _ => Output::Passing(VecDeque::new()),
         };
         let run = Rc::new(Run::new(spec, fingerprint, output));
@@ -95,14 +97,12 @@ impl Registry {
         Ok(Admission::New(run))
     }
 
-    fn new_spool(&mut self, store: &LayerStore, id: Uuid, keep: Keep) -> Result<Spool> {
-        let home = match &self.spools {
-            Some(home) => home,
-            None => {
-                self.spools.insert(store.new_layer(store.roomiest_pool()).cannot("make a place for output")?)
-            }
-        };
-        Ok(Spool::new(home.clone(), id, keep))
+    fn shelf(&mut self, store: &LayerStore) -> Result<Rc<Shelf>> {
+        if let Some(shelf) = &self.spools {
+            return Ok(shelf.clone());
+        }
+        let layer = store.new_layer(store.roomiest_pool()).cannot("make a place for output")?;
+        Ok(self.spools.insert(Rc::new(Shelf::new(layer))).clone())
     }
 
     /// Forgets a run that never started, so that its id may be tried again.

@@ -71,6 +71,13 @@ impl Activity {
         self.changed.notified().await;
     }
 
+    /// Resolves once something is busy, or after `timeout`.
+    pub async fn busy_within(&self, timeout: Duration) {
+        if !self.is_busy() {
+            tokio::time::timeout(timeout, self.changed()).await.unwrap_or_default();
+        }
+    }
+
     /// Resolves when the last run is `timeout` ago and nothing is busy; never, if that is zero.
     pub async fn idle_for(&self, timeout: Duration) {
         loop {

@@ -2,7 +2,8 @@
 
 use isoexec_protocol::{Death, DeathReason, Failure, Kind, Reason, Uuid};
 
-/// A session only ever moves down this list, though it may skip states.
+/// A session only ever moves down this list, though it may skip states. The one way back is a rollback of a
+/// session that died of its size.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Life {
     /// The only state in which anything runs.
@@ -23,6 +24,11 @@ impl Life {
             Self::Dead(death) | Self::Retained(Some(death)) => Some(death),
             _ => None,
         }
+    }
+
+    /// Whether its namespace is kept, so that it can be rolled back and its checkpoints forked.
+    pub fn is_restorable(&self) -> bool {
+        matches!(self, Self::Active | Self::Dead(Death { reason: DeathReason::UpperLimit, .. }))
     }
 
     /// What a run ends with in this state; `None` if it may go on.

@@ -34,6 +34,7 @@ use crate::init::messages::Call;
 use crate::layers::LayerStore;
 use crate::log::{self, OrLog};
 use crate::plan::Plan;
+use crate::quota::Books;
 use crate::run::{Main, Registry};
 use crate::storage::{Manifest, Storage};
 use crate::threads;
@@ -61,6 +62,7 @@ pub struct Session {
     pub checkpoints: RefCell<Checkpoints>,
     pub runs: RefCell<Registry>,
     pub activity: Activity,
+    pub books: Books,
     /// Bounds the threads that serve file calls and diffs. No one waits for it.
     pub transfers: Semaphore,
     witnesses: Arc<Mutex<Witnesses>>,
@@ -110,6 +112,7 @@ impl Session {
             created_at,
             life: watch::Sender::new(life),
             gate: Gate::new(Main::default()),
+            books: Books::open(&storage),
             storage: RefCell::new(storage),
             live: None,
             recorder: None,
@@ -125,6 +128,19 @@ impl Session {
     /// Fails unless the session is active.
     pub fn live(&self) -> Result<&Live> {
         self.live.as_ref().filter(|_| *self.life.borrow() == Life::Active).ok_or_else(|| self.refusal())
+    }
+
+    /// Fails unless the session is active, or a rollback could make it so.
+    pub fn restorable(&self) -> Result<&Live> {
+        let is_whole = |live: &&Live| self.life.borrow().is_restorable() && !live.sandbox().is_lost();
+        self.live().or_else(|refusal| self.live.as_ref().filter(is_whole).ok_or(refusal))
+    }
+
+    /// Lets a session that died of its size go on, now that it is shown other storage.
+    pub fn revive(&self, _still: &Still<'_>) {
+        if self.life.borrow().is_restorable() {
+            self.life.send_replace(Life::Active);
+        }
     }
 
     /// The answer to a request that the session's state rules out.
@@ -200,6 +216,7 @@ impl Session {
             Err(failure) => {
                 // With a mount missing, the session might see what should be hidden.
                 self.die(DeathReason::SandboxLost, failure.message.clone()).await;
+                still.live.sandbox().destroy();
                 Err(failure)
             }
         }
@@ -217,10 +234,14 @@ impl Session {
 
     /// Enters a state in which nothing runs, and returns once the processes are gone.
     async fn halt(&self, life: Life) {
+        let is_restorable = life.is_restorable();
         self.life.send_replace(life);
         if let Some((live, reason)) = self.live.as_ref().zip(self.ending()) {
-            self.kill_all(live, reason).await.or_log("kill the session's processes");
-            live.sandbox().destroy();
+            let killed = self.kill_all(live, reason).await;
+            if !is_restorable || killed.is_err() {
+                live.sandbox().destroy();
+            }
+            killed.or_log("kill the session's processes");
         }
     }
 

@@ -146,7 +146,10 @@ impl Supervisor {
             return Ok(plan);
         }
         let with_home = loan.and_then(Loan::home).map(|home| self.environment.clone().with("HOME", home));
-        ShellPlan::resolve(&self.host, &self.root, with_home.as_ref().unwrap_or(&self.environment), shape)
+        // Such a parent's private layers are in memory, and the layers of a chain all lie in one kind of pool.
+        let diskless = loan.map(|_| Host { upper_root: None, ..(*self.host).clone() });
+        let host = diskless.as_ref().unwrap_or(&self.host);
+        ShellPlan::resolve(host, &self.root, with_home.as_ref().unwrap_or(&self.environment), shape)
             .map(Arc::new)
     }
 

@@ -54,7 +54,8 @@ impl Namespace {
     pub(super) async fn prepare(supervisor: &Supervisor) -> Result<Self> {
         let mut namespace = Self::start(supervisor).await?;
         let sources = Sources::new(supervisor.root.clone());
-        namespace.show_private(&plan::temporary_volumes(&supervisor.root), &[], &sources).await?;
+        let volumes = plan::temporary_volumes(&supervisor.host, &supervisor.root);
+        namespace.show_private(&volumes, &[], &sources).await?;
         namespace.storage.store.stock();
         Ok(namespace)
     }

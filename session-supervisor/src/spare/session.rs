@@ -130,7 +130,6 @@ impl PreparedSession {
         }
         let mut volume = volume.clone();
         volume.initial = Arc::new(now.attributes);
-        volume.gauge.note_free_space(&volume.top);
         Some(volume.with_ledger(ledger.into()))
     }
 

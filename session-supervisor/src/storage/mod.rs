@@ -183,7 +183,7 @@ impl Storage {
                 Some(layers) => Ok(volume.chain_of(layers)),
                 None => Err(Kind::TooLarge.because(format!(
                     "while a process or an open file is left, a checkpoint copies the latest writes, and that \
-                     would take {dest:?} over its size limit; end it first"
+                     would take {dest:?} over its size limit or fill the disk; end it first"
                 ))),
             }
         };
@@ -199,7 +199,10 @@ impl Storage {
                 && present.ledger.began == chain.ledger.began;
             let volume = match is_same && present.is_untouched(mount_points, shown_at)? {
                 true => present.clone(),
-                false => present.restarted(&self.store, chain.layers.clone())?,
+                false => {
+                    let restarted = present.restarted(&self.store, chain.layers.clone())?;
+                    restarted.make_mount_points(present, mount_points).map(|()| restarted)?
+                }
             };
             Ok(storage.with(volume.with_ledger(chain.ledger.clone())))
         })

@@ -109,9 +109,10 @@ impl Volume {
         tree::ensure_dir(self.top.directory(), "work", 0o700)?;
         let work = tree::open(self.top.directory(), "work", OFlags::PATH)?;
         // Without `redirect_dir`, renaming a lower directory fails. The others are pinned because a kernel's
-        // defaults could leave a file's data outside the layer that lists it.
+        // defaults could leave a file's data outside the layer that lists it. Without `xino`, files on another file
+        // system than the top's show a device of their own, and `du -x` or `find -xdev` pass them over.
         let options = format!(
-            "lowerdir={},upperdir={},workdir={},redirect_dir=on,index=off,metacopy=off{}",
+            "lowerdir={},upperdir={},workdir={},redirect_dir=on,index=off,metacopy=off,xino=on{}",
             lower.join(":"),
             tree::path_of(&upper),
             tree::path_of(&work),

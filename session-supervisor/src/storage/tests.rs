@@ -36,7 +36,7 @@ impl Fixture {
         let workspace = Role::Workspace { limit: 0, is_durable: true, owners: IdMap::default() };
         let locks =
             SkeletonEntry::Directory { path: "lock".into(), mode: 0o700, owner: (shape().uid, shape().gid) };
-        let private = Role::Private { mode: 0o755, skeleton: vec![locks] };
+        let private = Role::Private { owner: None, mode: 0o755, skeleton: vec![locks] };
         let plans = [
             VolumePlan {
                 id: WORK,

@@ -1,12 +1,13 @@
 //! A volume: a directory whose writes are private to a session, as a chain of layers over an optional base.
 
+use std::collections::BTreeSet;
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use isoexec_protocol::{Ledger, Time};
-use rustix::fs::{FileType, OFlags};
+use rustix::fs::{AtFlags, FileType, Gid, OFlags, Uid};
 
 use super::mount::Mount;
 use super::{Beneath, Chain, Undone};
@@ -150,17 +151,13 @@ impl Volume {
         let daemon = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
         let initial = match (&base, &plan.role) {
             (Some(base), Role::Workspace { owners, .. }) => root_attributes(base, *owners, &top)?,
-            // Its top is in a tmpfs, which may have no extended attributes.
+            // Its top may be in a tmpfs, which may have no extended attributes.
             (Some(base), Role::Private { .. }) => {
                 Attributes { xattrs: Vec::new(), ..Attributes::of_dir(&base.directory)? }
             }
-            (None, Role::Private { mode, .. }) => Attributes::plain(*mode, daemon),
+            (None, Role::Private { mode, owner, .. }) => Attributes::plain(*mode, owner.unwrap_or(daemon)),
             (None, Role::Workspace { .. }) => return Err(io::Error::other("a workspace has no base")),
         };
-        let gauge = Arc::<Gauge>::default();
-        if plan.limit().is_some() {
-            gauge.note_free_space(&top);
-        }
         Ok(Self {
             plan: Arc::new(plan),
             base: base.map(Arc::new),
@@ -170,7 +167,7 @@ impl Volume {
             ledger: Arc::default(),
             undone: Undone::default(),
             copies: Arc::default(),
-            gauge,
+            gauge: Arc::default(),
             mount: None,
         })
     }
@@ -197,6 +194,34 @@ impl Volume {
             self.plan.skeleton().iter().try_for_each(|entry| make_entry(&upper, entry))?;
         }
         Ok(self)
+    }
+
+    /// Gives a new, empty volume those of the `mount_points` that `shown` has. `init` would make them too, but only
+    /// once the old mounts are gone, when a full disk would cost the session its life.
+    pub(super) fn make_mount_points(&self, shown: &Self, mount_points: &[PathBuf]) -> io::Result<()> {
+        let Some(old_root) = shown.root().filter(|_| self.is_only_a_top()) else { return Ok(()) };
+        let upper = self.top.upper()?;
+        let inside = mount_points.iter().filter_map(|point| point.strip_prefix(&*self.plan.dest).ok());
+        let paths: BTreeSet<_> =
+            inside.flat_map(Path::ancestors).filter(|path| *path != Path::new("")).collect();
+        for path in paths {
+            let old = tree::if_present(tree::open(old_root, path, OFlags::PATH).and_then(Meta::of))?;
+            let (Some(old), Some((parent, name))) = (old, tree::if_present(tree::open_parent(&upper, path))?)
+            else {
+                continue;
+            };
+            if tree::if_present(Meta::at(&parent, name))?.is_some() {
+                continue;
+            }
+            match old.is_dir() {
+                true => drop(tree::ensure_dir(&parent, name, 0o755)?),
+                false => drop(tree::create_file(&parent, name, 0o644)?),
+            }
+            let Meta { uid, gid, .. } = Meta::of(&parent)?;
+            let (uid, gid) = (Some(Uid::from_raw(uid)), Some(Gid::from_raw(gid)));
+            rustix::fs::chownat(&parent, name, uid, gid, AtFlags::SYMLINK_NOFOLLOW)?;
+        }
+        Ok(())
     }
 
     fn is_only_a_top(&self) -> bool {

@@ -1,6 +1,6 @@
 //! Visiting every entry of a tree of any depth, with few descriptors.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io;
 use std::os::fd::OwnedFd;
 
@@ -19,6 +19,11 @@ struct Level {
 
 /// Calls `visit` with everything beneath a directory. What vanishes or moves meanwhile is passed over.
 pub fn walk(directory: &OwnedFd, visit: &mut impl FnMut(&Meta)) -> io::Result<()> {
+    walk_named(directory, &mut |_, _, meta| visit(meta))
+}
+
+/// Like [`walk`], with each entry's directory and name.
+pub fn walk_named(directory: &OwnedFd, visit: &mut impl FnMut(&OwnedFd, &OsStr, &Meta)) -> io::Result<()> {
     let mut levels = vec![list(open_dir(directory, "")?, visit)?];
     while let Some(mut level) = levels.pop() {
         let Some(directory) = &level.directory else { continue };
@@ -37,11 +42,11 @@ pub fn walk(directory: &OwnedFd, visit: &mut impl FnMut(&Meta)) -> io::Result<()
     Ok(())
 }
 
-fn list(directory: OwnedFd, visit: &mut impl FnMut(&Meta)) -> io::Result<Level> {
+fn list(directory: OwnedFd, visit: &mut impl FnMut(&OwnedFd, &OsStr, &Meta)) -> io::Result<Level> {
     let mut unvisited = Vec::new();
     for (name, _) in if_present(entries(&directory))?.unwrap_or_default() {
         if let Some(meta) = if_present(Meta::at(&directory, &name))? {
-            visit(&meta);
+            visit(&directory, &name, &meta);
             unvisited.extend(meta.is_dir().then_some(name));
         }
     }

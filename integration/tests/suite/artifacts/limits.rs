@@ -84,10 +84,10 @@ fn committing_a_renamed_directory_never_takes_a_session_over_its_limit() {
 }
 
 #[test]
-fn a_full_tmp_is_enospc_and_the_session_lives() {
+fn a_full_directory_in_memory_is_enospc_and_the_session_lives() {
     let gateway = Gateway::builder().args(["--isolation-upper-max-bytes", "2MiB"]).start();
     let session = gateway.session();
-    let run = session.run(&format!("(cd /tmp; LC_ALL=C {OUTGROW})"));
+    let run = session.run(&format!("(cd /dev/shm; LC_ALL=C {OUTGROW})"));
     assert!(run.exit_code == 1 && run.stderr.contains("No space left"), "{run:?}");
-    assert_eq!(session.sh("rm /tmp/large; echo alive"), "alive\n");
+    assert_eq!(session.sh("rm /dev/shm/large; echo alive"), "alive\n");
 }

@@ -37,8 +37,9 @@ pub fn receive(
     let mut inflow =
         io::BufReader::with_capacity(crate::transfer::CHUNK_BYTES, Inflow::new(client).take(limit));
     if io::copy(&mut inflow, &mut archive).cannot("keep the archive")? == limit {
-        return Err(Kind::TooLarge
-            .because(format!("the archive is larger than the {room} bytes that the size limit leaves")));
+        return Err(Kind::TooLarge.because(format!(
+            "the archive is larger than the {room} bytes that the size limit and the disk leave"
+        )));
     }
     files.assume_rights()?;
     let top = &overlay.volume.plan.dest;

@@ -2,6 +2,7 @@
 //!
 //! `ISOEXEC_CHAOS_SEED` picks other operations and faults; `ISOEXEC_CHAOS_STEPS` sets how many each client does.
 
+mod disk;
 mod footprint;
 mod memory;
 mod worker;
