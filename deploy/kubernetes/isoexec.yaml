@@ -29,7 +29,7 @@ spec:
       labels:
         app.kubernetes.io/name: isoexec
     spec:
-      # Sessions can read the container's files, and would find the service account's token there.
+      # Nothing here talks to the cluster.
       automountServiceAccountToken: false
       # A Service named isoexec would otherwise put variables named ISOEXEC_* in every session.
       enableServiceLinks: false
@@ -48,7 +48,7 @@ spec:
         - name: sandbox
           # Your task's image. Sessions see its files and tools.
           image: python:3.12
-          command: [/opt/isoexec/isoexec, serve, --port=44772, --max-sessions=32]
+          command: [/opt/isoexec/isoexec, serve, --port=44772, --max-sessions=512]
           env:
             - name: EXECD_ACCESS_TOKEN
               valueFrom:
@@ -83,7 +83,7 @@ spec:
           # The gateway keeps all sessions below the memory limit. Storage is reserved for two full sessions.
           resources:
             requests: {cpu: "2", memory: 4Gi, ephemeral-storage: 32Gi}
-            limits: {memory: 4Gi, ephemeral-storage: 600Gi}
+            limits: {memory: 4Gi}
           volumeMounts:
             - {name: executable, mountPath: /opt/isoexec, readOnly: true}
             # An overlay's upper directory cannot be on the container's root, which is an overlay itself.
@@ -91,7 +91,6 @@ spec:
             - {name: workspace, mountPath: /workspace}
       volumes:
         - {name: executable, emptyDir: {}}
-        # Passing this evicts the Pod, so it is above what 32 sessions may write: 8 GiB to a workspace and 8 GiB to
-        # their private directories.
-        - {name: state, emptyDir: {sizeLimit: 576Gi}}
+        # It has no sizeLimit: the gateway cannot see one, and passing it would evict the Pod.
+        - {name: state, emptyDir: {}}
         - {name: workspace, emptyDir: {}}

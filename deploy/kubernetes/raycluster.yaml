@@ -38,8 +38,8 @@ spec:
             - name: worker
               image: isoexec-ray:0.1.0
               env:
-                # For each gateway. The storage limits allow for one gateway on each CPU.
-                - {name: ISOEXEC_MAX_SESSIONS, value: "16"}
+                # For each gateway. The memory allows for one gateway on each CPU.
+                - {name: ISOEXEC_MAX_SESSIONS, value: "256"}
               securityContext:
                 runAsUser: 0
                 capabilities:
@@ -49,10 +49,10 @@ spec:
                 appArmorProfile: {type: Unconfined}
               resources:
                 requests: {cpu: "4", memory: 8Gi, ephemeral-storage: 32Gi}
-                limits: {cpu: "4", memory: 8Gi, ephemeral-storage: 1200Gi}
+                limits: {cpu: "4", memory: 8Gi}
               volumeMounts:
                 - {name: executable, mountPath: /opt/isoexec, readOnly: true}
                 - {name: state, mountPath: /var/lib/execd}
           volumes:
             - {name: executable, emptyDir: {}}
-            - {name: state, emptyDir: {sizeLimit: 1152Gi}}
+            - {name: state, emptyDir: {}}

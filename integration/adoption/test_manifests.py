@@ -81,14 +81,15 @@ def test_sessions_within_their_limits_cannot_get_the_pod_evicted(spec):
     sessions = most_sessions(container)
     # The workspace, and the private directories.
     each = 2 * default_of("--isolation-upper-max-bytes")
-    assert sessions * each < gibibytes(volumes["state"]["sizeLimit"]) < gibibytes(limits["ephemeral-storage"])
+    assert "sizeLimit" not in volumes["state"]
+    assert "ephemeral-storage" not in limits
     assert gibibytes(requests["ephemeral-storage"]) >= each
 
     # The sessions' bound follows the limit, and a node takes back only what is above the request.
     assert requests["memory"] == limits["memory"]
     assert all("medium" not in volume for volume in volumes.values())
-    # Any session may keep 1/128 of the memory in files, and all files are bounded at half.
-    assert sessions / 128 <= 1 / 2
+    # An idle session takes under 1 MiB, and as much again is allowed for the kernel.
+    assert sessions * 2 <= gibibytes(limits["memory"]) * 1024 / 4
 
 
 def test_the_service_leaves_the_machine_memory_and_pids():

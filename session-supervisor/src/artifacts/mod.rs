@@ -60,7 +60,7 @@ impl Overlay {
 
     /// The same with other sessions' commits undone, for reading a session whose mount could not follow them. Changes
     /// can be told without that, unless they lean on what a commit has replaced. Then their error says so.
-    pub fn as_found(mut self, hidden: &[PathBuf]) -> Self {
+    pub fn with_commits_undone(mut self, hidden: &[PathBuf]) -> Self {
         if self.volume.is_behind(&self.store.commits)
             && let Ok(undone) = self.volume.undone_now(&self.store.commits, hidden)
         {

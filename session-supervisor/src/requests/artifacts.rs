@@ -115,7 +115,7 @@ async fn read(
     let mount_points = session.live().ok().map(Live::mount_points);
     let work = move |client: &mut Channel| {
         let overlay = match mount_points {
-            Some(hidden) => overlay.as_found(&hidden),
+            Some(hidden) => overlay.with_commits_undone(&hidden),
             None => overlay,
         };
         work(Reading { overlay, moment }, client)
