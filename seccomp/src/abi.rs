@@ -16,8 +16,13 @@ pub struct Abi {
     pub calls: Vec<(&'static str, u32)>,
 }
 
+const X86_64: u32 = 0xc000_003e;
+const I386: u32 = 0x4000_0003;
+const AARCH64: u32 = 0xc000_00b7;
+const ARM: u32 = 0x4000_0028;
+
 macro_rules! abi {
-    ($table:ident, $architecture:literal) => {
+    ($table:ident, $architecture:ident) => {
         Abi {
             architecture: $architecture,
             // `Sysno::iter` leaves out the last call.
@@ -39,14 +44,22 @@ impl Machine {
     #[cfg(target_arch = "aarch64")]
     pub(crate) const THIS: Self = Self::Arm;
 
+    /// The architecture value of each ABI and its number for `fallocate`. The 64-bit one comes first.
+    pub(crate) fn fallocate(self) -> [(u32, u32); 2] {
+        match self {
+            Self::X86 => [(X86_64, x86_64::Sysno::fallocate as u32), (I386, x86::Sysno::fallocate as u32)],
+            Self::Arm => [(AARCH64, aarch64::Sysno::fallocate as u32), (ARM, arm::Sysno::fallocate as u32)],
+        }
+    }
+
     /// The 64-bit one comes first.
     pub(crate) fn abis(self) -> [Abi; 2] {
         match self {
-            Self::X86 => [abi!(x86_64, 0xc000_003e), abi!(x86, 0x4000_0003)],
+            Self::X86 => [abi!(x86_64, X86_64), abi!(x86, I386)],
             Self::Arm => {
-                let mut narrow = abi!(arm, 0x4000_0028);
+                let mut narrow = abi!(arm, ARM);
                 narrow.calls.extend(ARM_PRIVATE);
-                [abi!(aarch64, 0xc000_00b7), narrow]
+                [abi!(aarch64, AARCH64), narrow]
             }
         }
     }

@@ -1,6 +1,7 @@
 //! The system call filter of a session: a policy as data, compiled to classic BPF.
 
 mod abi;
+pub mod allocations;
 mod policy;
 mod program;
 
@@ -87,10 +88,15 @@ fn is_known_anywhere(name: &str) -> bool {
     name.parse::<syscalls::x86_64::Sysno>().is_ok() || name.parse::<syscalls::aarch64::Sysno>().is_ok()
 }
 
+/// `program` as the kernel takes it. The result points into it.
+fn describe(program: &[u8]) -> io::Result<libc::sock_fprog> {
+    let len = u16::try_from(program.len() / INSTRUCTION_BYTES).map_err(|_| io::ErrorKind::InvalidInput)?;
+    Ok(libc::sock_fprog { len, filter: program.as_ptr().cast_mut().cast() })
+}
+
 /// Puts the calling thread and its descendants under `program`, for good. Needs `no_new_privs`.
 pub fn install(program: &[u8]) -> io::Result<()> {
-    let len = u16::try_from(program.len() / INSTRUCTION_BYTES).map_err(|_| io::ErrorKind::InvalidInput)?;
-    let program = libc::sock_fprog { len, filter: program.as_ptr().cast_mut().cast() };
+    let program = describe(program)?;
     // SAFETY: `filter` points at `len` whole instructions, which the kernel copies and does not write.
     match unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program) } {
         0 => Ok(()),

@@ -19,6 +19,8 @@ pub enum Verdict {
     Allow,
     /// With this errno.
     Fail(libc::c_int),
+    /// Waits for whoever listens to the filter.
+    Ask,
     Depends(Choice),
 }
 
@@ -106,6 +108,7 @@ impl<'a> Assembler<'a> {
         }
         let label = match verdict {
             Verdict::Allow => self.push(BPF_RET, [0, 0], libc::SECCOMP_RET_ALLOW),
+            Verdict::Ask => self.push(BPF_RET, [0, 0], libc::SECCOMP_RET_USER_NOTIF),
             Verdict::Fail(errno) => {
                 self.push(BPF_RET, [0, 0], libc::SECCOMP_RET_ERRNO | errno.unsigned_abs())
             }

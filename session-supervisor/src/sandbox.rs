@@ -37,6 +37,8 @@ pub struct Sandbox {
     pub dev: OwnedFd,
     pub procfs: Procfs,
     pub mount_namespace: Arc<OwnedFd>,
+    /// Where calls of `fallocate` wait, until that is taken by whoever answers them.
+    pub allocations: Option<OwnedFd>,
 }
 
 struct Line {
@@ -98,6 +100,7 @@ impl Sandbox {
         Ok(Self {
             isolator,
             mount_namespace: Arc::new(channel.take_fd()?),
+            allocations: channel.take_fd().ok(),
             init: Watched::new(init, Interest::READABLE).cannot("watch init")?,
             line: Mutex::new(Line { channel, is_behind: false }),
             procfs: Procfs::under(&root).cannot("open the session's /proc")?,

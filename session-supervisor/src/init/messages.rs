@@ -1,7 +1,7 @@
 //! What a supervisor asks of its `init`. Both are the same executable, so none of this is versioned.
 //!
 //! `init` opens with `Ok(0)` and four descriptors: the session's root, a writable `/dev`, its own pidfd and its
-//! mount namespace.
+//! mount namespace. A fifth, if it could be had, is where the session's calls of `fallocate` wait.
 //! It answers each [`Call`] with an [`Answer`], and exits when the socket closes.
 
 use std::ops::RangeInclusive;

@@ -89,10 +89,11 @@ impl Init {
         let mounts = std::fs::File::open("/proc/self/ns/mnt").cannot("open the mount namespace")?;
         let own = process::pidfd_open(process::getpid(), PidfdFlags::empty()).cannot("open a pidfd")?;
         crate::process::silence_stdio().cannot("open /dev/null")?;
-        supervisor.send_with(
-            &Answer::Ok(0),
-            &[root.directory.as_fd(), root.dev.as_fd(), own.as_fd(), mounts.as_fd()],
-        )?;
+        // Where that cannot be had, the supervisor's watch on the disk is all that there is.
+        let allocations = isoexec_seccomp::allocations::hold().ok();
+        let mut fds = vec![root.directory.as_fd(), root.dev.as_fd(), own.as_fd(), mounts.as_fd()];
+        fds.extend(allocations.as_ref().map(AsFd::as_fd));
+        supervisor.send_with(&Answer::Ok(0), &fds)?;
         Ok(Self { supervisor, child_signals, root, procfs, waiting: HashMap::new(), frozen: Vec::new() })
     }
 

@@ -3,6 +3,7 @@
 //! Only a walk tells what a session holds, and that is dear. A `statfs` is cheap, and a session cannot have grown by
 //! more than its file system has filled. So the one is paced by the room that is left, and says when the other is due.
 
+mod allocations;
 mod books;
 mod nameless;
 mod reclaim;
@@ -13,6 +14,7 @@ use std::sync::Arc;
 
 use isoexec_protocol::{Context, Result, Time};
 
+pub use self::allocations::judge_allocations;
 pub use self::books::Books;
 pub use self::watch::{enforce_after_run, watch};
 use crate::layers::allowance::{Allowance, Used};

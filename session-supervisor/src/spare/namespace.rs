@@ -11,6 +11,7 @@ use super::originals::Originals;
 use crate::layers::LayerStore;
 use crate::mount_table::MountTable;
 use crate::plan::{self, Sources, VolumePlan};
+use crate::quota;
 use crate::sandbox::Sandbox;
 use crate::storage::Storage;
 use crate::view::{BindMount, Container, Layout, Shown, View};
@@ -34,7 +35,11 @@ impl Namespace {
         let table = MountTable::read().cannot("read the mount table")?;
         let originals = Originals::now(root, &host.state);
         let started = Instant::now();
-        let sandbox = Rc::new(Sandbox::start(&**isolator, root).await?);
+        let mut sandbox = Sandbox::start(&**isolator, root).await?;
+        if let Some(listener) = sandbox.allocations.take() {
+            quota::judge_allocations(listener, host.upper_root.clone()).cannot("watch allocations")?;
+        }
+        let sandbox = Rc::new(sandbox);
         let time_taken = started.elapsed();
         // The store is mounted only now, so that the session's copy of our mounts does not have it.
         let store = Arc::new(LayerStore::mount(host, *id)?);

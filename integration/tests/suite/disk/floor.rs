@@ -2,8 +2,8 @@
 
 use isoexec_integration::{Gateway, Session, json, new_id};
 
-use super::{FLOOD, LITTER, assert_stopped, on_small_disk};
-use crate::fixtures::{assert_shortage, try_create};
+use super::{FLOOD, LITTER, assert_stopped, limited_to, on_small_disk};
+use crate::fixtures::{STRANGER, assert_fails, assert_shortage, try_create};
 use crate::trees::Calls;
 
 fn host_fills(gateway: &Gateway, script: &str) {
@@ -42,16 +42,34 @@ fn a_session_that_takes_only_inodes_is_stopped() {
 }
 
 #[test]
+fn an_allocation_that_would_take_the_floor_is_refused_and_its_session_lives() {
+    let gateway = on_small_disk().start();
+    let bystander = gateway.session();
+    for uid in [0, STRANGER] {
+        let session = gateway.session_with(json!({"uid": uid}));
+        for code in ["fallocate -l 90M ~/file", "touch /tmp/file; fallocate -n -l 1T /tmp/file"] {
+            assert_fails(&session, code, "No space left");
+        }
+        // Another file system is not the disk, and a file that grows takes only the difference.
+        session.sh("fallocate -l 90M /dev/shm/file; rm /dev/shm/file; cd /tmp");
+        session.sh("fallocate -l 20M file && fallocate -l 24M file && fallocate -p -l 90M file");
+        let together = "for n in {1..4}; do fallocate -l 22M $n 2>&- && echo granted & done; wait; rm {1..4}";
+        assert_eq!(session.sh(together), "granted\n");
+        assert_served(&gateway, &bystander);
+    }
+}
+
+#[test]
 fn what_a_stopped_session_allocated_and_never_wrote_is_given_back() {
     let gateway = on_small_disk().start();
-    let (bystander, hog) = (gateway.session(), gateway.session());
+    let (bystander, hog) = (gateway.session(), gateway.session_with(limited_to(8)));
     hog.sh("printf head > file; printf tail | dd of=file bs=1M seek=9 status=none");
     let content = hog.download("file").expect(200).text();
     // On Linux 6.1 a pause interrupts the call.
     assert_stopped(
         &hog,
-        "for _ in {1..50}; do fallocate -n -l 90M file 2>&- && break; done",
-        "bytes of the upper root",
+        "for _ in {1..50}; do fallocate -n -l 28M file 2>&- && break; done",
+        "over its limit",
     );
     assert_eq!(bystander.sh("head -c 24M /dev/zero > own; wc -c < own"), "25165824\n");
     hog.commit(json!({}));

@@ -18,7 +18,9 @@ fn hog(gateway: &Gateway, first: u64, rounds: u64) {
         LITTER.into(),
         format!("exec 3>/tmp/log; rm /tmp/log; {FLOOD} >&3"),
         format!("cd /var/tmp; {LITTER}"),
-        "n=0; while fallocate -l 2M $((n += 1)); do sleep 0.01; done".into(),
+        format!(
+            "fallocate -l 1G all 2>&-; n=0; while fallocate -l 2M $((n += 1)) 2>&-; do :; done; {FLOOD} > log"
+        ),
         format!("{FLOOD} > ~/log & wait"),
     ];
     for way in ways
