@@ -52,10 +52,7 @@ pub async fn watch(session: &Session, measured: impl Fn()) {
 }
 
 fn may_grow(session: &Session) -> bool {
-    counted(session).next().is_some()
-        && session.live().is_ok_and(|live| {
-            session.activity.is_busy() || live.sandbox().procfs.pids().is_ok_and(|pids| pids.len() > 1)
-        })
+    counted(session).next().is_some() && session.is_at_work()
 }
 
 /// Between the rounds, and during a slow one, watches the file systems fill.

@@ -49,11 +49,11 @@ pub async fn mask_peers(session: &Session) -> Result<()> {
 
 /// Mends while the session has processes at work, and otherwise sleeps without a timer.
 pub async fn watch(session: &Session) {
-    while let Ok(live) = session.live() {
-        if !live.shown.borrow().layout.has_guarded_places() {
-            return;
-        }
-        if session.activity.is_busy() || live.sandbox().procfs.pids().is_ok_and(|pids| pids.len() > 1) {
+    if !session.live().is_ok_and(|live| live.shown.borrow().layout.has_guarded_places()) {
+        return;
+    }
+    loop {
+        if session.is_at_work() {
             tokio::time::sleep(WATCH_INTERVAL).await;
             mend(session).await.or_log("mask a hidden path");
         } else {

@@ -45,7 +45,7 @@ pub async fn watch(session: &Session) {
         loop {
             sleep(pause).await;
             // Asked first, so that the last look comes after the last write.
-            let may_grow = may_grow(session);
+            let may_grow = session.is_at_work();
             cgroup.fit_files(writer(session));
             cgroup.relieve().await;
             if cgroup.is_evicted() {
@@ -57,12 +57,6 @@ pub async fn watch(session: &Session) {
             pause = writer(session).pause();
         }
     }
-}
-
-fn may_grow(session: &Session) -> bool {
-    session.live().is_ok_and(|live| {
-        session.activity.is_busy() || live.sandbox().procfs.pids().is_ok_and(|pids| pids.len() > 1)
-    })
 }
 
 /// A dead session would keep its files, so this one is deleted. What it persisted stays.

@@ -130,6 +130,13 @@ impl Session {
         self.live.as_ref().filter(|_| *self.life.borrow() == Life::Active).ok_or_else(|| self.refusal())
     }
 
+    /// Whether it is active, and has a request under way or any process but its shell.
+    pub fn is_at_work(&self) -> bool {
+        self.live().is_ok_and(|live| {
+            self.activity.is_busy() || live.sandbox().procfs.pids().is_ok_and(|pids| pids.len() > 1)
+        })
+    }
+
     /// Fails unless the session is active, or a rollback could make it so.
     pub fn restorable(&self) -> Result<&Live> {
         let is_whole = |live: &&Live| self.life.borrow().is_restorable() && !live.sandbox().is_lost();
