@@ -13,13 +13,19 @@ use isoexec_protocol::{
 const TIMEOUT: Duration = Duration::from_secs(10);
 const SESSIONS_AT_ONCE: usize = 16;
 
-/// Lists our directories, and if that is news, waits for the other gateways' sessions to mask them.
-pub async fn register(host: &Host) -> Result<()> {
+/// Lists our directories and files, and waits for the other gateways' sessions to mask them. Unless a gateway `is_starting`,
+/// whose directories may have been made anew, they are told only of new paths.
+pub async fn register(host: &Host, is_starting: bool) -> Result<()> {
     let Some(peers) = &host.peers else { return Ok(()) };
-    let own: Vec<_> = [&host.runtime_dir.0].into_iter().chain(&host.upper_root).cloned().collect();
-    let to_tell =
-        list(peers, &own).cannot(format_args!("list our directories in {:?}; see --peers-dir", peers.0))?;
-    // An upper root, taken for a runtime directory, has no sessions.
+    let own: Vec<_> = [&host.runtime_dir.0]
+        .into_iter()
+        .chain(&host.upper_root)
+        .chain(&host.private_files)
+        .cloned()
+        .collect();
+    let to_tell = list(peers, &own, is_starting)
+        .cannot(format_args!("list our directories in {:?}; see --peers-dir", peers.0))?;
+    // Any other path, taken for a runtime directory, has no sessions.
     let directories: Vec<_> = to_tell.into_iter().map(RuntimeDir).collect();
     let sessions = directories
         .iter()
@@ -33,8 +39,8 @@ pub async fn register(host: &Host) -> Result<()> {
         .cannot("wait for other gateways' sessions to mask our directories")
 }
 
-/// Adds those of `own` that are new, and drops what has gone. If any was new, returns the others' directories.
-fn list(peers: &Peers, own: &[PathBuf]) -> io::Result<Vec<PathBuf>> {
+/// Adds those of `own` that are new, and drops what has gone. Returns the others' paths, if they are to be told.
+fn list(peers: &Peers, own: &[PathBuf], is_starting: bool) -> io::Result<Vec<PathBuf>> {
     crate::probe::make_private_dir(&peers.0)?;
     let (present, gone): (Vec<_>, Vec<_>) =
         peers.links()?.into_iter().partition(|(_, target)| target.exists());
@@ -46,8 +52,8 @@ fn list(peers: &Peers, own: &[PathBuf]) -> io::Result<Vec<PathBuf>> {
     for directory in &new {
         std::os::unix::fs::symlink(directory, peers.0.join(new_id().to_string()))?;
     }
-    let mut others = peers.directories()?;
-    others.retain(|directory| !new.is_empty() && !own.contains(directory));
+    let mut others = peers.paths()?;
+    others.retain(|directory| (is_starting || !new.is_empty()) && !own.contains(directory));
     Ok(others)
 }
 

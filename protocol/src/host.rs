@@ -56,7 +56,7 @@ impl Host {
     }
 }
 
-/// A directory with a link to each runtime directory and upper root in the container.
+/// A directory with a link to each runtime directory, upper root, settings file and log in the container.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Peers(pub PathBuf);
 
@@ -67,8 +67,8 @@ impl Peers {
         Ok(links.filter_map(|link| link.read_link().ok().map(|target| (link, target))).collect())
     }
 
-    /// The directories that are listed.
-    pub fn directories(&self) -> io::Result<Vec<PathBuf>> {
+    /// The paths that are listed.
+    pub fn paths(&self) -> io::Result<Vec<PathBuf>> {
         Ok(self.links()?.into_iter().map(|(_, target)| target).collect())
     }
 }

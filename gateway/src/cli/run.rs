@@ -88,7 +88,7 @@ pub async fn run(isolation: Isolation, options: Options) -> Result<ExitCode> {
     let run = run_spec(&command)?;
     let findings = Findings::assume(&isolation)?.verify(&[Feature::Persist]).await?;
     findings.require(needs, needs.name())?;
-    if let Err(failure) = crate::peers::register(&findings.host).await {
+    if let Err(failure) = crate::peers::register(&findings.host, false).await {
         eprintln!("isoexec: warning: {failure}");
     }
 

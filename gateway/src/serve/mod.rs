@@ -61,7 +61,7 @@ async fn serve(settings: Settings) -> Result<()> {
     let runtime_dir = findings.host.runtime_dir.clone();
     let _lock = runtime_files::lock(&runtime_dir)?;
     let listener = bind(&settings).await?;
-    if let Err(failure) = crate::peers::register(&findings.host).await {
+    if let Err(failure) = crate::peers::register(&findings.host, true).await {
         tracing::warn!(
             why = failure.message,
             "other gateways' sessions may be able to read this one's state"

@@ -50,6 +50,10 @@ impl Root {
             || detached.next().ok_or_else(|| Kind::Internal.because("a step came without its mount"));
         let changed = steps.iter().try_for_each(|step| match step {
             Step::Detach(dest) => self.detach(dest).cannot(format_args!("unmount {dest:?}")),
+            Step::Unpin(dest) => match self.detach(dest) {
+                Err(error) if tree::has_errno(&error, &[Errno::INVAL]) => Ok(()),
+                detached => detached.cannot(format_args!("unmount {dest:?}")),
+            },
             Step::Freeze(dest) => {
                 tree::if_present(self.graft(dest)).map(drop).cannot(format_args!("freeze {dest:?}"))
             }

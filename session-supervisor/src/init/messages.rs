@@ -39,6 +39,8 @@ pub enum Call {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Step {
     Detach(BytePath),
+    /// The same for a mount that the kernel has taken off already if the container removed its directory.
+    Unpin(BytePath),
     /// Makes the mount point if there is none.
     Attach(BytePath, Access),
     /// Gives a read-only directory a listing that the container cannot change.

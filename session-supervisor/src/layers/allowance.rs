@@ -31,6 +31,8 @@ pub struct Used {
     /// The root of the files in the volume's top.
     pub top: Arc<OwnedFd>,
     pub is_on_disk: bool,
+    /// What the session has taken from beneath the disk's floor already.
+    pub taken: u64,
 }
 
 /// The room that one unfinished file has taken. It is given back unless the file is kept.
@@ -75,7 +77,9 @@ impl Claim<'_> {
         if let Some(used) = used.as_ref().filter(|used| used.is_on_disk) {
             let mut supply = Space::of(&used.top)?.bytes;
             supply.free = supply.free.saturating_sub(bytes);
-            if supply.is_overdrawn_by(used.gauge.pending.load(Ordering::Relaxed)) {
+            if supply.is_overdrawn_by(
+                used.taken + used.gauge.pending.load(Ordering::Relaxed) + self.overhead + BLOCK_BYTES,
+            ) {
                 return Err(Errno::NOSPC.into());
             }
         }

@@ -133,6 +133,19 @@ impl Space {
         Amount { bytes: part(self.bytes, taken.bytes), inodes: part(self.inodes, taken.inodes) }
     }
 
+    /// The parts of `taken` that were within a session's share before it grew by `grown`. The rest was within it once,
+    /// and is not the session's fault if others have left less since.
+    pub fn still_counting(&self, taken: Amount, grown: Amount) -> Amount {
+        let part = |supply: Supply, taken, grown| {
+            let before = Supply { free: supply.free.saturating_add(grown), ..supply };
+            if before.is_overdrawn_by(taken) { 0 } else { taken }
+        };
+        Amount {
+            bytes: part(self.bytes, taken.bytes, grown.bytes),
+            inodes: part(self.inodes, taken.inodes, grown.inodes),
+        }
+    }
+
     pub fn is_overdrawn_by(&self, taken: Amount) -> bool {
         self.bytes.is_overdrawn_by(taken.bytes) || self.inodes.is_overdrawn_by(taken.inodes)
     }

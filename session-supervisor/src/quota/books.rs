@@ -114,8 +114,9 @@ impl Books {
         // Either bound alone would blame a bystander: one for what it wrote just before the disk became short, and
         // the other for a line that it adds to a large file.
         let grown = (held.all - before.held).min(held.recent);
-        let taken = before.taken + grown - (before.held - held.all);
-        let taken = self.disk().map_or(Amount::default(), |disk| disk.short_part(taken));
+        let taken = self.disk().map_or(Amount::default(), |disk| {
+            disk.short_part(disk.still_counting(before.taken, grown) + grown - (before.held - held.all))
+        });
         self.balance.set(Balance { held: held.all, mark, taken });
     }
 

@@ -81,7 +81,9 @@ impl<'a> Account<'a> {
     /// What may still be written if it holds `bytes`.
     fn room(&self, session: &Session, bytes: u64) -> u64 {
         let disk = session.books.disk().filter(|_| self.volumes[0].pool == Pool::Disk);
-        self.limit.saturating_sub(bytes).min(disk.map_or(u64::MAX, |disk| disk.bytes.room()))
+        self.limit
+            .saturating_sub(bytes)
+            .min(disk.map_or(u64::MAX, |disk| disk.bytes.room().saturating_sub(session.books.taken().bytes)))
     }
 }
 
@@ -96,7 +98,7 @@ pub async fn is_half_full(session: &Session, volume: &VolumePlan) -> Result<bool
 pub async fn room(session: &Session, volume: &VolumePlan) -> Result<u64> {
     let account = Account::of(session, volume);
     let bytes = if account.is_limited() { account.measure(session).await? } else { 0 };
-    look(session);
+    settle_if_tight(session).await;
     Ok(account.room(session, bytes))
 }
 
@@ -109,13 +111,21 @@ pub fn least_room(session: &Session, volume: &VolumePlan) -> u64 {
 
 /// Before a write that is checked against the last measurement. Far from the limit, that is recent enough.
 pub async fn measure_if_tight(session: &Session) -> Result<()> {
-    look(session);
+    settle_if_tight(session).await;
     for account in Account::all(session) {
         if account.is_near(session, account.limit) {
             account.measure(session).await?;
         }
     }
     Ok(())
+}
+
+/// Near the floor, a write that is let through must not be what the session is then stopped for.
+async fn settle_if_tight(session: &Session) {
+    look(session);
+    if session.books.disk().is_some_and(|disk| disk.bytes.free < 2 * disk.bytes.floor) {
+        watch::enforce(session).await;
+    }
 }
 
 /// What the file routes may write to `mount`.
@@ -130,6 +140,7 @@ pub fn allowance(session: &Session, mount: &ServedMount) -> Result<Allowance> {
             sharing: Account::of(session, plan).volumes.into_iter().map(gauge).collect(),
             top: Arc::new(storage.volume(plan.id).top.upper().cannot("open the upper")?),
             is_on_disk: plan.pool == Pool::Disk,
+            taken: session.books.taken().bytes,
         };
         Ok(Allowance { limit: mount.limit, used: Some(used) })
     })

@@ -66,7 +66,13 @@ fn each_file(proc: &OwnedFd, pid: &str, visit: &mut impl FnMut(Statx)) {
             has_maps = true;
             links.extend(ranges.iter().map(|range| format!("{thread}/map_files/{range}")));
         }
-        links.iter().filter_map(|link| stat(proc, link.as_ref())).for_each(&mut *visit);
+        for link in links {
+            // The link's own mode tells how the file was opened.
+            let is_written = || Meta::at(proc, &link).is_ok_and(|link| link.mode & 0o200 != 0);
+            if let Some(file) = stat(proc, link.as_ref()).filter(|file| file.stx_nlink == 0 || is_written()) {
+                visit(file);
+            }
+        }
     }
 }
 

@@ -139,7 +139,7 @@ pub async fn enforce_after_run(session: &Session) {
     drop(session.books.stopping.lock().await);
 }
 
-async fn enforce(session: &Session) {
+pub(super) async fn enforce(session: &Session) {
     if session.live().is_err() || counted(session).next().is_none() {
         return;
     }

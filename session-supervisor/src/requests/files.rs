@@ -10,6 +10,7 @@ use crate::quota;
 use crate::session::{Session, Share};
 
 pub async fn serve(session: &Session, request: FileRequest, client: &mut Client) -> Result<Reply> {
+    let _busy = session.activity.hold();
     if matches!(request, FileRequest::Upload(..) | FileRequest::Replace(_)) {
         quota::measure_if_tight(session).await?;
     }

@@ -44,16 +44,17 @@ pub async fn mend(session: &Session) -> Result<()> {
 pub async fn mask_peers(session: &Session) -> Result<()> {
     let Ok(live) = session.live() else { return Ok(()) };
     live.shown.borrow_mut().guard_peers(&session.host, true)?;
+    // This also wakes the watch, which may have had nothing to guard.
+    let _busy = session.activity.hold();
     mend(session).await
 }
 
 /// Mends while the session has processes at work, and otherwise sleeps without a timer.
 pub async fn watch(session: &Session) {
-    if !session.live().is_ok_and(|live| live.shown.borrow().layout.has_guarded_places()) {
-        return;
-    }
+    let has_guarded_places =
+        || session.live().is_ok_and(|live| live.shown.borrow().layout.has_guarded_places());
     loop {
-        if session.is_at_work() {
+        if has_guarded_places() && session.is_at_work() {
             tokio::time::sleep(WATCH_INTERVAL).await;
             mend(session).await.or_log("mask a hidden path");
         } else {

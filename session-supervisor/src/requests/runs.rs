@@ -62,6 +62,7 @@ async fn follow(session: &Session, run: &Run, after: u64, client: &Client) -> Re
 }
 
 async fn start(session: &Rc<Session>, spec: RunSpec) -> Result<Rc<Run>> {
+    let _busy = session.activity.hold();
     // A request that came before starts nothing, so it is answered even if the session cannot catch up.
     let is_known = spec.durable && session.runs.borrow().get(spec.id).is_ok();
     // A run that must wait its turn is answered at once, and catches up when that comes.

@@ -16,7 +16,7 @@ use crate::storage::Storage;
 use crate::tree;
 
 /// Where pins are mounted, out of everyone's way.
-const PINS: &str = "/dev/shell/pins";
+pub(super) const PINS: &str = "/dev/shell/pins";
 
 /// A planned bind with its source open.
 #[derive(Debug, Clone)]

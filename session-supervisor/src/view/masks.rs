@@ -214,7 +214,8 @@ impl Layout {
             let meta = Meta::of(&found).ok()?;
             let place = root.place_of(&found).ok()?;
             let is_exposed = match self.mounts.get(&place) {
-                Some(mount) => mount.is_mask && !meta.is_mount,
+                Some(mount) if mount.is_mask => !meta.is_mount,
+                Some(_) => self.submounts.contains(&place),
                 None => place.parent().is_some() && self.sight(&place).is_some(),
             };
             is_exposed.then_some(Exposed { place, is_dir: meta.is_dir() })

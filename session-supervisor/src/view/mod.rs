@@ -18,6 +18,7 @@ use isoexec_protocol::{Context, Result};
 use rustix::fs::OFlags;
 
 pub use self::container::Container;
+use self::layout::PINS;
 pub use self::layout::{BindMount, Layout};
 pub use self::shown::Shown;
 use crate::init::messages::Step;
@@ -87,19 +88,33 @@ impl View {
 
     /// Prepares the change to `next`, and touches nothing.
     pub fn change_to(&self, next: View) -> Result<Change> {
+        self.change_with(next, None)
+    }
+
+    /// The same, and makes the pins again: the container may have replaced the directories that they hold.
+    fn change_to_with_new_pins(&self, next: View) -> Result<Change> {
+        self.change_with(next, Some(PINS.into()))
+    }
+
+    /// What is at or beneath `renewed` is mounted again even if it is the same.
+    fn change_with(&self, next: View, renewed: Option<PathBuf>) -> Result<Change> {
         let old = &self.0;
         let new = &next.0;
         let differing =
             old.iter().filter(|one| !new.contains(one)).chain(new.iter().filter(|one| !old.contains(one)));
-        let differing: Vec<_> = differing.map(|one| &one.dest).collect();
+        let differing: Vec<_> = differing.map(|one| &one.dest).chain(&renewed).collect();
         // What lies beneath a mount that comes or goes has to be mounted again.
         let is_affected = |one: &&Attachment| differing.iter().any(|dest| one.dest.starts_with(dest));
 
         let leaving: Vec<_> = old.iter().filter(is_affected).map(|one| &one.dest).collect();
         let goes_with_parent =
             |dest: &PathBuf| leaving.iter().any(|&parent| dest != parent && dest.starts_with(parent));
+        let detach = |dest: &PathBuf| match dest.starts_with(PINS) {
+            true => Step::Unpin(dest.into()),
+            false => Step::Detach(dest.into()),
+        };
         let outermost = leaving.iter().filter(|dest| !goes_with_parent(dest));
-        let mut steps: Vec<_> = outermost.map(|dest| (Step::Detach(dest.into()), None)).collect();
+        let mut steps: Vec<_> = outermost.map(|dest| (detach(dest), None)).collect();
         for one in new.iter().filter(is_affected) {
             steps.push(one.step().cannot(format_args!("make the mount for {:?}", one.dest))?);
         }

@@ -23,16 +23,16 @@ impl Shown {
         Self { container, layout, view, peers_changed: None }
     }
 
-    /// Guards the directories of the container's other gateways. Unless `is_sure` that there are new ones, it goes by
+    /// Guards the paths of the container's other gateways. Unless `is_sure` that there are new ones, it goes by
     /// the time of their list.
     pub fn guard_peers(&mut self, host: &Host, is_sure: bool) -> Result<()> {
         let Some(peers) = &host.peers else { return Ok(()) };
         let changed = Meta::at(rustix::fs::CWD, &peers.0).ok().map(|meta| meta.changed);
         if is_sure || changed != self.peers_changed {
-            let is_foreign = |directory: &PathBuf| !host.state.contains(directory);
-            for directory in
-                peers.directories().cannot("list the other gateways")?.into_iter().filter(is_foreign)
-            {
+            let is_foreign = |directory: &PathBuf| {
+                !host.state.contains(directory) && !host.private_files.contains(directory)
+            };
+            for directory in peers.paths().cannot("list the other gateways")?.into_iter().filter(is_foreign) {
                 self.layout.guard(&self.container, &directory);
             }
             self.peers_changed = changed;
@@ -53,6 +53,6 @@ impl Shown {
         let exposed = self.exposed(sandbox)?;
         exposed.iter().for_each(|each| self.view.forget(&each.place));
         self.layout.mask_exposed(&exposed, storage);
-        self.view.change_to(self.layout.view(storage))
+        self.view.change_to_with_new_pins(self.layout.view(storage))
     }
 }

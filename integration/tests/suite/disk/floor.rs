@@ -90,6 +90,28 @@ fn a_session_that_holds_much_and_writes_little_outlives_a_host_that_fills_the_di
 }
 
 #[test]
+fn beneath_the_floor_no_session_is_stopped_for_what_it_was_allowed_or_only_reads() {
+    let gateway = on_small_disk().start();
+    let (parent, uploader, writer) = (gateway.session(), gateway.session(), gateway.session());
+    parent.sh("head -c 24M /dev/zero > large");
+    let checkpoint = parent.checkpoint();
+    host_fills(&gateway, "fallocate -l 9M more");
+    let fork = parent.forks(json!({"checkpoint_id": checkpoint})).remove(0);
+    fork.sh("exec 3<large; head -c 1M /dev/zero > small");
+
+    uploader.upload("first", vec![0; 5 << 20]).expect(200);
+    assert_shortage(&uploader.upload("second", vec![0; 5 << 20]), &["space"]);
+    writer.sh("head -c 5M /dev/zero > own");
+    // An upload has its session measured.
+    writer.upload("sent", "").expect(200);
+    host_fills(&gateway, "fallocate -l 30M yet-more");
+    for session in [&fork, &uploader, &writer] {
+        session.upload("sent", "line").expect(200);
+        assert_eq!(session.sh("cat sent"), "line");
+    }
+}
+
+#[test]
 fn logs_and_uploads_stop_at_the_floor_and_their_session_lives() {
     let gateway = on_small_disk().start();
     let (bystander, session) = (gateway.session(), gateway.session());

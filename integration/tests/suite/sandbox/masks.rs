@@ -3,7 +3,7 @@
 use isoexec_integration::process::{self, Signal};
 use isoexec_integration::{Gateway, Session, eventually, json};
 
-use crate::fixtures::with_media;
+use crate::fixtures::{assert_fails, with_media};
 use crate::trees::Calls;
 
 const LAYOUT: &str = "mkdir -p top/conf/dir top/other; cd top
@@ -154,4 +154,14 @@ fn an_update_of_a_kubernetes_volume_shows_neither_the_settings_nor_a_hidden_key(
         }
         assert_eq!(session.fork().sh(look), "plain\n");
     }
+}
+
+#[test]
+fn a_parent_that_was_made_again_cannot_be_renamed_and_one_that_is_gone_does_no_harm() {
+    let gateway = with_media(LAYOUT).start();
+    let session = hiding(&gateway, "/media/top", "rw");
+    gateway.namespace().sh("/media/top", "rm -r conf; mkdir conf; echo classified > conf/file");
+    assert_fails(&session, "cat conf/file; mv conf moved", "busy");
+    gateway.namespace().sh("/media/top", "rm -r conf; sed -i s/$/!/ other/target");
+    assert_eq!(session.sh("cat other/target; echo alive"), "alive\n");
 }

@@ -42,6 +42,18 @@ fn two_gateways_in_one_container_hide_their_state_from_each_other() {
 }
 
 #[test]
+fn another_gateway_s_settings_are_hidden_and_so_is_its_volume_under_an_overlay() {
+    let other = Gateway::builder();
+    let (root, peers) = (other.root().to_owned(), other.root().join("peers"));
+    isoexec_integration::write_file(root.join("settings"), "# classified");
+    let other =
+        other.env("ISOEXEC_PEERS_DIR", &peers).arg("--isolation-config").arg(root.join("settings")).start();
+    let as_volume = format!("mount --bind {0:?} {0:?}", other.upper_root());
+    let gateway = Gateway::builder().env("ISOEXEC_PEERS_DIR", &peers).mounts(&as_volume).start();
+    assert_eq!(gateway.session_over(&root, json!({})).sh("cat settings; find run upper -mindepth 1"), "");
+}
+
+#[test]
 fn a_mounted_secret_is_hidden_unless_it_is_asked_for() {
     let volumes = "for name in secret allowed; do
             mkdir $name; mount -t tmpfs tmpfs $name; mkdir $name/..1; echo $name > $name/..1/key
