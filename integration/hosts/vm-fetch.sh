@@ -1,6 +1,6 @@
 #!/bin/bash
-# Unpacks Debian 12's kernel, BusyBox and QEMU into a directory. Installs nothing: QEMU's packages
-# would displace others.
+# Unpacks Debian 12's kernel and BusyBox, and Debian 13's QEMU, into a directory. Installs nothing:
+# QEMU's packages would displace others.
 # Usage: vm-fetch.sh DIRECTORY
 set -euo pipefail
 
@@ -10,16 +10,26 @@ destination=$1
 work=$(mktemp -d "$destination.XXXXXX")
 trap 'rm -rf "$work"' EXIT
 cd "$work"
-mkdir -p debs/partial kernel unpacked/{qemu,initramfs/bin,initramfs/modules}
+mkdir -p {debs,lists}/partial kernel unpacked/{qemu,initramfs/bin,initramfs/modules}
 
-download() {
-    local apt=(apt-get -qq -o APT::Sandbox::User="$(id -un)") image
+apt=(apt-get -qq -o APT::Sandbox::User="$(id -un)")
+
+download_kernel() {
+    local image
     # The cloud flavour has no 9p.
     image=$(apt-cache depends linux-image-amd64 | grep -om1 'linux-image-6\.1\.[^ ]*-amd64') &&
-        "${apt[@]}" download "$image" busybox-static &&
-        # With an empty status file apt fetches every library, whatever this machine has installed.
-        "${apt[@]}" install --yes --download-only --no-install-recommends -o Dir::State::status=/dev/null \
-            -o Dir::Cache="$work/debs" -o Dir::Cache::archives="$work/debs" -o Debug::NoLocking=true qemu-system-x86
+        "${apt[@]}" download "$image" busybox-static
+}
+
+# Debian 12's QEMU now and then freezes when the kernel patches its own code while a second CPU runs it, as the
+# first use of a cgroup controller makes it do.
+download_qemu() {
+    echo 'deb http://deb.debian.org/debian trixie main' >sources.list
+    # With an empty status file apt fetches every library, whatever this machine has installed.
+    local apart=(-o Dir::Etc::sourcelist="$work/sources.list" -o Dir::Etc::sourceparts=- -o Dir::State::lists="$work/lists"
+        -o Dir::State::status=/dev/null -o Dir::Cache="$work/debs" -o Dir::Cache::archives="$work/debs" -o Debug::NoLocking=true)
+    "${apt[@]}" "${apart[@]}" update
+    "${apt[@]}" "${apart[@]}" install --yes --download-only --no-install-recommends qemu-system-x86
 }
 
 # Adds a module to the load order, after those that it needs.
@@ -32,13 +42,16 @@ add_module() {
     echo "${file##*/}" >>unpacked/initramfs/modules/order
 }
 
-if ! download; then
+if ! download_kernel; then
     apt-get -qq update || true
-    download
+    download_kernel
 fi
+download_qemu
 for deb in debs/*.deb; do dpkg-deb --extract "$deb" unpacked/qemu; done
 for deb in *.deb; do dpkg-deb --extract "$deb" kernel; done
 cp kernel/boot/vmlinuz-* unpacked/vmlinuz
 cp kernel/bin/busybox unpacked/initramfs/bin/
 for module in "${MODULES[@]}"; do add_module "$module"; done
+rm -rf "$destination"
+touch unpacked
 mv -T unpacked "$destination"

@@ -26,10 +26,10 @@ write_job() {
 # Without RDRAND the guest has no entropy, and the first use of /dev/random never returns.
 boot() {
     local root=$unpacked/qemu
-    local libraries=$root/lib/x86_64-linux-gnu:$root/usr/lib/x86_64-linux-gnu
-    QEMU_MODULE_DIR=$root/usr/lib/x86_64-linux-gnu/qemu timeout --foreground --kill-after=5 "$seconds" \
+    local libraries=$root/usr/lib/x86_64-linux-gnu
+    QEMU_MODULE_DIR=$libraries/qemu timeout --foreground --kill-after=5 "$seconds" \
         setpriv --pdeathsig KILL \
-        "$root/lib/x86_64-linux-gnu/ld-linux-x86-64.so.2" --library-path "$libraries" "$root/usr/bin/qemu-system-x86_64" \
+        "$libraries/ld-linux-x86-64.so.2" --library-path "$libraries" "$root/usr/bin/qemu-system-x86_64" \
         -L "$root/usr/share/qemu" -L "$root/usr/share/seabios" \
         -accel tcg -cpu qemu64,+rdrand -smp 2 -m 4G -nodefaults -no-user-config -nic none -display none -no-reboot \
         -kernel "$unpacked/vmlinuz" -initrd "$run/initramfs.cpio" \
@@ -44,7 +44,7 @@ boot() {
 mkdir -p "$cache"
 (
     flock 9
-    [[ -d $unpacked ]] || "$hosts/vm-fetch.sh" "$unpacked" >&2
+    [[ $unpacked -nt $hosts/vm-fetch.sh ]] || "$hosts/vm-fetch.sh" "$unpacked" >&2
 ) 9>"$cache/lock"
 
 run=$(mktemp -d "$cache/run.XXXXXX")
