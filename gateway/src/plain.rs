@@ -15,6 +15,10 @@ pub fn plain_shape(limits: Limits) -> Shape {
         uid_mode: UidMode::Setpriv,
         limits,
         own_groups: false,
+        root: None,
+        user: None,
+        cwd: None,
+        envs: Vec::new(),
     }
 }
 

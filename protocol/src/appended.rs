@@ -41,6 +41,7 @@ macro_rules! fields {
 
 fields!(access, bash_state, cleared, exclude, failures, filter, keep_special_bits, warnings);
 fields!(env_removed, own_gid, own_groups);
+fields!(own_uid, root, session_cwd, session_envs, session_user);
 
 pub(crate) trait Field: Serialize + DeserializeOwned + Default + PartialEq {}
 

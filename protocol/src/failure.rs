@@ -44,6 +44,10 @@ pub enum Kind {
     Unavailable,
     /// A fault of the daemon or the kernel.
     Internal,
+    /// No such image, in the store or in its registry.
+    NoImage,
+    /// A registry cannot be reached, refuses, or sends what it should not.
+    Registry,
 }
 
 impl Kind {

@@ -39,6 +39,45 @@ pub struct Shape {
     /// Whether a user that the root knows has its own groups, so that `gid` serves only one that it does not know.
     #[serde(default, with = "crate::appended::own_groups")]
     pub own_groups: bool,
+    /// `None` is the container's root, read-only.
+    #[serde(default, with = "crate::appended::root")]
+    pub root: Option<WritableRoot>,
+    /// A name or `uid[:gid]` of the root, which takes the place of the three fields about ids.
+    #[serde(default, with = "crate::appended::session_user")]
+    pub user: Option<String>,
+    /// Where the shell and relative paths start, if not in the first workspace.
+    #[serde(default, with = "crate::appended::session_cwd")]
+    pub cwd: Option<PathBuf>,
+    /// Set over the variables that `env` passes. Sorted by name.
+    #[serde(default, with = "crate::appended::session_envs")]
+    pub envs: Vec<(String, String)>,
+}
+
+impl Shape {
+    /// The image that it runs on, if any.
+    pub fn image(&self) -> Option<&ImageRef> {
+        self.root.as_ref()?.image.as_ref()
+    }
+}
+
+/// A root that is copy-on-write. The spec lists it among its workspaces too, as `/`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WritableRoot {
+    /// `None` is the container's own.
+    pub image: Option<ImageRef>,
+    /// Where its writes are kept.
+    pub upper: Upper,
+    /// How much of them; zero is no limit.
+    pub max_size_bytes: u64,
+}
+
+/// An image in the store.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ImageRef {
+    /// What it was asked for by. Another image may have that name by now.
+    pub name: String,
+    /// What it is found by.
+    pub digest: String,
 }
 
 /// Decides `/tmp`.

@@ -9,7 +9,7 @@ pub const USERS: &str = "/etc/passwd";
 pub const GROUPS: &str = "/etc/group";
 
 /// To the kernel the highest number is no id, but a request to keep the present one.
-fn parse_id(text: &str) -> Option<u32> {
+pub fn parse_id(text: &str) -> Option<u32> {
     text.parse().ok().filter(|&id| id != u32::MAX)
 }
 
@@ -22,23 +22,17 @@ impl Database {
         Ok(Self(tree::read_text(root, path)?.unwrap_or_default()))
     }
 
-    /// The given field of the first line with this id.
-    fn field(&self, id: u32, field: usize) -> Option<&str> {
-        let has_id = |line: &&str| line.split(':').nth(2).is_some_and(|field| field.parse() == Ok(id));
-        self.0.lines().find(has_id)?.split(':').nth(field)
+    /// The first line with this id.
+    pub fn line_of(&self, id: u32) -> Option<&str> {
+        self.0.lines().find(|line| line.split(':').nth(2).is_some_and(|field| field.parse() == Ok(id)))
+    }
+
+    pub fn line_named(&self, name: &str) -> Option<&str> {
+        self.0.lines().find(|line| !name.is_empty() && line.split(':').next() == Some(name))
     }
 
     pub fn name(&self, id: u32) -> Option<&str> {
-        self.field(id, 0)
-    }
-
-    pub fn home(&self, uid: u32) -> Option<&str> {
-        self.field(uid, 5)
-    }
-
-    /// The group that a user's line names.
-    pub fn own_group(&self, uid: u32) -> Option<u32> {
-        parse_id(self.field(uid, 3)?)
+        self.line_of(id)?.split(':').next()
     }
 
     /// The groups that list `user` as a member.
@@ -55,8 +49,7 @@ impl Database {
 
     /// The id with this name, or that this number is.
     pub fn id(&self, name: &str) -> Option<u32> {
-        let line = self.0.lines().find(|line| line.split(':').next() == Some(name));
-        parse_id(line.map_or(Some(name), |line| line.split(':').nth(2))?)
+        parse_id(self.line_named(name).map_or(Some(name), |line| line.split(':').nth(2))?)
     }
 
     /// A name for an id that has none.

@@ -38,8 +38,10 @@ mod tag;
 mod testing;
 mod threads;
 mod transfer;
-mod tree;
+mod user;
 mod view;
+
+use isoexec_tree as tree;
 
 pub use crate::init::main as init;
 pub use crate::server::main as supervise;

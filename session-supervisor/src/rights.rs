@@ -9,6 +9,8 @@ use rustix::process::{self, Gid, Uid};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 use serde::{Deserialize, Serialize};
 
+use crate::user::User;
+
 /// What root has in a Docker container, less `MKNOD` and the two that [`Rights::capabilities`] decides on.
 const ROOT_KEEPS: [Capability; 11] = [
     Capability::CAP_AUDIT_WRITE,
@@ -48,6 +50,12 @@ impl Rights {
             groups: Vec::new(),
             has_own_network: !shape.share_net,
         }
+    }
+
+    /// The same, with the ids of `user`.
+    pub fn for_user(&self, user: &User) -> Self {
+        let groups = if self.mapped { Vec::new() } else { user.groups.clone() };
+        Self { uid: user.uid, gid: user.gid, groups, ..self.clone() }
     }
 
     /// The uid and gid that the session's files have on disk.

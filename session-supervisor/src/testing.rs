@@ -46,6 +46,10 @@ pub fn shape() -> Shape {
         uid: rustix::process::geteuid().as_raw(),
         gid: rustix::process::getegid().as_raw(),
         own_groups: false,
+        root: None,
+        user: None,
+        cwd: None,
+        envs: Vec::new(),
         uid_mode: UidMode::Setpriv,
         limits: Limits::default(),
     }

@@ -6,9 +6,10 @@ use std::time::Duration;
 use bytes::{Buf, Bytes};
 use isoexec_protocol::{Channel, ChannelError, Reply, Result};
 
+use crate::tree::CHUNK_BYTES;
+
 /// How long a client may neither send nor read. Until then it holds its share of the session.
 pub const STALL_TIMEOUT: Duration = Duration::from_secs(60);
-pub const CHUNK_BYTES: usize = 256 << 10;
 
 fn broken(error: ChannelError) -> io::Error {
     io::Error::new(io::ErrorKind::ConnectionAborted, error)

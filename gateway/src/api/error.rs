@@ -62,6 +62,8 @@ impl From<Failure> for ApiError {
             Kind::NoSession => (StatusCode::NOT_FOUND, "SESSION_NOT_FOUND"),
             Kind::NoFile => (StatusCode::NOT_FOUND, "FILE_NOT_FOUND"),
             Kind::NoCheckpoint => (StatusCode::NOT_FOUND, "CHECKPOINT_NOT_FOUND"),
+            Kind::NoImage => (StatusCode::NOT_FOUND, "IMAGE_NOT_FOUND"),
+            Kind::Registry => (StatusCode::BAD_GATEWAY, "REGISTRY_ERROR"),
             Kind::Conflict => (StatusCode::CONFLICT, "CONFLICT"),
             Kind::Stale => (StatusCode::CONFLICT, "STALE"),
             Kind::Dead => (StatusCode::CONFLICT, "SESSION_DEAD"),

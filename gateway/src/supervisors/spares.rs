@@ -113,7 +113,7 @@ impl Spares {
         let _refill = RefillAfter(&self.taken);
         let wanted = match create.parent.is_none() && create.spec.can_be_prepared() {
             true => Preparation::Session(create.spec.clone().into()),
-            false => Preparation::Shell(create.spec.shape.clone()),
+            false => Preparation::Shell(create.spec.shape.clone().into()),
         };
         let attempts = async {
             // A spare that failed, hangs, or was killed while it waited, must not fail the request.
@@ -253,14 +253,14 @@ fn likely(recent: &VecDeque<Preparation>, usual: &Shape) -> Vec<Preparation> {
     let worth_preparing = |seen: &Preparation| match shape_of(seen) {
         _ if recurs(&|other| other == seen) => seen.clone(),
         Some(shape) if shape == usual || recurs(&|other| shape_of(other) == Some(shape)) => {
-            Preparation::Shell(shape.clone())
+            Preparation::Shell(shape.clone().into())
         }
         _ => Preparation::Namespace,
     };
     let mut likely: Vec<_> = recent.iter().rev().map(worth_preparing).collect();
     // A prepared session serves nothing but its own spec, so one shell is kept for a fork or another workspace.
     if likely.iter().all(|preparation| matches!(preparation, Preparation::Session(_))) {
-        likely.push(Preparation::Shell(likely.first().and_then(shape_of).unwrap_or(usual).clone()));
+        likely.push(Preparation::Shell(likely.first().and_then(shape_of).unwrap_or(usual).clone().into()));
     }
     likely
 }

@@ -11,6 +11,7 @@ mod files;
 mod fixtures;
 mod floods;
 mod forwarding;
+mod images;
 mod limits;
 mod pod;
 mod properties;

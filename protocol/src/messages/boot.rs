@@ -35,7 +35,7 @@ pub enum Preparation {
     /// For a supervisor whose request is waiting already.
     Nothing,
     Namespace,
-    Shell(Shape),
+    Shell(Box<Shape>),
     /// For a spec that [can be prepared](Spec::can_be_prepared).
     Session(Box<Spec>),
 }

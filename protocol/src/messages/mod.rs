@@ -93,6 +93,9 @@ pub struct Status {
     /// The session's gid, if its spec left that to the root.
     #[serde(default, with = "appended::own_gid")]
     pub own_gid: Option<u32>,
+    /// Likewise its uid.
+    #[serde(default, with = "appended::own_uid")]
+    pub own_uid: Option<u32>,
     /// The names of the daemon's variables that a `deny` policy removed.
     #[serde(default, with = "appended::env_removed")]
     pub env_removed: Vec<String>,

@@ -13,7 +13,7 @@ use rustix::fs::FileType;
 use super::notes::{File, Found, Note, Notes, modified};
 use super::survey::{Site, Survey};
 use super::{Overlay, Witness};
-use crate::layers::stack::Part;
+use crate::tree::stack::Part;
 use crate::tree::{self, Attributes, Digest, Meta};
 
 /// Where the session's version of an entry lies.

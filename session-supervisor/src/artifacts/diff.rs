@@ -12,16 +12,16 @@ use isoexec_protocol::{Channel, Content, Context, Failure, Filter, Kind, Reply, 
 use rustix::fs::{FileType, OFlags};
 use rustix::io::Errno;
 
-use super::archive::{Archive, Body, Entry};
 use super::changes::{Action, Change, Changes, Source};
-use super::members::WHITEOUT_PREFIX;
 use super::notes::Found;
 use super::selection::{Fate, Selection, check_obstacles};
 use super::{Overlay, Witness};
 use crate::layers::Layer;
-use crate::layers::space::Space;
-use crate::transfer::{CHUNK_BYTES, Outflow};
-use crate::tree::{self, Linker, Meta};
+use crate::transfer::Outflow;
+use crate::tree::archive::{Archive, Body, Entry};
+use crate::tree::members::WHITEOUT_PREFIX;
+use crate::tree::space::Space;
+use crate::tree::{self, CHUNK_BYTES, Linker, Meta};
 
 pub struct Diff<'a> {
     changes: Changes<'a>,

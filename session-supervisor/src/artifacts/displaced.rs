@@ -8,7 +8,7 @@ use rustix::io::Errno;
 
 use super::changes::{Change, Changes};
 use crate::commits::undo::{Draft, Stamps};
-use crate::layers::stack;
+use crate::tree::stack;
 use crate::tree::{self, Attributes, Linker, Meta};
 
 /// `is_touched` says of each index whether the commit writes there or beneath it, or removes it.

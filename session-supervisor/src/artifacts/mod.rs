@@ -5,14 +5,12 @@
 //! neither. Only paths in the layers can be changes, so the cost follows what was written and not the workspace's size.
 
 pub mod apply;
-mod archive;
 mod changes;
 mod commit;
 mod conflicts;
 pub mod diff;
 mod displaced;
 mod install;
-mod members;
 mod notes;
 mod plain;
 mod reset;

@@ -13,8 +13,9 @@ use isoexec_protocol::{FileKind, Time};
 
 use super::Overlay;
 use super::notes::{Access, Directory, File, Found, Notes, modified};
-use crate::layers::stack::{self, Dir, ORIGIN, Part, Stack};
+use crate::layers::stack_of;
 use crate::storage::Beneath;
+use crate::tree::stack::{self, Dir, ORIGIN, Part, Stack};
 use crate::tree::{self, Attributes, Digest, Meta};
 
 /// A file up to this size has its content noted even if the session's has another size, in case that is changed back.
@@ -53,7 +54,7 @@ impl<'a> Survey<'a> {
         let volume = &overlay.volume;
         Ok(Self {
             overlay,
-            stack: Stack::of(&volume.layers())?,
+            stack: stack_of(&volume.layers())?,
             beneath: Beneath::of(volume, &overlay.base)?,
             began: volume.ledger.began,
             has_user_xattrs: volume.top.has_user_xattrs(),

@@ -12,9 +12,9 @@ use rustix::io::Errno;
 use super::Overlay;
 use super::notes::{Directory, Found, Notes};
 use super::survey::{Site, Survey};
-use crate::layers::space::Space;
 use crate::layers::{Layer, LayerStore};
 use crate::storage::Volume;
+use crate::tree::space::Space;
 use crate::tree::{self, Meta};
 
 /// Watches one top. A first write to a path puts its name in a directory there, which stamps that directory.

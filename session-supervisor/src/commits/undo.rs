@@ -18,9 +18,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::key;
-use crate::layers::space::Space;
 use crate::log::OrLog;
 use crate::tree;
+use crate::tree::space::Space;
 
 /// How many commits to one workspace are kept, and so how many a session can stay behind.
 pub const MAX_KEPT: usize = 64;

@@ -11,8 +11,8 @@ use rustix::net::sockopt::socket_send_buffer_size;
 
 use super::resolve::Place;
 use super::{About, Files, Last, in_place};
-use crate::transfer::{CHUNK_BYTES, Outflow};
-use crate::tree::{self, Meta};
+use crate::transfer::Outflow;
+use crate::tree::{self, CHUNK_BYTES, Meta};
 
 /// Opens a regular file. Anything else is not even opened, since that alone can act on a FIFO or device.
 pub(super) fn open_regular(place: &Place<'_>, asked: &Path) -> Result<(File, Meta)> {

@@ -20,8 +20,8 @@ use super::stage::Stage;
 use super::{About, Files, Last, names_a_directory, take_turn};
 use crate::layers::allowance::Claim;
 use crate::log::OrLog;
-use crate::transfer::{CHUNK_BYTES, Inflow};
-use crate::tree::{self, Attributes, Meta};
+use crate::transfer::Inflow;
+use crate::tree::{self, Attributes, CHUNK_BYTES, Meta};
 
 /// Writing in place copies the new content twice, and in an overlay the old content too.
 const MAX_IN_PLACE_BYTES: u64 = 64 << 20;

@@ -8,8 +8,8 @@ use std::sync::atomic::Ordering;
 
 use rustix::io::Errno;
 
-use super::space::Space;
 use super::usage::Gauge;
+use crate::tree::space::Space;
 use crate::tree::{self, Meta};
 
 /// What a file's size is rounded up to, and what a directory takes or grows by.

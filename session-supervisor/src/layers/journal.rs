@@ -6,8 +6,8 @@ use isoexec_protocol::Time;
 use rustix::fs::OFlags;
 
 use super::Layer;
-use super::space::Amount;
 use super::usage::Held;
+use crate::tree::space::Amount;
 use crate::tree::{self, Meta};
 
 const JOURNAL: &str = "journal";

@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 use rustix::fs::{self, AtFlags, FileType, XattrFlags};
 
-use super::Layer;
-use super::stack::{self, Dir, OPAQUE, REDIRECT, Stack};
+use super::{Layer, stack_of};
+use crate::tree::stack::{self, Dir, OPAQUE, REDIRECT, Stack};
 use crate::tree::{self, Attributes, Linker, Meta};
 
 /// Beside `upper` in a layer that was merged from sealed ones.
@@ -23,7 +23,7 @@ pub fn is_merged(layer: &Layer) -> bool {
 /// Fills the empty layer `into`, so that it shows what `chain` does. Files are linked, so nothing may write to them again.
 /// `beneath` is all that lies beneath the chain.
 pub fn merge(chain: &[Arc<Layer>], beneath: Stack, into: &Layer) -> io::Result<()> {
-    let stack = Stack::of(chain)?;
+    let stack = stack_of(chain)?;
     let root = into.upper()?;
     let mut merger = Merger { stack: &stack, beneath, root: &root, linker: Linker::default() };
     merger.fill(&stack.find(Path::new(""))?, Path::new(""), &root)?;

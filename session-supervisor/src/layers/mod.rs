@@ -10,16 +10,14 @@ mod journal;
 mod memory_pools;
 pub mod merge;
 pub mod mirror;
-pub mod space;
-pub mod stack;
 mod store;
 pub mod usage;
 
 use std::io;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use isoexec_protocol::Uuid;
 use rustix::fs::{self, OFlags};
@@ -29,7 +27,9 @@ pub use self::memory_pools::MemoryPools;
 pub use self::store::{LONGEST_TICK, LayerStore, Pool, disk_pool};
 use crate::log::OrLog;
 use crate::mounts::{self, Reach};
-use crate::{threads, tree};
+use crate::threads;
+use crate::tree;
+use crate::tree::stack::Stack;
 
 const PIN_PREFIX: &str = "keep.";
 
@@ -123,6 +123,11 @@ impl Drop for Layer {
             }
         });
     }
+}
+
+/// From layers that are oldest first, as chains are.
+pub fn stack_of(chain: &[Arc<Layer>]) -> io::Result<Stack> {
+    chain.iter().rev().map(|layer| layer.upper()).collect::<io::Result<_>>().map(Stack)
 }
 
 /// Removes a layer unless it is locked, or pinned by a session that `has_record`.

@@ -11,9 +11,9 @@ use isoexec_protocol::Time;
 use rustix::fs::{FlockOperation, OFlags, flock};
 use serde::{Deserialize, Serialize};
 
-use super::space::Amount;
 use super::{Layer, merge};
 use crate::threads::locked;
+use crate::tree::space::Amount;
 use crate::tree::{self, Meta};
 
 /// The file in a sealed layer that spares its other users the walk.

@@ -1,6 +1,5 @@
 //! Who the session is: its ids, its name and its home.
 
-use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
@@ -10,13 +9,12 @@ use rustix::fs::OFlags;
 use crate::database::{Database, GROUPS, USERS};
 use crate::rights::Rights;
 use crate::tree::{Meta, Root};
+use crate::user::User;
 
 /// The home of a uid that has none in the root.
 pub const FALLBACK_HOME: &str = "/run/home";
 /// Some service accounts have one of these for a home. An overlay on it would show what is meant to be private.
 const NEVER_A_HOME: [&str; 5] = ["/", "/tmp", "/run", "/dev", "/var/tmp"];
-/// The kernel's `NGROUPS_MAX`.
-const MAX_GROUPS: usize = 1 << 16;
 
 pub struct Account {
     pub rights: Rights,
@@ -31,10 +29,11 @@ impl Account {
     pub fn resolve(host: &Host, root: &Root, shape: &Shape, daemon_home: Option<&OsStr>) -> Result<Self> {
         let users = Database::read(root, USERS).cannot(format_args!("read {USERS}"))?;
         let groups = Database::read(root, GROUPS).cannot(format_args!("read {GROUPS}"))?;
-        let rights @ Rights { uid, gid, .. } = rights_of(shape, &users, &groups);
-        let candidates = [daemon_home.map(Path::new), users.home(uid).map(Path::new)];
+        let user = user_of(shape, &users, &groups)?;
+        let rights @ Rights { uid, gid, .. } = Rights::of(shape).for_user(&user);
+        let candidates = [daemon_home.map(Path::new), user.home.as_deref().map(Path::new)];
         let own_home = candidates.into_iter().flatten().find_map(|home| own_home(host, root, &rights, home));
-        let name = users.name(uid).map_or_else(|| users.new_name(uid), str::to_owned);
+        let name = user.name.unwrap_or_else(|| users.new_name(uid));
 
         let mut account = Self { rights, name, own_home, databases: Vec::new() };
         if users.name(uid).is_none() {
@@ -54,18 +53,13 @@ impl Account {
 }
 
 /// A user whose group was left open has those that a login would give it.
-fn rights_of(shape: &Shape, users: &Database, groups: &Database) -> Rights {
-    let mut rights = Rights::of(shape);
-    if shape.own_groups
-        && let Some((name, gid)) = users.name(shape.uid).zip(users.own_group(shape.uid))
-    {
-        rights.gid = gid;
-        if !rights.mapped {
-            let all: BTreeSet<_> = groups.groups_with(name).take(MAX_GROUPS - 1).chain([gid]).collect();
-            rights.groups.extend(all);
-        }
+fn user_of(shape: &Shape, users: &Database, groups: &Database) -> Result<User> {
+    let login = || User::with_own_groups(shape.uid, shape.gid, users, groups);
+    match &shape.user {
+        Some(text) => User::parse(text, users, groups),
+        None if shape.own_groups => Ok(login()),
+        None => Ok(User { gid: shape.gid, groups: Vec::new(), ..login() }),
     }
-    rights
 }
 
 /// `candidate` free of links, if it can be the home. Another uid's may hold what its mode keeps from this one.

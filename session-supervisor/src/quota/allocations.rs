@@ -13,8 +13,8 @@ use rustix::fs::{self, Mode, OFlags, StatVfs};
 use tokio::io::Interest;
 use tokio::time::{Instant, sleep};
 
-use crate::layers::space::{Space, Supply};
 use crate::threads::on_thread;
+use crate::tree::space::{Space, Supply};
 use crate::tree::{self, Meta};
 
 /// For a call that was let through to show in the free space.

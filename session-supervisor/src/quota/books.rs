@@ -7,10 +7,10 @@ use isoexec_protocol::Time;
 use tokio::sync::Mutex;
 
 use crate::layers::Pool;
-use crate::layers::space::{Amount, Space};
 use crate::layers::usage::Held;
 use crate::plan::{VolumeId, VolumePlan};
 use crate::storage::Storage;
+use crate::tree::space::{Amount, Space};
 
 /// One file system.
 #[derive(Default, Clone, Copy)]

@@ -9,8 +9,8 @@ use std::path::PathBuf;
 use nix::unistd::{Gid, Uid, setfsgid, setfsuid};
 use rustix::fs::{self, AtFlags, OFlags, Statx, StatxFlags};
 
-use crate::layers::space::Amount;
 use crate::layers::usage::Held;
+use crate::tree::space::Amount;
 use crate::tree::{self, Meta};
 
 /// Threads nearly always share their descriptors, so a process's further threads get only this many looks in all.

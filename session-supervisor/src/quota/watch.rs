@@ -9,9 +9,9 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Account, counted, journals, look, reclaim, survey};
 use crate::layers::Pool;
-use crate::layers::space::time_to_write;
 use crate::log::OrLog;
 use crate::session::Session;
+use crate::tree::space::time_to_write;
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(250);
 /// The pause between measurements, in multiples of how long the last one took.

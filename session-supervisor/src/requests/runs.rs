@@ -16,7 +16,8 @@ use crate::log::{self, OrLog};
 use crate::quota;
 use crate::run::{Admission, Job, Output, Run};
 use crate::session::Session;
-use crate::transfer::{CHUNK_BYTES, STALL_TIMEOUT};
+use crate::transfer::STALL_TIMEOUT;
+use crate::tree::CHUNK_BYTES;
 
 /// What a shell gives for a command that cannot be executed.
 const CANNOT_START: u8 = 126;

@@ -14,9 +14,9 @@ use isoexec_protocol::Uuid;
 use rustix::io::Errno;
 
 use crate::layers::Layer;
-use crate::layers::space::{Amount, Space};
 use crate::log::OrLog;
 use crate::tree;
+use crate::tree::space::{Amount, Space};
 
 /// Output is dropped a segment at a time.
 const SEGMENT_BYTES: u64 = 8 << 20;

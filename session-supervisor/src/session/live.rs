@@ -3,13 +3,15 @@
 use std::cell::{Cell, RefCell};
 use std::path::PathBuf;
 
-use isoexec_protocol::{Result, Time};
+use isoexec_protocol::{Kind, Result, Time};
 
 use super::Alone;
 use crate::init::messages::Call;
 use crate::log::OrLog;
+use crate::rights::Rights;
 use crate::run::{Main, Runner};
 use crate::sandbox::Sandbox;
+use crate::user::User;
 use crate::view::Shown;
 
 pub struct Live {
@@ -30,6 +32,22 @@ pub struct Still<'a> {
 impl Live {
     pub fn sandbox(&self) -> &Sandbox {
         &self.runner.launcher.sandbox
+    }
+
+    /// The user that a run or a file call names, as the session's root knows it now, and the rights to act as that.
+    pub fn act_as(&self, text: &str) -> Result<(User, Rights)> {
+        let plan = &self.runner.launcher.plan;
+        let own = &plan.rights;
+        let user = User::find(self.sandbox().root(), text)?;
+        let is_own = user.uid == own.uid && (user.gid == own.gid || !text.contains(':'));
+        match plan.shape.image().is_some() || own.uid == 0 {
+            true => Ok((user.clone(), own.for_user(&user))),
+            false if is_own => Ok((user, own.clone())),
+            false => Err(Kind::Denied.because(format!(
+                "user: a session of uid {} cannot act as {text:?}; only one of uid 0, or one on an image, can",
+                own.uid
+            ))),
+        }
     }
 
     pub fn mount_points(&self) -> Vec<PathBuf> {

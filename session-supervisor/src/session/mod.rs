@@ -187,6 +187,7 @@ impl Session {
                 .as_ref()
                 .map(|shell| shell.rights.gid)
                 .filter(|_| self.plan.spec.shape.own_groups),
+            own_uid: None,
             env_removed: self.plan.shell.as_ref().map(|shell| shell.env_removed.clone()).unwrap_or_default(),
         }
     }

@@ -114,7 +114,7 @@ impl Supervisor {
         let (shape, spec) = match &preparation {
             Preparation::Nothing => return Ok(Prepared::Nothing),
             Preparation::Namespace => return Ok(Prepared::Namespace(Namespace::prepare(self).await?.into())),
-            Preparation::Shell(shape) => (shape, None),
+            Preparation::Shell(shape) => (&**shape, None),
             Preparation::Session(spec) => (&spec.shape, Some(spec)),
         };
         // The plan is resolved after the namespace has noted the files that it is resolved from.

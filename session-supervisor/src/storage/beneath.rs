@@ -10,8 +10,8 @@ use isoexec_protocol::{Context, Kind, Ledger, Result, Time};
 use super::{Base, Volume};
 use crate::commits::stamps::{self, Turn};
 use crate::commits::undo::{self, Undo};
-use crate::layers::Layer;
-use crate::layers::stack::{Dir, Part, Stack};
+use crate::layers::{Layer, stack_of};
+use crate::tree::stack::{Dir, Part, Stack};
 use crate::tree::{self, Meta};
 
 /// The commits that a volume has taken account of.
@@ -198,7 +198,7 @@ impl Search<'_> {
     /// Whether the layers have their own version of a file, or have deleted it. One in a directory that they have
     /// deleted may show under a new name.
     fn is_covered(&self, directory: &Path, name: &OsStr) -> io::Result<bool> {
-        let view = Stack::of(self.layers)?.find(directory)?;
+        let view = stack_of(self.layers)?.find(directory)?;
         Ok(view.origin.as_deref() == Some(directory) && view.entry(name)?.is_some())
     }
 }

@@ -8,7 +8,7 @@ use tempfile::TempDir;
 
 use super::*;
 use crate::id_map::IdMap;
-use crate::layers::stack::Stack;
+use crate::layers::stack_of;
 use crate::plan::{Role, SkeletonEntry};
 use crate::testing::{root_with, shape};
 use crate::threads::finish_chores;
@@ -74,7 +74,7 @@ impl Fixture {
 
 /// The files at the root of a volume's layers, as `name=text`.
 fn files(storage: &Storage, id: VolumeId) -> Vec<String> {
-    let root = Stack::of(&storage.volume(id).layers()).unwrap().find(Path::new("")).unwrap();
+    let root = stack_of(&storage.volume(id).layers()).unwrap().find(Path::new("")).unwrap();
     let files = root.entries().unwrap().into_iter().filter(|(_, (_, meta))| meta.is_file());
     files
         .map(|(name, (part, _))| {

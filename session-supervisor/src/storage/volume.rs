@@ -15,9 +15,8 @@ use crate::commits::{stamps, undo};
 use crate::id_map::IdMap;
 use crate::layers::merge;
 use crate::layers::mirror::Mirror;
-use crate::layers::stack::Stack;
 use crate::layers::usage::Gauge;
-use crate::layers::{Layer, LayerStore};
+use crate::layers::{Layer, LayerStore, stack_of};
 use crate::log::OrLog;
 use crate::plan::{Role, SkeletonEntry, Sources, VolumePlan};
 use crate::threads::locked;
@@ -354,7 +353,7 @@ impl Volume {
         keep: usize,
     ) -> io::Result<Vec<Arc<Layer>>> {
         let merged = store.new_layer(self.plan.pool)?;
-        let mut beneath = Stack::of(&chain[..keep])?;
+        let mut beneath = stack_of(&chain[..keep])?;
         if let Some(base) = &self.base {
             beneath.0.extend(Beneath::of(self, base)?.stack.0);
         }

@@ -41,7 +41,7 @@ pub fn profile_name(profile: Profile) -> &'static str {
 /// A session's spec as the fields of a create, with every default filled in.
 impl From<&Status> for SessionSettings {
     fn from(Status { spec, own_gid, .. }: &Status) -> Self {
-        let Shape { profile, share_net, ref env, uid, gid, uid_mode, limits, own_groups: _ } = spec.shape;
+        let Shape { profile, share_net, ref env, uid, gid, uid_mode, limits, .. } = spec.shape;
         let paths =
             |paths: &[PathBuf]| (!paths.is_empty()).then(|| paths.iter().map(|path| text(path)).collect());
         let bind = |bind: &protocol::Bind| Bind {

@@ -120,6 +120,10 @@ impl SessionSettings {
             uid_mode: self.uid_mode.unwrap_or(plain.uid_mode),
             limits: self.limits.unwrap_or_default().resolve(defaults.limits)?,
             own_groups: self.uid.is_some() && self.gid.is_none(),
+            root: None,
+            user: None,
+            cwd: None,
+            envs: Vec::new(),
         };
         let paths = |field, list| each(field, list, |field, text: String| absolute(field, &text));
         Ok(Spec {

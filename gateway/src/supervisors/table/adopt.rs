@@ -88,6 +88,7 @@ impl Table {
                 stale: false,
                 death,
                 own_gid: None,
+                own_uid: None,
                 env_removed: Vec::new(),
             };
             self.enter(id, Some(status), None, None).settle();

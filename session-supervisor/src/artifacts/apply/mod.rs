@@ -15,10 +15,10 @@ use rustix::io::Errno;
 
 use self::plan::Step;
 use super::Overlay;
-use super::members::{self, EntryKind, Member};
 use crate::files::{About, Draft, Files, Last};
 use crate::layers::Layer;
 use crate::transfer::Inflow;
+use crate::tree::members::{self, EntryKind, Member};
 use crate::tree::{self, Attributes, Meta};
 
 /// Tar's headers and padding take some room beyond the files.
@@ -34,8 +34,7 @@ pub fn receive(
 ) -> Result<Reply> {
     let limit = room.saturating_add(SLACK_BYTES);
     let mut archive = tree::create_file(spool.directory(), "archive", 0o600).cannot("keep the archive")?;
-    let mut inflow =
-        io::BufReader::with_capacity(crate::transfer::CHUNK_BYTES, Inflow::new(client).take(limit));
+    let mut inflow = io::BufReader::with_capacity(tree::CHUNK_BYTES, Inflow::new(client).take(limit));
     if io::copy(&mut inflow, &mut archive).cannot("keep the archive")? == limit {
         return Err(Kind::TooLarge.because(format!(
             "the archive is larger than the {room} bytes that the size limit and the disk leave"

@@ -11,9 +11,9 @@ use rustix::io::Errno;
 
 use super::Destination;
 use super::model::{Location, Lookup, Model, NodeKind};
-use crate::artifacts::members::{self, EntryKind, Member};
 use crate::files::{About, Draft};
 use crate::tree;
+use crate::tree::members::{self, EntryKind, Member};
 
 /// The size limit counts whole blocks of the file system, which are nearly always this large.
 const DISK_BLOCK_BYTES: u64 = 4096;

@@ -17,7 +17,7 @@ use rustix::fs::{self, FileType, XattrFlags};
 
 use self::sweep::Untouched;
 use super::Layer;
-use super::stack::{self, OPAQUE, REDIRECT};
+use crate::tree::stack::{self, OPAQUE, REDIRECT};
 use crate::tree::{self, Attributes, Digest, Linker, Meta};
 
 /// What the copies so far hold of a top. The default is nothing.

@@ -13,8 +13,7 @@ use isoexec_protocol::{BytePath, Context, Failure, Kind, Result};
 use rustix::fs::{Timespec, Timestamps};
 use tar::EntryType;
 
-use crate::transfer::CHUNK_BYTES;
-use crate::tree::{self, Attributes};
+use crate::{Attributes, CHUNK_BYTES};
 
 pub const BLOCK_BYTES: usize = 512;
 pub const WHITEOUT_PREFIX: &str = ".wh.";
@@ -200,7 +199,7 @@ impl<'a> Member<'a> {
                     value.clone(),
                 ))
             })
-            .filter(|(name, _)| tree::is_carried(name))
+            .filter(|(name, _)| crate::is_carried(name))
             .collect();
         xattrs.sort();
         let attributes = Attributes {

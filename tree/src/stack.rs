@@ -9,13 +9,11 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use rustix::fs::{self, FileType, Mode, XattrFlags};
 use rustix::io::Errno;
 
-use super::Layer;
-use crate::tree::{self, Meta};
+use crate::Meta;
 
 pub const OPAQUE: &str = "trusted.overlay.opaque";
 pub const REDIRECT: &str = "trusted.overlay.redirect";
@@ -42,11 +40,6 @@ pub struct Part {
 }
 
 impl Stack {
-    /// From layers that are oldest first, as chains are.
-    pub fn of(chain: &[Arc<Layer>]) -> io::Result<Self> {
-        chain.iter().rev().map(|layer| layer.upper()).collect::<io::Result<_>>().map(Self)
-    }
-
     /// The directory at `path`.
     pub fn find(&self, path: &Path) -> io::Result<Dir> {
         self.find_from(0, path)
@@ -54,7 +47,7 @@ impl Stack {
 
     fn find_from(&self, first: usize, path: &Path) -> io::Result<Dir> {
         let root =
-            |(layer, root)| Ok(Part { layer, path: PathBuf::new(), directory: tree::open_dir(root, "")? });
+            |(layer, root)| Ok(Part { layer, path: PathBuf::new(), directory: crate::open_dir(root, "")? });
         let parts = self.0.iter().enumerate().skip(first).map(root).collect::<io::Result<_>>()?;
         path.iter()
             .try_fold(Dir { parts, origin: Some(PathBuf::new()) }, |parent, name| self.enter(&parent, name))
@@ -65,9 +58,9 @@ impl Stack {
         let mut parts = Vec::new();
         let mut name = name.to_owned();
         for part in &parent.parts {
-            let directory = match tree::open_dir(&part.directory, &name) {
-                Err(error) if tree::has_errno(&error, &[Errno::NOENT]) => continue,
-                Err(error) if tree::has_errno(&error, &[Errno::NOTDIR, Errno::LOOP]) => {
+            let directory = match crate::open_dir(&part.directory, &name) {
+                Err(error) if crate::has_errno(&error, &[Errno::NOENT]) => continue,
+                Err(error) if crate::has_errno(&error, &[Errno::NOTDIR, Errno::LOOP]) => {
                     return Ok(Dir { parts, origin: None });
                 }
                 opened => opened?,
@@ -78,7 +71,7 @@ impl Stack {
             match redirect {
                 _ if is_opaque => return Ok(Dir { parts, origin: None }),
                 Some(from_root) if Path::new(&from_root).is_absolute() => {
-                    let beneath = self.find_from(part.layer + 1, tree::relative(Path::new(&from_root)))?;
+                    let beneath = self.find_from(part.layer + 1, crate::relative(Path::new(&from_root)))?;
                     parts.extend(beneath.parts);
                     return Ok(Dir { parts, origin: beneath.origin });
                 }
@@ -95,9 +88,9 @@ impl Dir {
     pub fn entries(&self) -> io::Result<BTreeMap<OsString, (usize, Meta)>> {
         let mut entries = BTreeMap::new();
         for (index, part) in self.parts.iter().enumerate() {
-            for (name, _) in tree::if_present(tree::entries(&part.directory))?.unwrap_or_default() {
+            for (name, _) in crate::if_present(crate::entries(&part.directory))?.unwrap_or_default() {
                 if !entries.contains_key(&name)
-                    && let Some(meta) = tree::if_present(Meta::at(&part.directory, &name))?
+                    && let Some(meta) = crate::if_present(Meta::at(&part.directory, &name))?
                 {
                     entries.insert(name, (index, meta));
                 }
@@ -110,7 +103,7 @@ impl Dir {
     pub fn names(&self) -> io::Result<BTreeSet<OsString>> {
         let mut names = BTreeSet::new();
         for part in &self.parts {
-            let entries = tree::if_present(tree::entries(&part.directory))?.unwrap_or_default();
+            let entries = crate::if_present(crate::entries(&part.directory))?.unwrap_or_default();
             names.extend(entries.into_iter().map(|(name, _)| name));
         }
         Ok(names)
@@ -119,7 +112,7 @@ impl Dir {
     /// One of its [`Dir::entries`].
     pub fn entry(&self, name: &OsStr) -> io::Result<Option<(usize, Meta)>> {
         for (index, part) in self.parts.iter().enumerate() {
-            if let Some(meta) = tree::if_present(Meta::at(&part.directory, name))? {
+            if let Some(meta) = crate::if_present(Meta::at(&part.directory, name))? {
                 return Ok(Some((index, meta)));
             }
         }
@@ -139,7 +132,7 @@ pub fn is_opaque(directory: impl AsFd) -> io::Result<bool> {
 /// Deletes `name` from whatever lies beneath the layer that `directory` is in.
 pub fn make_whiteout(directory: &OwnedFd, name: &OsStr) -> io::Result<()> {
     // In a directory that merges with nothing and has no origin, overlayfs would list a whiteout as an entry.
-    fs::fsetxattr(tree::open_dir(directory, "")?, ORIGIN, b"", XattrFlags::empty())?;
+    fs::fsetxattr(crate::open_dir(directory, "")?, ORIGIN, b"", XattrFlags::empty())?;
     Ok(fs::mknodat(directory, name, FileType::CharacterDevice, Mode::empty(), 0)?)
 }
 

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use tar::{Builder, EntryType, Header};
 
 use super::members::{BLOCK_BYTES, XATTR_PREFIX};
-use crate::tree::Attributes;
+use crate::Attributes;
 
 pub struct Entry {
     pub path: PathBuf,

@@ -1,10 +1,15 @@
-//! Work on directory trees through descriptors. Nothing here follows a link, since sessions write these trees.
+//! Work on directory trees through descriptors. Nothing here follows a link, since sessions and images write these trees.
+#![allow(missing_docs)]
 
+pub mod archive;
 mod attributes;
 mod copy;
 mod digest;
+pub mod members;
 mod remove;
 mod root;
+pub mod space;
+pub mod stack;
 mod users;
 mod walk;
 
@@ -31,6 +36,8 @@ pub use walk::{walk, walk_named};
 
 /// Starts the name of anything half-made that we put in a workspace. Such names are never changes.
 pub const TEMPORARY_PREFIX: &str = ".isoexec-tmp-";
+/// How much of a file or a stream is moved at once.
+pub const CHUNK_BYTES: usize = 256 << 10;
 /// The kernel takes no path this long.
 pub const MAX_PATH_BYTES: usize = libc::PATH_MAX as usize;
 /// Walks that recurse stop here. No path that the kernel accepts is deeper.

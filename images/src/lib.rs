@@ -1,0 +1,13 @@
+//! Container images: the store that holds them, their archives and their registries.
+//!
+//! This crate knows no HTTP routes and no namespaces. All of it blocks, and none of it trusts an image.
+
+mod digest;
+mod name;
+pub mod oci;
+pub mod registry;
+mod store;
+
+pub use crate::digest::Digest;
+pub use crate::name::{Name, Version};
+pub use crate::store::{Blobs, Held, Image, Limits, Origin, Progress, Pruned, Store};

@@ -1,0 +1,5 @@
+//! Container images: the store, its routes and commands, and registries.
+
+mod registry;
+mod routes;
+mod store;
