@@ -1,10 +1,20 @@
 //! The documents that describe an image, in OCI's form or Docker's, as far as we read them.
 
 use std::collections::BTreeMap;
+use std::fmt;
 
+use isoexec_protocol::{Kind, Result};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::Digest;
+
+/// The media type of an OCI manifest.
+pub const MANIFEST_TYPE: &str = "application/vnd.oci.image.manifest.v1+json";
+/// The media type of an OCI configuration.
+pub const CONFIG_TYPE: &str = "application/vnd.oci.image.config.v1+json";
+/// Documents are held in memory. This is the size of manifest that OCI asks every registry to take.
+pub const MAX_DOCUMENT_BYTES: u64 = 4 << 20;
 
 /// Names a blob or a manifest.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -58,4 +68,106 @@ pub struct Config {
     /// Labels, ports and whatever else it has.
     #[serde(flatten)]
     pub rest: serde_json::Map<String, serde_json::Value>,
+}
+
+/// A list of images: one for each platform, or those of an archive.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[allow(missing_docs)]
+pub struct Index {
+    pub schema_version: u32,
+    pub manifests: Vec<Descriptor>,
+}
+
+impl Descriptor {
+    /// Describes content of this digest and size, and says no more.
+    pub fn new(media_type: &str, digest: Digest, size: u64) -> Self {
+        Self { media_type: media_type.into(), digest, size, platform: None, annotations: BTreeMap::new() }
+    }
+
+    /// Describes `content`.
+    pub fn of(media_type: &str, content: &[u8]) -> Self {
+        Self::new(media_type, Digest::of(content), content.len() as u64)
+    }
+}
+
+impl Platform {
+    /// This machine's.
+    pub fn host() -> Self {
+        let architecture = match std::env::consts::ARCH {
+            "x86_64" => "amd64",
+            "aarch64" => "arm64",
+            other => other,
+        };
+        Self { architecture: architecture.into(), os: "linux".into(), variant: None }
+    }
+
+    /// Whether it has this machine's system and architecture.
+    pub fn runs_here(&self) -> bool {
+        let host = Self::host();
+        self.os == host.os && [&host.architecture, std::env::consts::ARCH].contains(&&*self.architecture)
+    }
+}
+
+impl fmt::Display for Platform {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let parts = [&self.os, &self.architecture].into_iter().chain(&self.variant);
+        let parts: Vec<_> = parts.map(|part| format!("{:.32}", part.escape_debug().to_string())).collect();
+        formatter.write_str(&parts.join("/"))
+    }
+}
+
+/// The entry of an index to use on this machine. It may be another index.
+///
+/// The lowest variant wins, since every processor runs it. An entry that names no platform is the last resort.
+pub fn choose_platform(manifests: &[Descriptor]) -> Result<&Descriptor> {
+    const MAX_LISTED: usize = 16;
+    let platforms = || manifests.iter().filter_map(|entry| Some((entry, entry.platform.as_ref()?)));
+    let best = platforms().filter(|(_, it)| it.runs_here()).min_by_key(|(_, it)| &it.variant);
+    let unmarked = || manifests.iter().find(|entry| entry.platform.is_none());
+    best.map(|(entry, _)| entry).or_else(unmarked).ok_or_else(|| {
+        // An attestation is listed as an image for `unknown/unknown`.
+        let others = platforms().filter(|(_, it)| it.os != "unknown").take(MAX_LISTED);
+        let others: Vec<_> = others.map(|(_, it)| it.to_string()).collect();
+        Kind::Invalid.because(match others.is_empty() {
+            true => "the index lists no image".into(),
+            false => {
+                format!("the image is for {}, and this machine is {}", others.join(", "), Platform::host())
+            }
+        })
+    })
+}
+
+/// Reads a document, which `what` names in the error.
+pub fn parse<T: DeserializeOwned>(what: &str, json: &[u8]) -> Result<T> {
+    serde_json::from_slice(json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json))
+        .map_err(|error| Kind::Invalid.because(format!("{what} is not valid: {:.300}", error.to_string())))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn entry(platform: &str) -> Descriptor {
+        let mut parts = platform.split('/').map(String::from);
+        let mut entry = Descriptor::of(MANIFEST_TYPE, platform.as_bytes());
+        entry.platform = (parts.next().zip(parts.next())).map(|(os, architecture)| Platform {
+            os,
+            architecture,
+            variant: parts.next(),
+        });
+        entry
+    }
+
+    #[test]
+    fn the_plainest_image_for_this_machine_is_chosen() {
+        let host = Platform::host();
+        let platforms = ["unknown/unknown", "linux/s390x", "", &format!("{host}/v3"), &host.to_string()];
+        let entries = platforms.map(entry);
+        for last in 2..entries.len() {
+            assert_eq!(choose_platform(&entries[..=last]), Ok(&entries[last]));
+        }
+        let refusal = choose_platform(&entries[..2]).unwrap_err().message;
+        assert_eq!(refusal, format!("the image is for linux/s390x, and this machine is {host}"));
+    }
 }
