@@ -1,6 +1,7 @@
 //! Writing a tar in the OCI layer convention.
 
-use std::io::{self, Read, Write};
+use std::fs::File;
+use std::io::{self, Read, Seek, Write};
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -89,6 +90,17 @@ impl<W: Write> Archive<W> {
         self.0.into_inner()
     }
 
+    /// Ends the archive such that no reader takes it for whole. Merely stopping would not do: GNU tar and Python accept
+    /// an archive that stops between two members. So this one stops inside an extended header, which unpacks to nothing.
+    pub fn break_off(mut self) -> io::Result<()> {
+        /// More than a relay holds, so that the header arrives even if the relay drops its buffers.
+        const FILLER_BYTES: u64 = 1 << 20;
+        let mut header = plain_header(EntryType::XHeader);
+        header.set_size(2 * FILLER_BYTES);
+        self.0.append_data(&mut header, "PaxHeader", io::repeat(0).take(FILLER_BYTES))?;
+        self.0.get_mut().flush()
+    }
+
     /// Adds an empty file, whose name is all that it says.
     pub fn add_marker(&mut self, path: &Path) -> io::Result<()> {
         self.0.append_data(&mut plain_header(EntryType::Regular), path, io::empty())
@@ -170,4 +182,30 @@ fn header_of(Entry { attributes, .. }: &Entry, blank: Header, kind: EntryType) -
         attributes.owner.unwrap_or_default(),
         attributes.times.last_modification.tv_sec,
     )
+}
+
+/// Reads the given ranges of a file, one after another.
+pub struct Ranges<'a> {
+    file: &'a File,
+    ranges: std::slice::Iter<'a, Range<u64>>,
+    left: u64,
+}
+
+impl<'a> Ranges<'a> {
+    pub fn new(file: &'a File, ranges: &'a [Range<u64>]) -> Self {
+        Self { file, ranges: ranges.iter(), left: 0 }
+    }
+}
+
+impl Read for Ranges<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while self.left == 0 {
+            let Some(range) = self.ranges.next() else { return Ok(0) };
+            self.file.seek(io::SeekFrom::Start(range.start))?;
+            self.left = range.end - range.start;
+        }
+        let read = self.file.take(self.left).read(buffer)?;
+        self.left -= read as u64;
+        Ok(read)
+    }
 }

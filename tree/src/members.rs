@@ -37,6 +37,15 @@ pub enum EntryKind {
     Opaque,
 }
 
+/// What a name that starts with `.wh.` is.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Convention {
+    /// A deletion, as in an OCI layer.
+    Layer,
+    /// A name like any other, as it is to tar.
+    Plain,
+}
+
 pub struct Member<'a> {
     /// Relative, with no `..`.
     pub path: PathBuf,
@@ -83,7 +92,12 @@ fn decompressed(mut archive: &File) -> Result<Box<dyn Read + '_>> {
 }
 
 /// Calls `visit` with each member, and checks that the archive is whole. `limit` bounds its unpacked size.
-pub fn for_each(archive: &File, limit: u64, mut visit: impl FnMut(Member<'_>) -> Result<()>) -> Result<()> {
+pub fn for_each(
+    archive: &File,
+    convention: Convention,
+    limit: u64,
+    mut visit: impl FnMut(Member<'_>) -> Result<()>,
+) -> Result<()> {
     let meter =
         Meter { limit, total: Cell::new(0), until: Cell::new(MAX_HEADER_BYTES), has_ended: Cell::new(false) };
     let unpacked = Metered { inner: decompressed(archive)?, meter: &meter };
@@ -105,7 +119,7 @@ pub fn for_each(archive: &File, limit: u64, mut visit: impl FnMut(Member<'_>) ->
         }
         if !entry.header().entry_type().is_pax_global_extensions() {
             let extensions = extensions(&mut entry).map_err(damaged)?;
-            visit(Member::new(&mut entry, &extensions, stored).map_err(damaged)??)?;
+            visit(Member::new(&mut entry, &extensions, stored, convention).map_err(damaged)??)?;
         }
     }
     // A whole archive ends with a block of zeros, and gzip's checksum comes after that.
@@ -163,7 +177,7 @@ fn confined(name: &[u8]) -> Result<PathBuf> {
     match components.clone().all(|component| matches!(component, Component::Normal(_))) && !name.contains(&0)
     {
         true => Ok(components.collect()),
-        false => Err(refusal(format_args!("has a member that leaves the workspace: {path:?}"))),
+        false => Err(refusal(format_args!("has a member that leaves its directory: {path:?}"))),
     }
 }
 
@@ -182,6 +196,7 @@ impl<'a> Member<'a> {
         entry: &'a mut tar::Entry<'_, impl Read>,
         extensions: &Extensions,
         stored: u64,
+        convention: Convention,
     ) -> io::Result<Result<Self>> {
         let find = |key: &str| {
             extensions.iter().find(|(name, _)| name == key.as_bytes()).map(|(_, value)| value.as_slice())
@@ -222,7 +237,7 @@ impl<'a> Member<'a> {
         let target = entry.link_name_bytes().unwrap_or_default().into_owned();
         let kind = header.entry_type();
         let size = mapped_size.unwrap_or(entry.size());
-        let meaning = meaning(&name, kind, target);
+        let meaning = meaning(&name, kind, target, convention);
         Ok(meaning.map(|(path, what)| Self {
             path,
             kind: what,
@@ -285,10 +300,16 @@ impl<'a> Member<'a> {
     }
 }
 
-fn meaning(name: &[u8], kind: EntryType, target: Vec<u8>) -> Result<(PathBuf, EntryKind)> {
+fn meaning(
+    name: &[u8],
+    kind: EntryType,
+    target: Vec<u8>,
+    convention: Convention,
+) -> Result<(PathBuf, EntryKind)> {
     let path = confined(name)?;
     let last = path.file_name().unwrap_or_default().as_bytes();
-    let what = match (last.strip_prefix(WHITEOUT_PREFIX.as_bytes()), kind) {
+    let deleted = last.strip_prefix(WHITEOUT_PREFIX.as_bytes()).filter(|_| convention == Convention::Layer);
+    let what = match (deleted, kind) {
         (Some(_), _) if last == OPAQUE_NAME.as_bytes() => {
             return Ok((path.parent().unwrap_or(&path).into(), EntryKind::Opaque));
         }

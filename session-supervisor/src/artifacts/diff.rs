@@ -18,7 +18,7 @@ use super::selection::{Fate, Selection, check_obstacles};
 use super::{Overlay, Witness};
 use crate::layers::Layer;
 use crate::transfer::Outflow;
-use crate::tree::archive::{Archive, Body, Entry};
+use crate::tree::archive::{Archive, Body, Entry, Ranges};
 use crate::tree::members::WHITEOUT_PREFIX;
 use crate::tree::space::Space;
 use crate::tree::{self, CHUNK_BYTES, Linker, Meta};
@@ -119,7 +119,7 @@ impl<'a> Diff<'a> {
             return archive.add(entry, spool.take(entry.stored_bytes()));
         }
         let file = open(&self.changes, source)?;
-        archive.add(entry, Ranges { file: &file, ranges: ranges.iter(), left: 0 })?;
+        archive.add(entry, Ranges::new(&file, ranges))?;
         check_same(&file, source)
     }
 }
@@ -172,24 +172,4 @@ fn check_same(file: &File, Source { meta, .. }: &Source) -> io::Result<()> {
     let now = Meta::of(file)?;
     let is_same = (now.inode, now.size, now.modified) == (meta.inode, meta.size, meta.modified);
     if is_same { Ok(()) } else { Err(Errno::AGAIN.into()) }
-}
-
-/// Reads the given ranges, one after another.
-struct Ranges<'a> {
-    file: &'a File,
-    ranges: std::slice::Iter<'a, std::ops::Range<u64>>,
-    left: u64,
-}
-
-impl Read for Ranges<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        while self.left == 0 {
-            let Some(range) = self.ranges.next() else { return Ok(0) };
-            self.file.seek(io::SeekFrom::Start(range.start))?;
-            self.left = range.end - range.start;
-        }
-        let read = self.file.take(self.left).read(buffer)?;
-        self.left -= read as u64;
-        Ok(read)
-    }
 }

@@ -18,7 +18,7 @@ use super::Overlay;
 use crate::files::{About, Draft, Files, Last};
 use crate::layers::Layer;
 use crate::transfer::Inflow;
-use crate::tree::members::{self, EntryKind, Member};
+use crate::tree::members::{self, Convention, EntryKind, Member};
 use crate::tree::{self, Attributes, Meta};
 
 /// Tar's headers and padding take some room beyond the files.
@@ -50,7 +50,7 @@ pub fn receive(
     let mut unpacker = Unpacker { destination, directories: BTreeMap::new() };
     plan.deletions.iter().try_for_each(|step| unpacker.delete(step))?;
     let mut writes = plan.writes.into_iter();
-    members::for_each(&archive, limit, |member| match writes.next().flatten() {
+    members::for_each(&archive, Convention::Layer, limit, |member| match writes.next().flatten() {
         Some(step) => unpacker.unpack(step, member),
         None => Ok(()),
     })?;

@@ -13,7 +13,7 @@ use super::Destination;
 use super::model::{Location, Lookup, Model, NodeKind};
 use crate::files::{About, Draft};
 use crate::tree;
-use crate::tree::members::{self, EntryKind, Member};
+use crate::tree::members::{self, Convention, EntryKind, Member};
 
 /// The size limit counts whole blocks of the file system, which are nearly always this large.
 const DISK_BLOCK_BYTES: u64 = 4096;
@@ -42,7 +42,7 @@ pub struct Plan {
 pub fn make(destination: &Destination<'_>, archive: &File, mut room: u64, limit: u64) -> Result<Plan> {
     let mut members = Vec::new();
     let mut probe = Probe { destination, owners: HashSet::new() };
-    members::for_each(archive, limit, |mut member| {
+    members::for_each(archive, Convention::Layer, limit, |mut member| {
         let bytes = if member.kind == EntryKind::Directory { 1 } else { member.stored };
         room =
             room.checked_sub(bytes.div_ceil(DISK_BLOCK_BYTES).saturating_mul(DISK_BLOCK_BYTES)).ok_or_else(
