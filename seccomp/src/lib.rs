@@ -94,7 +94,7 @@ fn describe(program: &[u8]) -> io::Result<libc::sock_fprog> {
     Ok(libc::sock_fprog { len, filter: program.as_ptr().cast_mut().cast() })
 }
 
-/// Puts the calling thread and its descendants under `program`, for good. Needs `no_new_privs`.
+/// Puts the calling thread and its descendants under `program`, for good. Needs `no_new_privs` or `CAP_SYS_ADMIN`.
 pub fn install(program: &[u8]) -> io::Result<()> {
     let program = describe(program)?;
     // SAFETY: `filter` points at `len` whole instructions, which the kernel copies and does not write.

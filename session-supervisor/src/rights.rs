@@ -3,7 +3,7 @@
 use std::io;
 
 use caps::{CapSet, Capability};
-use isoexec_protocol::{Shape, UidMode};
+use isoexec_protocol::{Kind, Result, Shape, UidMode};
 use rustix::fs::{self, AtFlags, StatxFlags};
 use rustix::process::{self, Gid, Uid};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::user::User;
 
-/// What root has in a Docker container, less `MKNOD` and the two that [`Rights::capabilities`] decides on.
+/// What root has in a Docker container, less `MKNOD` and the two that [`Rights::roots_capabilities`] decides on.
 const ROOT_KEEPS: [Capability; 11] = [
     Capability::CAP_AUDIT_WRITE,
     Capability::CAP_CHOWN,
@@ -38,17 +38,22 @@ pub struct Rights {
     /// Whether no one else's traffic is on the session's network.
     #[serde(default)]
     pub has_own_network: bool,
+    /// Whether setuid programs and file capabilities work, within what root may have.
+    #[serde(default)]
+    pub may_elevate: bool,
 }
 
 impl Rights {
     /// With the ids as `shape` gives them, and no supplementary groups.
     pub fn of(shape: &Shape) -> Self {
+        let mapped = shape.uid_mode == UidMode::Userns;
         Self {
             uid: shape.uid,
             gid: shape.gid,
-            mapped: shape.uid_mode == UidMode::Userns,
+            mapped,
             groups: Vec::new(),
             has_own_network: !shape.share_net,
+            may_elevate: shape.image().is_some() && !mapped,
         }
     }
 
@@ -78,26 +83,44 @@ impl Rights {
         keep_only(if self.may_chown() { &ROOT_KEEPS } else { &[] })
     }
 
-    /// Gives a single-threaded process these rights, such that nothing it runs can gain more.
-    pub fn assume_for_process(&self) -> io::Result<()> {
-        let kept = &self.capabilities()?;
+    /// Gives a single-threaded process these rights, such that nothing it runs can gain more than they allow.
+    /// `install_filter` is called once, at a moment when the kernel accepts a seccomp filter.
+    pub fn assume_for_process(&self, install_filter: impl FnOnce() -> Result<()>) -> Result<()> {
+        let refused = |error: io::Error| {
+            Kind::Unsupported.because(format!("cannot become uid {} and gid {}: {error}", self.uid, self.gid))
+        };
+        let kept = self.switch_process().map_err(refused)?;
+        if self.may_elevate {
+            // Without `no_new_privs` a filter takes `CAP_SYS_ADMIN`, which is given up only afterwards.
+            install_filter()?;
+            keep_only(&kept).map_err(refused)
+        } else {
+            keep_only(&kept).and_then(|()| Ok(thread::set_no_new_privs(true)?)).map_err(refused)?;
+            install_filter()
+        }
+    }
+
+    /// Sets the ids and the bounding set, and returns the capabilities that the process is to keep.
+    fn switch_process(&self) -> io::Result<Vec<Capability>> {
+        let bound = if self.uid == 0 || self.may_elevate { self.roots_capabilities()? } else { Vec::new() };
         if self.mapped {
             self.enter_user_namespace()?;
         }
-        limit_bounding_set(kept)?;
-        if !self.mapped {
+        limit_bounding_set(&bound)?;
+        if self.may_elevate {
+            // The ids change before the filter is there, since an operator's may deny these calls.
+            let held = thread::capabilities(None)?;
+            thread::set_keep_capabilities(true)?;
+            switch_ids(self.uid, self.gid, &self.groups)?;
+            thread::set_capabilities(None, held)?;
+        } else if !self.mapped {
             switch_ids(self.uid, self.gid, &self.groups)?;
         }
         caps::clear(None, CapSet::Ambient).map_err(io::Error::other)?;
-        keep_only(kept)?;
-        Ok(thread::set_no_new_privs(true)?)
+        Ok(if self.uid == 0 { bound } else { Vec::new() })
     }
 
-    /// Those that the calling process is to keep.
-    fn capabilities(&self) -> io::Result<Vec<Capability>> {
-        if self.uid != 0 {
-            return Ok(Vec::new());
-        }
+    fn roots_capabilities(&self) -> io::Result<Vec<Capability>> {
         let raw_sockets = self.has_own_network.then_some(Capability::CAP_NET_RAW);
         let chroot = is_chroot_safe()?.then_some(Capability::CAP_SYS_CHROOT);
         Ok(ROOT_KEEPS.into_iter().chain(raw_sockets).chain(chroot).collect())

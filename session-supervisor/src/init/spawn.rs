@@ -74,11 +74,8 @@ fn become_shell(request: &Spawn, to_join: Option<OwnedFd>, fds: Vec<OwnedFd>) ->
         .set(request.tag)
         .cannot(format_args!("set `ulimit -{}`, which must be unlimited", char::from(carrier.letter)))?;
 
-    let rights = &request.rights;
-    rights.assume_for_process().map_err(|error| {
-        Kind::Unsupported.because(format!("cannot become uid {} and gid {}: {error}", rights.uid, rights.gid))
-    })?;
-    isoexec_seccomp::install(&request.seccomp).cannot("install the seccomp filter")?;
+    let install_filter = || isoexec_seccomp::install(&request.seccomp).cannot("install the seccomp filter");
+    request.rights.assume_for_process(install_filter)?;
 
     let program = CString::new(request.program.as_bytes()).cannot("name the shell")?;
     let arguments = c_strings(&request.arguments)?;
