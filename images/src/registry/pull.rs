@@ -1,0 +1,98 @@
+//! Pulling: finding a source and the manifest for this machine. The store then asks for the blobs that it lacks.
+
+use isoexec_protocol::{Failure, Kind, Result};
+use serde::Deserialize;
+use ureq::http::Method;
+
+use super::reply::Reply;
+use super::repository::{Access, Repository};
+use super::retry::{Fault, retry};
+use super::{Credentials, Settings};
+use crate::oci::{self, Descriptor};
+use crate::{Digest, Held, Limits, Name, Origin, Progress, Store, Version};
+
+const ACCEPTED_TYPES: [&str; 4] = [
+    oci::MANIFEST_TYPE,
+    "application/vnd.oci.image.index.v1+json",
+    "application/vnd.docker.distribution.manifest.v2+json",
+    "application/vnd.docker.distribution.manifest.list.v2+json",
+];
+/// An index may list another.
+const MAX_INDEX_DEPTH: usize = 4;
+
+pub fn pull(
+    store: &Store,
+    name: &Name,
+    (settings, credentials): (&Settings, Option<&Credentials>),
+    limits: Limits,
+    progress: &(dyn Fn(Progress) + Sync),
+) -> Result<Held> {
+    let pull_from = |repository: Repository| {
+        let manifest = find_manifest(&repository, name.version())?;
+        store.add((name, Origin::Pulled), &manifest, &repository, limits, progress)
+    };
+    // A mirror is asked for a repository without its host, so it can stand for one registry only. Were it asked for
+    // others, whoever owns `team/app` on Docker Hub could supply `registry.example/team/app`.
+    let mirrors = if name.is_on_docker_hub() { settings.mirror_urls()? } else { Vec::new() };
+    let mut passed_over = String::new();
+    for mirror in mirrors {
+        match Repository::mirrored(name, mirror.clone(), settings).and_then(pull_from) {
+            Err(failure)
+                if matches!(failure.kind, Kind::Registry | Kind::NoImage | Kind::Denied | Kind::Invalid) =>
+            {
+                passed_over += &format!("; nor from the mirror {mirror}: {failure}");
+            }
+            outcome => return outcome,
+        }
+    }
+    let outcome = Repository::open(name, Access::Pull, (settings, credentials)).and_then(pull_from);
+    outcome.map_err(|failure| Failure { message: format!("{failure}{passed_over}"), ..failure })
+}
+
+/// As much of a manifest or an index as tells which it is. The `Content-Type` is not covered by the digest.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Outline {
+    schema_version: u32,
+    manifests: Option<Vec<Descriptor>>,
+}
+
+/// The manifest of `version` for this machine.
+fn find_manifest(repository: &Repository, version: &Version) -> Result<Vec<u8>> {
+    let mut version = version.clone();
+    for _ in 0..=MAX_INDEX_DEPTH {
+        let (reply, document) = retry(|| fetch(repository, &version))?;
+        let outline: Outline = oci::parse("its manifest", &document)
+            .map_err(|why| reply.failure(&format!("sent no image: {why}")))?;
+        // This comes first because the digest of a signed manifest of schema 1 is not that of its bytes.
+        if outline.schema_version == 1 {
+            return Err(
+                reply.failure("has it only in Docker's retired schema 1; push it again with a current tool")
+            );
+        }
+        let expected = match version {
+            Version::Digest(digest) => Some(digest),
+            Version::Tag(_) => reply.stated_digest(),
+        };
+        let actual = Digest::of(&document);
+        if let Some(expected) = expected.filter(|expected| *expected != actual) {
+            return Err(reply.failure(&format!("sent a manifest whose digest is {actual}, not {expected}")));
+        }
+        let Some(entries) = outline.manifests else { return Ok(document) };
+        version = Version::Digest(oci::choose_platform(&entries)?.digest.clone());
+    }
+    Err(Kind::Registry.because(format!("{} has indexes more than {MAX_INDEX_DEPTH} deep", repository.host())))
+}
+
+fn fetch(repository: &Repository, version: &Version) -> Result<(Reply, Vec<u8>), Fault> {
+    let request =
+        repository.manifest_request(Method::GET, version).header("accept", ACCEPTED_TYPES.join(", "));
+    let mut reply = repository.send(&request)?;
+    if reply.status() == 404 {
+        return Err(repository.refusal_as(Kind::NoImage, reply));
+    } else if !reply.is_success() {
+        return Err(repository.refusal(reply));
+    }
+    let document = reply.document("a manifest", oci::MAX_DOCUMENT_BYTES)?;
+    Ok((reply, document))
+}
