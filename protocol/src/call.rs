@@ -18,6 +18,17 @@ pub struct Call<A> {
     answer: PhantomData<fn() -> A>,
 }
 
+impl<A> Call<A> {
+    /// Has a file call act as `user`, if one is given. Any other call stays as it is.
+    pub fn by(self, user: Option<String>) -> Self {
+        let request = match (self.request, user) {
+            (Request::File(request), Some(user)) => Request::FileAs { user, request },
+            (request, _) => request,
+        };
+        Self { request, ..self }
+    }
+}
+
 /// What a [`Reply`] can carry.
 pub trait Answer: Sized {
     /// The content of `reply`, or `reply` again if it carries something else.
@@ -152,6 +163,10 @@ calls! {
     make_directories(all: Vec<(BytePath, Permissions)>) -> () = Request::File(FileRequest::MakeDirectories(all));
     /// Removes directories, with their contents.
     remove_directories(paths: Vec<BytePath>) -> () = Request::File(FileRequest::RemoveDirectories(paths));
+    /// Reads a directory as a tar, which follows the answer as data.
+    pack(path: BytePath) -> () = Request::File(FileRequest::Pack(path));
+    /// Unpacks the tar that follows the request into a directory.
+    unpack(path: BytePath) -> () = Request::File(FileRequest::Unpack(path));
 
     /// Lists the changes to the overlay at `workspace`, or to the first.
     changes(workspace: Option<BytePath>, filter: Filter) -> Piece<Vec<Change>, IsStale> =

@@ -48,6 +48,10 @@ pub enum Kind {
     NoImage,
     /// A registry cannot be reached, refuses, or sends what it should not.
     Registry,
+    /// The path names a directory, where a file is needed.
+    IsADirectory,
+    /// The path, or a part of it, names something else where a directory is needed.
+    NotADirectory,
 }
 
 impl Kind {

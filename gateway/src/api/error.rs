@@ -57,6 +57,8 @@ impl From<Failure> for ApiError {
     fn from(Failure { kind, message, paths }: Failure) -> Self {
         let (status, code) = match kind {
             Kind::Invalid => (StatusCode::BAD_REQUEST, "INVALID_REQUEST_BODY"),
+            Kind::IsADirectory => (StatusCode::BAD_REQUEST, "IS_A_DIRECTORY"),
+            Kind::NotADirectory => (StatusCode::BAD_REQUEST, "NOT_A_DIRECTORY"),
             Kind::NotAllowed => (StatusCode::BAD_REQUEST, "RUNTIME_ERROR"),
             Kind::Denied => (StatusCode::FORBIDDEN, "PERMISSION_DENIED"),
             Kind::NoSession => (StatusCode::NOT_FOUND, "SESSION_NOT_FOUND"),

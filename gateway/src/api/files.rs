@@ -1,18 +1,18 @@
-//! The file routes, but for upload.
+//! The file routes, but for upload and archives.
 
-use axum::extract::State;
 use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use http_range_header::{EndPosition, StartPosition};
-use isoexec_protocol::call::{self, Listing};
-use isoexec_protocol::{self as protocol, BytePath, Call, Content, FileKind, Kind, Part, Uuid};
+use isoexec_protocol::call;
+use isoexec_protocol::{self as protocol, BytePath, Content, FileKind, Kind, Part};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use super::Binary;
 use super::error::{ApiError, Result, invalid};
-use super::wire::{ByPath, Ids, Json, Query, Timestamp, json_response, relay_out};
-use super::{Api, Binary, Shared};
+use super::file_calls::{Files, User};
+use super::wire::{ByPath, Json, Query, Timestamp, relay_out};
 
 pub const MAX_PATHS: usize = 10_000;
 /// Far more than the kernel takes. A longer one is not worth passing on, or quoting.
@@ -136,7 +136,7 @@ fn paths(query: &Query) -> Result<Vec<BytePath>> {
     batch(query.all("path"), |path| checked_path("path", path))
 }
 
-fn one_path(query: &Query) -> Result<BytePath> {
+pub fn one_path(query: &Query) -> Result<BytePath> {
     checked_path(
         "path",
         query.first("path").ok_or_else(|| ApiError::bad("MISSING_QUERY", "the query needs a path"))?,
@@ -149,59 +149,36 @@ fn with_permissions(entries: ByPath<Option<Permissions>>) -> Result<Vec<(BytePat
     })
 }
 
-async fn each_info(
-    api: &Api,
-    session: Uuid,
-    call: Call<Listing>,
-    mut take: impl FnMut(FileInfo),
-) -> Result<()> {
-    let link = api.sessions.link(session).await?;
-    Ok(link.gather(call, |files| files.into_iter().map(FileInfo::from).for_each(&mut take)).await?)
-}
-
-/// Encodes each batch while the supervisor finds the next.
-async fn info_array(api: &Api, session: Uuid, call: Call<Listing>) -> Result<Response> {
-    let mut json = vec![b'['];
-    let add = |info| {
-        json.extend((json.len() > 1).then_some(b','));
-        serde_json::to_writer(&mut json, &info).expect("a FileInfo has string keys");
-    };
-    each_info(api, session, call, add).await?;
-    json.push(b']');
-    Ok(json_response(json))
-}
-
 /// Describe files
-#[utoipa::path(get, path = "/session/{session_id}/files/info", params(("path" = Vec<String>, Query)), responses((status = 200, body = BTreeMap<String, FileInfo>)))]
-pub async fn info(State(api): Shared, Ids([session]): Ids<1>, query: Query) -> Result<ByPath<FileInfo>> {
+#[utoipa::path(get, path = "/session/{session_id}/files/info", params(User, ("path" = Vec<String>, Query)), responses((status = 200, body = BTreeMap<String, FileInfo>)))]
+pub async fn info(files: Files, query: Query) -> Result<ByPath<FileInfo>> {
     let asked = paths(&query)?;
     let mut found = Vec::new();
-    each_info(&api, session, call::file_info(asked.clone()), |info| found.push(info)).await?;
+    files.each_info(call::file_info(asked.clone()), |info| found.push(info)).await?;
     Ok(ByPath(asked.into_iter().zip(found).collect()))
 }
 
 /// Find files by pattern
 #[utoipa::path(
     get, path = "/session/{session_id}/files/search",
-    params(("path" = String, Query), ("pattern" = Option<String>, Query, description = "Without a slash it matches base names")),
+    params(User, ("path" = String, Query), ("pattern" = Option<String>, Query, description = "Without a slash it matches base names")),
     responses((status = 200, body = Vec<FileInfo>)),
 )]
-pub async fn search(State(api): Shared, Ids([session]): Ids<1>, query: Query) -> Result<Response> {
+pub async fn search(files: Files, query: Query) -> Result<Response> {
     let pattern = query.get::<String>("pattern", "UTF-8")?.unwrap_or("*".into());
     if pattern.len() > 1024 {
         return Err(invalid("pattern", "is over 1,024 bytes"));
     }
-    info_array(&api, session, call::search(one_path(&query)?, pattern)).await
+    files.info_array(call::search(one_path(&query)?, pattern)).await
 }
 
 /// List a directory
 #[utoipa::path(
     get, path = "/session/{session_id}/directories/list",
-    params(("path" = String, Query), ("depth" = Option<u64>, Query)), responses((status = 200, body = Vec<FileInfo>)),
+    params(User, ("path" = String, Query), ("depth" = Option<u64>, Query)), responses((status = 200, body = Vec<FileInfo>)),
 )]
-pub async fn list_directory(State(api): Shared, Ids([session]): Ids<1>, query: Query) -> Result<Response> {
-    info_array(&api, session, call::list_directory(one_path(&query)?, query.number("depth")?.unwrap_or(1)))
-        .await
+pub async fn list_directory(files: Files, query: Query) -> Result<Response> {
+    files.info_array(call::list_directory(one_path(&query)?, query.number("depth")?.unwrap_or(1))).await
 }
 
 fn part(query: &Query, range: Option<&HeaderValue>) -> Result<Part> {
@@ -235,6 +212,7 @@ fn part(query: &Query, range: Option<&HeaderValue>) -> Result<Part> {
 #[utoipa::path(
     get, path = "/session/{session_id}/files/download",
     params(
+        User,
         ("path" = String, Query),
         ("offset" = Option<u64>, Query, minimum = 1, description = "The first line"),
         ("limit" = Option<u64>, Query, minimum = 1, description = "How many lines"),
@@ -245,18 +223,15 @@ fn part(query: &Query, range: Option<&HeaderValue>) -> Result<Part> {
         (status = 206, body = Binary, content_type = "application/octet-stream"),
     ),
 )]
-pub async fn download(
-    State(api): Shared,
-    Ids([session]): Ids<1>,
-    query: Query,
-    headers: HeaderMap,
-) -> Result<Response> {
+pub async fn download(files: Files, query: Query, headers: HeaderMap) -> Result<Response> {
     let path = one_path(&query)?;
     let part = part(&query, headers.get(header::RANGE))?;
     let name = percent_encode(path.file_name().unwrap_or_default().as_encoded_bytes(), ESCAPED_IN_HEADER)
         .to_string();
-    let mut link = api.sessions.link(session).await?;
-    let Content { size, range: Some((first, length)) } = link.call(call::download(path, part)).await? else {
+    let mut link = files.link().await?;
+    let Content { size, range: Some((first, length)) } =
+        link.call(files.signed(call::download(path, part))).await?
+    else {
         return Ok(([(header::CONTENT_TYPE, "text/plain; charset=utf-8")], relay_out(link)).into_response());
     };
     let headers = [
@@ -272,65 +247,49 @@ pub async fn download(
 }
 
 /// Remove files
-#[utoipa::path(delete, path = "/session/{session_id}/files", params(("path" = Vec<String>, Query)), responses((status = 200)))]
-pub async fn remove_files(State(api): Shared, Ids([session]): Ids<1>, query: Query) -> Result<()> {
-    api.ask(session, call::remove_files(paths(&query)?)).await
+#[utoipa::path(delete, path = "/session/{session_id}/files", params(User, ("path" = Vec<String>, Query)), responses((status = 200)))]
+pub async fn remove_files(files: Files, query: Query) -> Result<()> {
+    files.ask(call::remove_files(paths(&query)?)).await
 }
 
 /// Move files or directories
-#[utoipa::path(post, path = "/session/{session_id}/files/mv", request_body = Vec<Move>, responses((status = 200)))]
-pub async fn move_files(
-    State(api): Shared,
-    Ids([session]): Ids<1>,
-    Json(moves): Json<Vec<Move>>,
-) -> Result<()> {
+#[utoipa::path(post, path = "/session/{session_id}/files/mv", params(User), request_body = Vec<Move>, responses((status = 200)))]
+pub async fn move_files(files: Files, Json(moves): Json<Vec<Move>>) -> Result<()> {
     let moves =
         batch(moves, |Move { src, dest }| Ok((checked_path("src", src)?, checked_path("dest", dest)?)))?;
-    api.ask(session, call::move_files(moves)).await
+    files.ask(call::move_files(moves)).await
 }
 
 /// Set modes and owners
-#[utoipa::path(post, path = "/session/{session_id}/files/permissions", request_body = BTreeMap<String, Permissions>, responses((status = 200)))]
-pub async fn set_permissions(
-    State(api): Shared,
-    Ids([session]): Ids<1>,
-    Json(entries): Json<ByPath<Option<Permissions>>>,
-) -> Result<()> {
-    api.ask(session, call::set_permissions(with_permissions(entries)?)).await
+#[utoipa::path(post, path = "/session/{session_id}/files/permissions", params(User), request_body = BTreeMap<String, Permissions>, responses((status = 200)))]
+pub async fn set_permissions(files: Files, Json(entries): Json<ByPath<Option<Permissions>>>) -> Result<()> {
+    files.ask(call::set_permissions(with_permissions(entries)?)).await
 }
 
 /// Replace every occurrence of a text
 #[utoipa::path(
     post, path = "/session/{session_id}/files/replace", request_body = BTreeMap<String, Replacement>,
-    params(("verbose" = Option<bool>, Query, description = "Has no effect: the counts are always sent")),
+    params(User, ("verbose" = Option<bool>, Query, description = "Has no effect: the counts are always sent")),
     responses((status = 200, body = BTreeMap<String, Replaced>)),
 )]
-pub async fn replace(
-    State(api): Shared,
-    Ids([session]): Ids<1>,
-    Json(entries): Json<ByPath<Replacement>>,
-) -> Result<ByPath<Replaced>> {
+pub async fn replace(files: Files, Json(entries): Json<ByPath<Replacement>>) -> Result<ByPath<Replaced>> {
     let entries = batch(entries.0, |(path, Replacement { old, new })| match old.is_empty() {
         true => Err(invalid("old", format_args!("is empty for {path:?}"))),
         false => Ok((checked_path("path", path)?, protocol::Replacement { old, new })),
     })?;
     let paths: Vec<_> = entries.iter().map(|(path, _)| path.clone()).collect();
-    let counts = api.ask(session, call::replace(entries)).await?;
+    let counts = files.ask(call::replace(entries)).await?;
     Ok(ByPath(paths.into_iter().zip(counts.into_iter().map(|count| Replaced { count })).collect()))
 }
 
 /// Make directories, with their parents
-#[utoipa::path(post, path = "/session/{session_id}/directories", request_body = BTreeMap<String, Permissions>, responses((status = 200)))]
-pub async fn make_directories(
-    State(api): Shared,
-    Ids([session]): Ids<1>,
-    Json(entries): Json<ByPath<Option<Permissions>>>,
-) -> Result<()> {
-    api.ask(session, call::make_directories(with_permissions(entries)?)).await
+#[utoipa::path(post, path = "/session/{session_id}/directories", params(User), request_body = BTreeMap<String, Permissions>, responses((status = 200)))]
+pub async fn make_directories(files: Files, Json(entries): Json<ByPath<Option<Permissions>>>) -> Result<()> {
+    files.ask(call::make_directories(with_permissions(entries)?)).await
 }
 
 /// Remove directories, with their contents
-#[utoipa::path(delete, path = "/session/{session_id}/directories", params(("path" = Vec<String>, Query)), responses((status = 200)))]
-pub async fn remove_directories(State(api): Shared, Ids([session]): Ids<1>, query: Query) -> Result<()> {
-    api.ask(session, call::remove_directories(paths(&query)?)).await
+#[utoipa::path(delete, path = "/session/{session_id}/directories", params(User, ("path" = Vec<String>, Query)), responses((status = 200)))]
+pub async fn remove_directories(files: Files, query: Query) -> Result<()> {
+    files.ask(call::remove_directories(paths(&query)?)).await
 }

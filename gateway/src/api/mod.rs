@@ -1,5 +1,6 @@
 //! The HTTP API. Each module is one resource: it validates, then hands a typed request to a supervisor.
 
+mod archive;
 mod artifacts;
 mod auth;
 mod body;
@@ -8,6 +9,7 @@ mod checkpoints;
 mod error;
 mod escape;
 mod events;
+mod file_calls;
 mod files;
 mod forward;
 mod json;
@@ -95,6 +97,7 @@ fn routes() -> OpenApiRouter<Arc<Api>> {
         .routes(routes!(files::info))
         .routes(routes!(files::download))
         .routes(routes!(upload::upload))
+        .routes(routes!(archive::download_archive, archive::upload_archive))
         .routes(routes!(files::remove_files))
         .routes(routes!(files::move_files))
         .routes(routes!(files::set_permissions))

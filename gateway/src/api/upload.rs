@@ -8,7 +8,6 @@ use std::task::Poll;
 
 use axum::body::Body;
 use axum::extract::Extension;
-use axum::extract::State;
 use axum::http::{HeaderMap, header};
 use bytes::Bytes;
 use futures_util::{FutureExt, stream};
@@ -17,12 +16,12 @@ use multer::{Field, Multipart};
 use serde::Deserialize;
 use utoipa::ToSchema;
 
+use super::Binary;
 use super::body::Room;
 use super::error::{ApiError, Result};
+use super::file_calls::{Files, User};
 use super::files::{MAX_PATHS, Permissions, checked_path};
 use super::json::parse_json;
-use super::wire::Ids;
-use super::{Binary, Shared};
 use crate::lock;
 use crate::supervisors::Link;
 
@@ -54,17 +53,16 @@ fn malformed(error: multer::Error) -> ApiError {
 
 /// Write files
 #[utoipa::path(
-    post, path = "/session/{session_id}/files/upload",
+    post, path = "/session/{session_id}/files/upload", params(User),
     request_body(content = UploadForm, content_type = "multipart/form-data"), responses((status = 200)),
 )]
 pub async fn upload(
-    State(api): Shared,
-    Ids([session]): Ids<1>,
+    files: Files,
     headers: HeaderMap,
     Extension(room): Extension<Room>,
     body: Body,
 ) -> Result<()> {
-    let link = api.sessions.link(session).await?;
+    let link = files.link().await?;
     let content_type = headers.get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok());
     let boundary = multer::parse_boundary(content_type.unwrap_or_default()).map_err(malformed)?;
     let next = Mutex::new(Poll::Pending);
@@ -73,7 +71,7 @@ pub async fn upload(
             .map(|chunk: Option<Bytes>| chunk.map(Ok::<_, Infallible>))
     });
     let feeder = Feeder { body, room, next: &next };
-    Upload { link, feeder, waiting: VecDeque::new(), waiting_bytes: 0, written: 0 }
+    Upload { files, link, feeder, waiting: VecDeque::new(), waiting_bytes: 0, written: 0 }
         .receive(Multipart::new(chunks, boundary))
         .await
 }
@@ -109,6 +107,7 @@ impl Feeder<'_> {
 }
 
 struct Upload<'a> {
+    files: Files,
     link: Link,
     feeder: Feeder<'a>,
     /// Requests whose metadata has come and whose content has not, each with the size of that metadata.
@@ -183,7 +182,7 @@ impl Upload<'_> {
         );
         self.waiting_bytes += bytes.len();
         self.feeder.room.hold(self.waiting_bytes as u64, false).await?;
-        self.waiting.push_back((request, bytes.len()));
+        self.waiting.push_back((self.files.signed(request), bytes.len()));
         Ok(())
     }
 }

@@ -17,6 +17,20 @@ pub enum FileRequest {
     Replace(Vec<(BytePath, Replacement)>),
     MakeDirectories(Vec<(BytePath, Permissions)>),
     RemoveDirectories(Vec<BytePath>),
+    Pack(BytePath),
+    Unpack(BytePath),
+}
+
+impl FileRequest {
+    /// Whether a byte stream follows it.
+    pub fn has_body(&self) -> bool {
+        matches!(self, Self::Upload(..) | Self::Unpack(_))
+    }
+
+    /// Whether it can make the session hold more.
+    pub fn takes_room(&self) -> bool {
+        self.has_body() || matches!(self, Self::Replace(_) | Self::MakeDirectories(_))
+    }
 }
 
 /// Which part of a file to read.

@@ -38,17 +38,23 @@ pub enum Request {
     /// Lets a new session outlive the connection that created it. It has no answer.
     Keep,
     MaskPeers,
+    /// A file request with the rights of a user of the session's root.
+    FileAs {
+        user: String,
+        request: FileRequest,
+    },
 }
 
 impl Request {
     /// Whether a byte stream follows it.
     pub fn has_body(&self) -> bool {
-        matches!(
-            self,
-            Self::File(FileRequest::Upload(..))
-                | Self::Run(RunRequest::Input { .. })
-                | Self::Artifact { request: ArtifactRequest::Apply, .. }
-        )
+        match self {
+            Self::File(request) | Self::FileAs { request, .. } => request.has_body(),
+            Self::Run(RunRequest::Input { .. }) | Self::Artifact { request: ArtifactRequest::Apply, .. } => {
+                true
+            }
+            _ => false,
+        }
     }
 }
 

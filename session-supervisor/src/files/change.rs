@@ -1,7 +1,7 @@
 //! Removing, moving, making directories and setting permissions.
 
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use isoexec_protocol::{Kind, Permissions, Result};
 use rustix::fs::{self, AtFlags, Gid, Mode, OFlags, Uid};
@@ -23,18 +23,26 @@ impl Files {
     pub(super) fn remove_directory(&self, path: &Path) -> Result<()> {
         let place = self.resolve_writable(path, Last::Keep)?;
         // Refused before its contents are gone, not after.
-        if self.mounts.iter().any(|mount| mount.dest.starts_with(&place.path)) {
+        if self.all_mount_points().any(|point| point.starts_with(&place.path)) {
             return Err(Errno::BUSY).about("remove", path);
         }
         unless_absent(place.parent().and_then(|(parent, name)| tree::remove_all(parent, name)))
             .about("remove", path)
     }
 
+    fn all_mount_points(&self) -> impl Iterator<Item = &PathBuf> {
+        self.mounts.iter().map(|mount| &mount.dest).chain(&self.mount_points)
+    }
+
     pub(super) fn rename(&self, from: &Path, to: &Path) -> Result<()> {
         let source = self.resolve_writable(from, Last::Keep)?;
         let dest = self.resolve_writable(to, Last::Keep)?;
         let (parent, name) = source.parent().about("move", from)?;
-        if !Meta::at(&parent, name).about("move", from)?.is_dir() && names_a_directory(to) {
+        let meta = Meta::at(&parent, name).about("move", from)?;
+        // Refused before any parent of `to` is made.
+        if meta.is_mount {
+            return Err(Errno::BUSY).about("move", from);
+        } else if !meta.is_dir() && names_a_directory(to) {
             return Err(Errno::ISDIR).about("move a file to", to);
         }
         let (new_parent, new_name) = dest.made_parent().about("move to", to)?;

@@ -38,10 +38,8 @@ impl<'a> Listing<'a> {
             );
         }
         let (owner, group) = self.names.entry((meta.uid, meta.gid)).or_insert_with(|| {
-            let ((users, groups), rights) = (self.files.databases(), &self.files.rights);
-            let shown = |id, real, own| if id == real { own } else { id };
-            let uid = shown(meta.uid, rights.real_ids().0, rights.uid);
-            let gid = shown(meta.gid, rights.real_ids().1, rights.gid);
+            let (users, groups) = self.files.databases();
+            let (uid, gid) = self.files.shown_owner((meta.uid, meta.gid));
             let or_number = |name: Option<&str>, id: u32| name.map_or_else(|| id.to_string(), str::to_owned);
             (or_number(users.name(uid), uid), or_number(groups.name(gid), gid))
         });
@@ -60,8 +58,15 @@ impl<'a> Listing<'a> {
     }
 
     /// Goes depth first through `directory`, which the reply calls `path`. What the session may not read, or
-    /// removes meanwhile, is passed over.
-    fn walk(&mut self, directory: &OwnedFd, path: &mut PathBuf, depth: usize, walk: &Walk<'_>) -> Result<()> {
+    /// removes meanwhile, is passed over, and the directories named in `closed` are listed but not entered.
+    fn walk(
+        &mut self,
+        directory: &OwnedFd,
+        closed: &[&str],
+        path: &mut PathBuf,
+        depth: usize,
+        walk: &Walk<'_>,
+    ) -> Result<()> {
         let mut entries = tree::if_present(tree::entries(directory)).about("list", path)?.unwrap_or_default();
         // A directory sorts among whole paths as if it ended in its slash.
         let key = |(name, kind): &(std::ffi::OsString, FileType)| {
@@ -77,10 +82,10 @@ impl<'a> Listing<'a> {
             {
                 self.add(path.join(&name), &meta)?;
             }
-            if is_dir && depth > 1 {
+            if is_dir && depth > 1 && closed.iter().all(|closed| name != *closed) {
                 path.push(&name);
                 match tree::if_present(tree::open_dir(directory, &name)) {
-                    Ok(Some(child)) => self.walk(&child, path, depth - 1, walk)?,
+                    Ok(Some(child)) => self.walk(&child, &[], path, depth - 1, walk)?,
                     Err(error) if !tree::has_errno(&error, &[Errno::ACCESS]) => {
                         return Err(error).about("list", path);
                     }
@@ -141,11 +146,17 @@ impl Files {
     }
 
     fn walk(&self, path: &Path, depth: usize, walk: &Walk<'_>, client: &Channel) -> Result<Reply> {
-        let directory =
-            self.resolve(path, Last::Follow)?.open(OFlags::RDONLY | OFlags::DIRECTORY).about("list", path)?;
+        let place = self.resolve(path, Last::Follow)?;
+        let directory = place.open(OFlags::RDONLY | OFlags::DIRECTORY).about("list", path)?;
         let mut listing = Listing::new(self, client);
         if depth > 0 {
-            listing.walk(&directory, &mut self.absolute(path), depth.min(tree::MAX_DEPTH), walk)?;
+            listing.walk(
+                &directory,
+                place.closed_entries(),
+                &mut self.absolute(path),
+                depth.min(tree::MAX_DEPTH),
+                walk,
+            )?;
         }
         listing.batches.finish()
     }

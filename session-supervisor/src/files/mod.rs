@@ -5,6 +5,7 @@
 mod change;
 mod in_place;
 mod list;
+mod pack;
 mod read;
 mod resolve;
 mod stage;
@@ -20,7 +21,7 @@ use isoexec_protocol::{Channel, Context, Failure, FileRequest, Kind, Reply, Resu
 use rustix::io::Errno;
 
 pub use self::in_place::WholeFiles;
-pub use self::resolve::Last;
+pub use self::resolve::{Last, Place, made_parent};
 pub use self::write::Draft;
 use crate::database::{Database, GROUPS, USERS};
 use crate::layers::allowance::Allowance;
@@ -41,28 +42,42 @@ pub struct Served {
     pub allowance: Allowance,
 }
 
+/// Whom a request acts as.
+pub struct Actor {
+    pub rights: Rights,
+    /// What `~` stands for.
+    pub home: Option<PathBuf>,
+}
+
 /// One request's access to a session's files.
 pub struct Files {
     root: Arc<OwnedFd>,
     mount_namespace: Arc<OwnedFd>,
-    /// The first is where relative paths start.
     mounts: Vec<Served>,
-    /// What `~` stands for.
+    /// Masks and single files too, which are not served in their own right.
+    mount_points: Vec<PathBuf>,
+    /// Where relative paths start.
+    start: PathBuf,
     home: Option<PathBuf>,
     rights: Rights,
     databases: OnceCell<(Database, Database)>,
 }
 
 impl Files {
-    pub fn new(sandbox: &Sandbox, mounts: Vec<Served>, rights: Rights) -> Self {
+    pub fn new(
+        sandbox: &Sandbox,
+        mounts: Vec<Served>,
+        mount_points: Vec<PathBuf>,
+        start: PathBuf,
+        Actor { rights, home }: Actor,
+    ) -> Self {
         let root = sandbox.root();
         let mount_namespace = sandbox.mount_namespace.clone();
-        Self { root, mount_namespace, mounts, home: None, rights, databases: OnceCell::new() }
+        Self { root, mount_namespace, mounts, mount_points, start, home, rights, databases: OnceCell::new() }
     }
 
-    pub fn with_home(mut self, home: Option<PathBuf>) -> Self {
-        self.home = home.filter(|home| home.is_absolute());
-        self
+    pub fn mounts(&self) -> &[Served] {
+        &self.mounts
     }
 
     pub fn rights(&self) -> Rights {
@@ -111,7 +126,18 @@ impl Files {
             FileRequest::RemoveDirectories(paths) => {
                 paths.iter().try_for_each(|path| self.remove_directory(path)).map(done)
             }
+            FileRequest::Pack(path) => self.pack(&path, client).map(done),
+            FileRequest::Unpack(_) => {
+                Err(Kind::Internal.because("an archive cannot be unpacked without a spool"))
+            }
         }
+    }
+
+    /// An owner on disk as the actor's processes see it.
+    fn shown_owner(&self, (uid, gid): (u32, u32)) -> (u32, u32) {
+        let (real_uid, real_gid) = self.rights.real_ids();
+        let shown = |id, real, own| if id == real { own } else { id };
+        (shown(uid, real_uid, self.rights.uid), shown(gid, real_gid, self.rights.gid))
     }
 
     /// The session's users and groups. Where it may not read their names, ids go by number.
@@ -147,19 +173,15 @@ fn failure(error: io::Error, verb: &str, path: &Path) -> Failure {
     let (kind, cause) = match Errno::from_io_error(&error) {
         Some(Errno::NOENT) => (Kind::NoFile, None),
         Some(Errno::ACCESS | Errno::PERM | Errno::ROFS) => (Kind::Denied, None),
+        Some(Errno::ISDIR) => (Kind::IsADirectory, None),
+        Some(Errno::NOTDIR) => (Kind::NotADirectory, None),
         // Links were resolved beforehand, so this one is new.
         Some(Errno::LOOP) => (Kind::Invalid, Some("a link took the place of part of it")),
         Some(Errno::XDEV) => (Kind::Invalid, Some("that would cross from one mount to another")),
         Some(Errno::BUSY) => (Kind::Invalid, Some("it is, or holds, a mount point")),
-        Some(
-            Errno::NOTDIR
-            | Errno::ISDIR
-            | Errno::EXIST
-            | Errno::NOTEMPTY
-            | Errno::NAMETOOLONG
-            | Errno::INVAL
-            | Errno::NXIO,
-        ) => (Kind::Invalid, None),
+        Some(Errno::EXIST | Errno::NOTEMPTY | Errno::NAMETOOLONG | Errno::INVAL | Errno::NXIO) => {
+            (Kind::Invalid, None)
+        }
         _ if error.kind() == io::ErrorKind::FileTooLarge => (Kind::TooLarge, None),
         _ => (Kind::of(&error), None),
     };

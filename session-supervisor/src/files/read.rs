@@ -7,6 +7,7 @@ use std::path::Path;
 
 use isoexec_protocol::{Channel, Content, Context, Kind, Part, Reply, Result};
 use rustix::fs::OFlags;
+use rustix::io::Errno;
 use rustix::net::sockopt::socket_send_buffer_size;
 
 use super::resolve::Place;
@@ -17,7 +18,10 @@ use crate::tree::{self, CHUNK_BYTES, Meta};
 /// Opens a regular file. Anything else is not even opened, since that alone can act on a FIFO or device.
 pub(super) fn open_regular(place: &Place<'_>, asked: &Path) -> Result<(File, Meta)> {
     let found = in_place::look_up(|| place.open(OFlags::PATH)).about("read", asked)?;
-    if !Meta::of(&found).about("read", asked)?.is_file() {
+    let meta = Meta::of(&found).about("read", asked)?;
+    if meta.is_dir() {
+        return Err(Errno::ISDIR).about("read", asked);
+    } else if !meta.is_file() {
         return Err(Kind::Invalid.because(format!("cannot read {asked:?}: it is not a regular file")));
     }
     // Opening waits for an upload that is writing the file, so its size is known only afterwards.

@@ -68,7 +68,7 @@ fn pick<'a>(session: &'a Session, path: Option<&Path>) -> Result<&'a VolumePlan>
         .ok_or_else(|| Kind::Invalid.because(format!("workspace: the session keeps no overlay at {path:?}")))
 }
 
-fn new_spool(session: &Session) -> std::io::Result<Arc<Layer>> {
+pub(super) fn new_spool(session: &Session) -> std::io::Result<Arc<Layer>> {
     session.peek(|storage| storage.store.new_layer(storage.store.roomiest_pool()))
 }
 
@@ -164,7 +164,7 @@ async fn apply(session: &Session, workspace: &VolumePlan, client: &mut Client) -
     let spool = new_spool(session).cannot("make a place for the archive")?;
     let prepare = |share: &Share<'_>| {
         let overlay = session.overlay(workspace.id)?;
-        let files = files::access(session, share)?;
+        let files = files::access(session, share, None)?;
         let spool = spool.clone();
         Ok(move |client: &mut Channel| apply::receive(&overlay, &files, &spool, room, client))
     };

@@ -1,28 +1,51 @@
 //! Requests about files.
 
-use isoexec_protocol::{Channel, FileRequest, Reply, Result};
+use std::path::PathBuf;
 
-use super::guards;
+use isoexec_protocol::{BytePath, Channel, Context, FileRequest, Reply, Result};
+
+use super::{artifacts, guards};
+use crate::artifacts::apply;
 use crate::client::Client;
-use crate::files::{Files, Served};
+use crate::files::{Actor, Files, Served};
 use crate::plan::ServedMount;
 use crate::quota;
-use crate::session::{Session, Share};
+use crate::session::{Live, Session, Share};
 
-pub async fn serve(session: &Session, request: FileRequest, client: &mut Client) -> Result<Reply> {
+pub async fn serve(
+    session: &Session,
+    user: Option<&str>,
+    request: FileRequest,
+    client: &mut Client,
+) -> Result<Reply> {
     let _busy = session.activity.hold();
-    if matches!(request, FileRequest::Upload(..) | FileRequest::Replace(_)) {
+    if request.has_body() || matches!(request, FileRequest::Replace(_)) {
         quota::measure_if_tight(session).await?;
     }
+    if let FileRequest::Unpack(path) = request {
+        return unpack(session, user, path, client).await;
+    }
     let prepare = |share: &Share<'_>| {
-        let files = access(session, share)?;
+        let files = access(session, share, user)?;
         Ok(move |client: &mut Channel| files.serve(request, client))
     };
     guards::transfer(session, client, prepare).await
 }
 
-/// One request's access to the session's files.
-pub fn access(session: &Session, _share: &Share<'_>) -> Result<Files> {
+async fn unpack(session: &Session, user: Option<&str>, path: BytePath, client: &mut Client) -> Result<Reply> {
+    session.live()?;
+    // The spool's last user must be this thread, because the other will lack the rights to clear it away.
+    let spool = artifacts::new_spool(session).cannot("make a place for the archive")?;
+    let prepare = |share: &Share<'_>| {
+        let files = access(session, share, user)?;
+        let spool = spool.clone();
+        Ok(move |client: &mut Channel| apply::receive_directory(&files, &path, &spool, client))
+    };
+    guards::transfer(session, client, prepare).await
+}
+
+/// One request's access to the session's files, as `user` or else as the session itself.
+pub fn access(session: &Session, _share: &Share<'_>, user: Option<&str>) -> Result<Files> {
     let live = session.live()?;
     let served = |mount: &ServedMount| {
         Ok(Served {
@@ -34,6 +57,16 @@ pub fn access(session: &Session, _share: &Share<'_>) -> Result<Files> {
         })
     };
     let mounts = session.plan.served.iter().map(served).collect::<Result<_>>()?;
-    let home = live.runner.launcher.plan.environment.value("HOME").map(Into::into);
-    Ok(Files::new(live.sandbox(), mounts, live.runner.launcher.plan.rights.clone()).with_home(home))
+    let start = session.plan.served[0].spelt.0.clone();
+    Ok(Files::new(live.sandbox(), mounts, live.mount_points(), start, actor(live, user)?))
+}
+
+fn actor(live: &Live, user: Option<&str>) -> Result<Actor> {
+    let plan = &live.runner.launcher.plan;
+    let own_home = plan.environment.value("HOME").map(PathBuf::from).filter(|home| home.is_absolute());
+    let Some(user) = user else { return Ok(Actor { rights: plan.rights.clone(), home: own_home }) };
+    let (user, rights) = live.act_as(user)?;
+    // Docker gives `/` to a uid that has no home.
+    let listed_home = || Some(user.home.as_deref().unwrap_or("/").into());
+    Ok(Actor { rights, home: own_home.filter(|_| user.uid == plan.rights.uid).or_else(listed_home) })
 }

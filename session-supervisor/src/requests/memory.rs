@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use isoexec_protocol::{FileRequest, Reason, Request, RunRequest};
+use isoexec_protocol::{Reason, Request, RunRequest};
 use tokio::time::{sleep, timeout};
 
 use crate::cgroup::{Cgroup, Writer};
@@ -22,11 +22,10 @@ pub fn prepare_for(session: &Session, request: &Request) {
     let Some(cgroup) = cgroup_of(session) else { return };
     match request {
         Request::Run(RunRequest::Start { .. }) => cgroup.expect(writer(session)),
-        Request::File(
-            FileRequest::Upload(..) | FileRequest::Replace(_) | FileRequest::MakeDirectories(_),
-        )
-        | Request::Artifact { .. }
-        | Request::Checkpoint(_) => cgroup.expect(Writer::Supervisor),
+        Request::File(request) | Request::FileAs { request, .. } if request.takes_room() => {
+            cgroup.expect(Writer::Supervisor)
+        }
+        Request::Artifact { .. } | Request::Checkpoint(_) => cgroup.expect(Writer::Supervisor),
         _ => {}
     }
 }

@@ -33,7 +33,10 @@ pub async fn serve(session: &Rc<Session>, request: Request, client: &mut Client)
         Request::Delete { purge } => session.delete(purge).await.map(|()| Reply::Done),
         Request::MaskPeers => Box::pin(masks::mask_peers(session)).await.map(|()| Reply::Done),
         Request::Run(request) => Box::pin(runs::serve(session, request, client)).await,
-        Request::File(request) => Box::pin(files::serve(session, request, client)).await,
+        Request::File(request) => Box::pin(files::serve(session, None, request, client)).await,
+        Request::FileAs { user, request } => {
+            Box::pin(files::serve(session, Some(&user), request, client)).await
+        }
         Request::Artifact { workspace, request, filter } => {
             Box::pin(artifacts::serve(session, workspace, request, filter, client)).await
         }

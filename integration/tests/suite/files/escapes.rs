@@ -4,7 +4,10 @@ use std::path::{Path, PathBuf};
 
 use isoexec_integration::{Gateway, Session, eventually, json, snapshot};
 
-use super::{FileCalls, assert_invalid, every_read, every_write, in_all_modes, in_writable_modes};
+use super::{
+    FileCalls, assert_invalid, assert_not_a_directory, every_read, every_write, in_all_modes,
+    in_writable_modes,
+};
 use crate::trees::{Place, workspace_with};
 
 /// A directory beside the workspace, shaped like its `src`.
@@ -131,11 +134,13 @@ fn a_fifo_or_device_blocks_no_call() {
             assert_eq!(session.info(name)["type"], "other");
             let lines = session.get(&format!("/files/download?path={name}&limit=1"));
             let list = session.on_path("GET", "/directories/list", name);
-            assert_invalid([session.download(name), lines, list, session.replace(name, "a", "b")]);
+            assert_invalid([session.download(name), lines, session.replace(name, "a", "b")]);
+            assert_not_a_directory([list, session.pack(name)]);
             let upload = session.upload(name, "bytes");
             assert!([200, 400].contains(&upload.status), "{upload:?}");
         }
         session.search(".", "*").expect(200);
+        session.pack(".").expect(200);
         session.delete("/files?path=pipe&path=zero").expect(200);
         assert_eq!(session.sh("ls -A"), "");
     }

@@ -1,13 +1,16 @@
 //! The file routes.
 
 mod agreement;
+mod archives;
 mod bytes;
+mod errors;
 mod escapes;
 mod mounts;
 mod private;
 mod reading;
 mod rights;
 mod uploads;
+mod users;
 mod watchers;
 mod writing;
 
@@ -52,6 +55,11 @@ trait FileCalls {
     fn rename(&self, src: &str, dest: &str) -> Reply;
     fn replace(&self, path: &str, old: &str, new: &str) -> Reply;
     fn search(&self, path: &str, pattern: &str) -> Reply;
+    fn unpack(&self, path: &str, archive: &[u8]) -> Reply;
+
+    fn pack(&self, path: &str) -> Reply {
+        self.on_path("GET", "/files/archive", path)
+    }
 
     #[track_caller]
     fn info(&self, path: &str) -> Value {
@@ -79,6 +87,10 @@ impl FileCalls for Session {
     fn search(&self, path: &str, pattern: &str) -> Reply {
         self.request("GET", "/files/search").query("path", path).query("pattern", pattern).send()
     }
+
+    fn unpack(&self, path: &str, archive: &[u8]) -> Reply {
+        self.request("POST", "/files/archive").query("path", path).body(archive).send()
+    }
 }
 
 /// The paths of a search or listing, which must be absolute and beneath `root`, made relative to it.
@@ -89,6 +101,20 @@ fn paths_beneath(root: &Path, reply: Reply) -> Vec<String> {
     reply.expect(200).json().as_array().expect("a list").iter().map(relative).collect()
 }
 
+/// A tar of files that hold their own names, which are written as they are given.
+fn tar_of(names: &[&str]) -> Vec<u8> {
+    let mut archive = tar::Builder::new(Vec::new());
+    for name in names {
+        let mut header = tar::Header::new_gnu();
+        header.as_old_mut().name[..name.len()].copy_from_slice(name.as_bytes());
+        header.set_mode(0o644);
+        header.set_size(name.len() as u64);
+        header.set_cksum();
+        archive.append(&header, name.as_bytes()).unwrap();
+    }
+    archive.into_inner().unwrap()
+}
+
 /// One call of each route that reads, aimed at `file` or at its `directory`.
 fn every_read(session: &Session, directory: &str, file: &str) -> Vec<Reply> {
     vec![
@@ -96,6 +122,7 @@ fn every_read(session: &Session, directory: &str, file: &str) -> Vec<Reply> {
         session.download(file),
         session.search(directory, "*"),
         session.on_path("GET", "/directories/list", directory),
+        session.pack(directory),
     ]
 }
 
@@ -104,6 +131,7 @@ fn every_write(session: &Session, directory: &str, file: &str) -> Vec<Reply> {
     vec![
         session.upload(file, "overwritten"),
         session.upload(&format!("{directory}/new/file"), "new"),
+        session.unpack(directory, &tar_of(&["unpacked"])),
         session.replace(file, "i", "o"),
         session.post("/files/permissions", json!({file: {"mode": 777}})),
         session.post("/directories", json!({format!("{directory}/made"): {}})),
@@ -123,6 +151,16 @@ fn assert_refused(replies: impl IntoIterator<Item = Reply>, status: u16, code: &
 #[track_caller]
 fn assert_invalid(replies: impl IntoIterator<Item = Reply>) {
     assert_refused(replies, 400, "INVALID_REQUEST_BODY");
+}
+
+#[track_caller]
+fn assert_is_a_directory(replies: impl IntoIterator<Item = Reply>) {
+    assert_refused(replies, 400, "IS_A_DIRECTORY");
+}
+
+#[track_caller]
+fn assert_not_a_directory(replies: impl IntoIterator<Item = Reply>) {
+    assert_refused(replies, 400, "NOT_A_DIRECTORY");
 }
 
 #[track_caller]

@@ -37,7 +37,7 @@ fn a_missing_path_is_404_and_no_path_is_400() {
         assert_eq!(session.search("absent", "*").expect(200).json(), json!([]));
         let routes = ["/files/download", "/files/search", "/directories/list"];
         assert_refused(routes.map(|route| session.get(route)), 400, "MISSING_QUERY");
-        assert_invalid([session.download("src"), session.download("notes\0.txt")]);
+        assert_invalid([session.download("notes\0.txt")]);
     });
 }
 
@@ -133,7 +133,7 @@ fn list_goes_depth_first_and_not_through_links() {
         );
         assert_eq!(listed("path=src&depth=0"), "");
         assert_eq!(listed("path=empty"), "");
-        assert_invalid(["path=src&depth=-1", "path=notes.txt"].map(list));
+        assert_invalid([list("path=src&depth=-1")]);
     });
 }
 

@@ -5,7 +5,7 @@ use std::net::Shutdown;
 
 use isoexec_integration::{Gateway, Multipart, eventually, json};
 
-use super::{FileCalls, PROJECT, assert_invalid, in_writable_modes};
+use super::{FileCalls, PROJECT, assert_is_a_directory, assert_not_a_directory, in_writable_modes};
 use crate::trees::{Place, workspace_with};
 
 const MIB: usize = 1 << 20;
@@ -40,7 +40,8 @@ fn a_malformed_upload_says_which_part_is_wrong() {
     }
     session.post("/files/upload", json!({"path": "a"})).expect_error(400, "INVALID_FILE");
     session.upload_with(json!({"path": "a", "mode": 999}), "x").expect(400);
-    assert_invalid([session.upload("src", "x"), session.upload("notes.txt/a", "x")]);
+    assert_is_a_directory([session.upload("src", "x")]);
+    assert_not_a_directory([session.upload("notes.txt/a", "x")]);
     session.tree().assert_is(&before, "the workspace");
 }
 

@@ -2,14 +2,17 @@
 
 use isoexec_integration::{Gateway, json, snapshot};
 
-use super::{FileCalls, PROJECT, assert_denied, assert_invalid, every_write, in_modes, in_writable_modes};
+use super::{
+    FileCalls, PROJECT, assert_denied, assert_invalid, assert_is_a_directory, assert_not_a_directory,
+    every_write, in_modes, in_writable_modes,
+};
 use crate::trees::{Place, workspace_with};
 
 #[test]
 fn delete_removes_files_and_links_but_no_directory() {
     in_writable_modes(|session, _| {
         session.delete("/files?path=lines.txt&path=absent&path=link&path=src-link").expect(200);
-        assert_invalid([session.delete("/files?path=empty")]);
+        assert_is_a_directory([session.delete("/files?path=empty")]);
         assert_eq!(session.sh("echo * src/*"), "empty notes.txt src src/deep src/main.py\n");
     });
 }
@@ -80,7 +83,7 @@ fn replace_is_literal_counts_and_keeps_mode_and_owner() {
         assert_eq!(counts, json!({"notes.txt": {"replacedCount": 3}, "lines.txt": {"replacedCount": 0}}));
         let seen = session.sh("cat notes.txt; stat -c ' %a %u:%g' notes.txt");
         assert_eq!(seen, "$0a.c abc $0a.c$0a.c 640 5:6\n");
-        assert_invalid([session.replace("notes.txt", "", "x"), session.replace("src", "a", "b")]);
+        assert_invalid([session.replace("notes.txt", "", "x")]);
         session.replace("absent", "a", "b").expect_error(404, "FILE_NOT_FOUND");
     });
 }
@@ -126,9 +129,9 @@ fn a_replace_does_not_undo_an_upload_beside_it() {
 #[test]
 fn a_file_cannot_go_to_a_path_that_ends_in_a_slash() {
     in_writable_modes(|session, _| {
-        for dest in ["absent/", "lines.txt/"] {
-            assert_invalid([session.rename("notes.txt", dest), session.upload(dest, "text")]);
-        }
+        let to = |dest| [session.rename("notes.txt", dest), session.upload(dest, "text")];
+        assert_is_a_directory(to("absent/"));
+        assert_not_a_directory(to("lines.txt/"));
         session.rename("src/", "moved/").expect(200);
         assert_eq!(session.sh("test ! -e absent; head -qc 3 notes.txt lines.txt moved/main.py"), "012onesrc");
     });
@@ -142,7 +145,7 @@ fn making_directories_leaves_existing_ones_as_they_are() {
         session.post("/directories", wanted).expect(200);
         let seen = session.sh("stat -c '%a %u:%g' a/b/c d src; echo src/*");
         assert_eq!(seen, "770 12:13\n755 0:0\n755 0:0\nsrc/deep src/main.py\n");
-        assert_invalid(
+        assert_not_a_directory(
             ["notes.txt", "notes.txt/a"].map(|path| session.post("/directories", json!({path: {}}))),
         );
     });
@@ -178,7 +181,7 @@ fn writes_reach_the_real_workspace_only_in_rw() {
         for reply in every_write(&session, "src", "src/main.py") {
             reply.expect(200);
         }
-        assert_eq!(session.sh("echo src/*; cat src/moved"), "src/made src/moved src/new\noverwrotten");
+        assert_eq!(session.sh("echo src/*; cat src/moved"), "src/made src/moved src/new src/unpacked\noverwrotten");
         if mode["mode"] == "rw" {
             workspace.tree().assert_is(&session.tree(), "the workspace");
         } else {

@@ -1,30 +1,36 @@
-//! Taking an archive of changes into a live session, through its own tree and with its own rights.
+//! Taking an archive into a live session, through its own tree and with its own rights: a layer of changes, or a plain
+//! tar of a directory. Either is received whole and tried on a model before anything is written.
 
+mod directory;
 mod model;
 mod plan;
+mod probe;
+mod unpack;
 
-use std::collections::BTreeMap;
 use std::ffi::OsStr;
-use std::io::{self, Read};
+use std::fs::File;
+use std::io::Write;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
-use isoexec_protocol::{Channel, Context, Kind, Reply, Result};
-use rustix::fs::{self, AtFlags, FileType, Mode, OFlags};
-use rustix::io::Errno;
+use isoexec_protocol::{Channel, Context, Failure, Kind, Reply, Result};
+use rustix::fs::OFlags;
+use rustix::thread::{CapabilitySet, capabilities};
 
-use self::plan::Step;
+pub use self::directory::receive_directory;
 use super::Overlay;
-use crate::files::{About, Draft, Files, Last};
+use crate::files::{About, Files, Last};
+use crate::id_map::IdMap;
 use crate::layers::Layer;
 use crate::transfer::Inflow;
-use crate::tree::members::{self, Convention, EntryKind, Member};
-use crate::tree::{self, Attributes, Meta};
+use crate::tree::members::{self, Convention, Member};
+use crate::tree::space::Space;
+use crate::tree::{self, Attributes};
 
 /// Tar's headers and padding take some room beyond the files.
 const SLACK_BYTES: u64 = 64 << 10;
 
-/// Receives an archive into `spool`, checks all of it, and only then unpacks it. `room` is what may still be written.
+/// Receives a layer into `spool`, and unpacks it in a workspace. `room` is what may still be written.
 pub fn receive(
     overlay: &Overlay,
     files: &Files,
@@ -32,136 +38,107 @@ pub fn receive(
     room: u64,
     client: &mut Channel,
 ) -> Result<Reply> {
-    let limit = room.saturating_add(SLACK_BYTES);
-    let mut archive = tree::create_file(spool.directory(), "archive", 0o600).cannot("keep the archive")?;
-    let mut inflow = io::BufReader::with_capacity(tree::CHUNK_BYTES, Inflow::new(client).take(limit));
-    if io::copy(&mut inflow, &mut archive).cannot("keep the archive")? == limit {
-        return Err(Kind::TooLarge.because(format!(
-            "the archive is larger than the {room} bytes that the size limit and the disk leave"
-        )));
-    }
+    let archive = Spooled::receive(Spooled::new_file(spool)?, Convention::Layer, room, client)?;
     files.assume_rights()?;
     let top = &overlay.volume.plan.dest;
     let workspace = files.resolve(top, Last::Keep)?;
-    let directory = workspace.open(OFlags::PATH).about("open", top)?;
-    let destination = Destination { overlay, files, directory, spelt: &workspace.mount.spelt };
-    let plan = plan::make(&destination, &archive, room, limit)?;
-
-    let mut unpacker = Unpacker { destination, directories: BTreeMap::new() };
-    plan.deletions.iter().try_for_each(|step| unpacker.delete(step))?;
-    let mut writes = plan.writes.into_iter();
-    members::for_each(&archive, Convention::Layer, limit, |member| match writes.next().flatten() {
-        Some(step) => unpacker.unpack(step, member),
-        None => Ok(()),
+    let destination = Destination {
+        files,
+        directory: workspace.open(OFlags::PATH).about("open", top)?,
+        top,
+        spelt: &workspace.mount.spelt,
+        owners: overlay.owners,
+        convention: Convention::Layer,
+        is_new: false,
+    };
+    // The request names no path, so a member that does not fit the tree is a fault of the archive.
+    let plan = plan::make(&destination, &archive).map_err(|failure| match failure.kind {
+        Kind::IsADirectory | Kind::NotADirectory => Failure { kind: Kind::Invalid, ..failure },
+        _ => failure,
     })?;
-    unpacker.finish().map(|()| Reply::Done)
+    unpack::carry_out(&destination, &archive, plan).map(|()| Reply::Done)
 }
 
-/// The workspace as the session sees it.
+/// An archive that has arrived whole.
+struct Spooled {
+    file: File,
+    convention: Convention,
+    /// What its files may take.
+    room: u64,
+}
+
+impl Spooled {
+    /// This needs the supervisor's own rights.
+    fn new_file(spool: &Layer) -> Result<File> {
+        tree::create_file(spool.directory(), "archive", 0o600).cannot("keep the archive")
+    }
+
+    fn receive(mut file: File, convention: Convention, room: u64, client: &mut Channel) -> Result<Self> {
+        let mut inflow = Inflow::new(client);
+        let mut length = 0;
+        while let Some(chunk) = inflow.next_chunk().cannot("receive the archive")? {
+            length += chunk.len() as u64;
+            // Others may have filled the disk since `room` was worked out.
+            let disk = Space::of(&file).cannot("keep the archive")?.bytes;
+            if length >= room.saturating_add(SLACK_BYTES) || disk.is_overdrawn_by(length) {
+                return Err(Kind::TooLarge.because(format!(
+                    "the archive is larger than the {} bytes that the size limit and the disk leave",
+                    room.min(length)
+                )));
+            }
+            file.write_all(&chunk).cannot("keep the archive")?;
+        }
+        Ok(Self { file, convention, room })
+    }
+
+    fn for_each(&self, visit: impl FnMut(Member<'_>) -> Result<()>) -> Result<()> {
+        members::for_each(&self.file, self.convention, self.room.saturating_add(SLACK_BYTES), visit)
+    }
+}
+
+/// The directory that an archive goes into, as the session sees it.
 struct Destination<'a> {
-    overlay: &'a Overlay,
     files: &'a Files,
     directory: OwnedFd,
-    /// Its path as the request that made the session spelt it.
+    /// Its path, free of links.
+    top: &'a Path,
+    /// Another path by which a link may name it.
     spelt: &'a Path,
+    /// From the archive's owners to those in the session.
+    owners: IdMap,
+    convention: Convention,
+    /// Whether it was made for this archive. Otherwise it keeps its own mode, whatever the archive was made from.
+    is_new: bool,
 }
 
 impl Destination<'_> {
     fn absolute(&self, path: &Path) -> PathBuf {
-        tree::join(&self.overlay.volume.plan.dest, path)
+        tree::join(self.top, path)
+    }
+
+    /// A layer says what the tree is to be. A plain tar only adds to it, and so never takes a directory away.
+    fn merges(&self) -> bool {
+        self.convention == Convention::Plain
     }
 
     /// The attributes that a member gets here. As with tar, only root gets the archive's owners.
     fn attributes_for(&self, member: &Member<'_>) -> Attributes {
         let mut attributes = member.attributes.clone();
         let owner = attributes.owner.filter(|_| self.files.rights().may_chown());
-        attributes.owner = owner.map(|owner| self.overlay.owners.apply(owner));
-        attributes.xattrs.retain(|(name, _)| {
-            !["security.", "trusted."].iter().any(|space| name.to_string_lossy().starts_with(space))
-        });
+        attributes.owner = owner.map(|owner| self.owners.apply(owner));
+        attributes.xattrs.retain(|(name, _)| self.takes_xattr(name));
         attributes
     }
-}
 
-struct Unpacker<'a> {
-    destination: Destination<'a>,
-    /// These get their attributes last, or a read-only one could not be filled.
-    directories: BTreeMap<PathBuf, Attributes>,
-}
-
-impl Unpacker<'_> {
-    fn delete(&self, Step { path, kind }: &Step) -> Result<()> {
-        let workspace = &self.destination.directory;
-        let delete = || {
-            if *kind == EntryKind::Whiteout {
-                return tree::open_parent(workspace, path)
-                    .and_then(|(parent, name)| tree::remove_all(parent, name));
-            }
-            let directory = tree::open_dir(workspace, path)?;
-            tree::entries(&directory)?.iter().try_for_each(|(name, _)| tree::remove_all(&directory, name))
-        };
-        tree::if_present(delete()).map(drop).about("delete", path)
-    }
-
-    fn unpack(&mut self, Step { path, kind }: Step, mut member: Member<'_>) -> Result<()> {
-        let destination = &self.destination;
-        let place = destination.files.resolve_writable(&destination.absolute(&path), Last::Keep)?;
-        let (parent, name) = place.made_parent().about("unpack", &path)?;
-        let attributes = destination.attributes_for(&member);
-        let unpacked = match kind {
-            EntryKind::Directory => {
-                self.directories.insert(path.clone(), attributes);
-                make_directory(&parent, name)
-            }
-            EntryKind::File => Draft::new(&parent).and_then(|draft| {
-                member.write_to(&draft.file)?;
-                attributes.give(&draft.file)?;
-                if tree::if_present(Meta::at(&parent, name))?.is_some_and(|old| old.is_dir()) {
-                    tree::remove_all(&parent, name)?;
-                }
-                draft.publish(name)
-            }),
-            EntryKind::HardLink(target) => {
-                let (from, old_name) =
-                    tree::open_parent(&destination.directory, &target).about("link to", &target)?;
-                tree::remove_all(&parent, name)
-                    .and_then(|()| Ok(fs::linkat(from, old_name, &parent, name, AtFlags::empty())?))
-            }
-            EntryKind::Symlink(target) => tree::remove_all(&parent, name)
-                .and_then(|()| Ok(fs::symlinkat(target, &parent, name)?))
-                .and_then(|()| attributes.give_at(&parent, name, FileType::Symlink)),
-            _ => tree::remove_all(&parent, name)
-                .and_then(|()| Ok(fs::mknodat(&parent, name, FileType::Fifo, Mode::empty(), 0)?))
-                .and_then(|()| attributes.give_at(&parent, name, FileType::Fifo)),
-        };
-        unpacked.about("unpack", &path)
-    }
-
-    fn finish(self) -> Result<()> {
-        for (path, attributes) in self.directories.iter().rev() {
-            let directory = tree::open_dir(&self.destination.directory, path);
-            match tree::if_present(directory.and_then(|directory| attributes.give(&directory.into()))) {
-                // A session may write in a directory that is not its own to change.
-                Err(error) if tree::has_errno(&error, &[Errno::PERM, Errno::ACCESS, Errno::ROFS]) => {}
-                given => given.map(drop).about("set the attributes of", path)?,
-            }
+    fn takes_xattr(&self, name: &OsStr) -> bool {
+        let is_in = |spaces: [&str; 2]| spaces.iter().any(|space| name.to_string_lossy().starts_with(space));
+        if name == "security.capability" {
+            capabilities(None).is_ok_and(|own| own.effective.contains(CapabilitySet::SETFCAP))
+        } else if self.merges() {
+            // A tar from macOS has attributes such as `com.apple.provenance`, which Linux cannot hold.
+            is_in(["user.", "system.posix_acl_"])
+        } else {
+            !is_in(["security.", "trusted."])
         }
-        Ok(())
-    }
-}
-
-/// Leaves a directory that its owner can fill.
-fn make_directory(parent: &OwnedFd, name: &OsStr) -> io::Result<()> {
-    match tree::if_present(Meta::at(parent, name))? {
-        Some(old) if old.is_dir() && old.mode & 0o700 == 0o700 => Ok(()),
-        Some(old) if old.is_dir() => {
-            // If the directory is not the session's to change, writing in it will say so.
-            let _ = fs::chmod(
-                tree::path_of(&tree::open(parent, name, OFlags::PATH)?),
-                Mode::from_raw_mode(old.mode | 0o700),
-            );
-            Ok(())
-        }
-        _ => tree::remove_all(parent, name).and_then(|()| tree::ensure_dir(parent, name, 0o700)).map(drop),
     }
 }

@@ -1,4 +1,4 @@
-//! A model of the workspace, on which an archive is tried before anything is written.
+//! A model of the destination, here called the workspace, on which an archive is tried before anything is written.
 //!
 //! Entries are read from the session's tree when they are first met, and changes are made only in memory. Each
 //! change fails as the kernel would fail it for the calling thread, which has the session's rights.
@@ -143,7 +143,8 @@ impl<'a> Model<'a> {
         let mut links = 0;
         while let Some(name) = ahead.pop_front() {
             if name == ".." {
-                if !at.pop() {
+                // The parent of `/` is `/`.
+                if !at.pop() && self.spellings[0].parent().is_some() {
                     return Ok(Lookup::Outside);
                 }
                 continue;

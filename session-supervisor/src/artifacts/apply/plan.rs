@@ -1,28 +1,31 @@
 //! Deciding where each member of an archive goes, and refusing an archive that could not be unpacked whole.
 
-use std::collections::HashSet;
-use std::fs::File;
-use std::io;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use isoexec_protocol::{Kind, Result};
-use rustix::fs::OFlags;
 use rustix::io::Errno;
 
-use super::Destination;
 use super::model::{Location, Lookup, Model, NodeKind};
-use crate::files::{About, Draft};
+use super::probe::Probe;
+use super::{Destination, Spooled};
+use crate::files::About;
 use crate::tree;
-use crate::tree::members::{self, Convention, EntryKind, Member};
+use crate::tree::members::{EntryKind, Member};
 
 /// The size limit counts whole blocks of the file system, which are nearly always this large.
 const DISK_BLOCK_BYTES: u64 = 4096;
+/// A plan is held in memory, so these bound its steps, and the names and directories' attributes in them.
+const MAX_MEMBERS: usize = 1_000_000;
+const MAX_KEPT_BYTES: usize = 256 << 20;
 
 /// One member's effect. In a [`Plan`], its paths hold no link.
 pub struct Step {
-    /// Relative to the workspace.
+    /// Relative to the destination.
     pub path: PathBuf,
     pub kind: EntryKind,
+    /// The room that it takes on a disk.
+    bytes: u64,
 }
 
 impl Step {
@@ -36,28 +39,16 @@ pub struct Plan {
     pub deletions: Vec<Step>,
     /// One for each member, in order; `None` if the member writes nothing.
     pub writes: Vec<Option<Step>>,
+    /// The room that the writes take, by the place of each served mount.
+    pub bytes_by_mount: HashMap<PathBuf, u64>,
 }
 
-/// Reads the whole archive and writes nothing. `room` is what the files may take, and `limit` bounds the tar.
-pub fn make(destination: &Destination<'_>, archive: &File, mut room: u64, limit: u64) -> Result<Plan> {
-    let mut members = Vec::new();
-    let mut probe = Probe { destination, owners: HashSet::new() };
-    members::for_each(archive, Convention::Layer, limit, |mut member| {
-        let bytes = if member.kind == EntryKind::Directory { 1 } else { member.stored };
-        room =
-            room.checked_sub(bytes.div_ceil(DISK_BLOCK_BYTES).saturating_mul(DISK_BLOCK_BYTES)).ok_or_else(
-                || Kind::TooLarge.because("the archive unpacks past the room that the size limit leaves"),
-            )?;
-        member.check_holes()?;
-        probe.check(&member)?;
-        members.push(Step { path: member.path, kind: member.kind });
-        Ok(())
-    })?;
-
-    let Destination { directory, overlay, spelt, files } = destination;
-    let top = &overlay.volume.plan.dest;
+/// Reads the whole archive and writes nothing.
+pub fn make(destination: &Destination<'_>, archive: &Spooled) -> Result<Plan> {
+    let members = read(destination, archive)?;
+    let Destination { directory, top, spelt, files, .. } = destination;
     let model = Model::new(directory, [top, spelt], files.rights()).about("read", top)?;
-    let mut planner = Planner { destination, model };
+    let mut planner = Planner { destination, model, bytes_by_mount: HashMap::new() };
     let replaced: HashSet<&Path> = members
         .iter()
         .filter(|member| member.kind != EntryKind::Opaque)
@@ -68,12 +59,49 @@ pub fn make(destination: &Destination<'_>, archive: &File, mut room: u64, limit:
         deletions.extend(planner.delete(member, &replaced)?);
     }
     let writes = members.into_iter().map(|member| planner.write(member)).collect::<Result<_>>()?;
-    Ok(Plan { deletions, writes })
+    Ok(Plan { deletions, writes, bytes_by_mount: planner.bytes_by_mount })
+}
+
+/// Checks each member by itself, and all of them against the bounds.
+fn read(destination: &Destination<'_>, archive: &Spooled) -> Result<Vec<Step>> {
+    let mut members = Vec::new();
+    let mut probe = Probe::new(destination);
+    let mut room = archive.room;
+    let mut kept = 0;
+    archive.for_each(|mut member| {
+        let stored = if member.kind == EntryKind::Directory { 1 } else { member.stored };
+        let bytes = stored.div_ceil(DISK_BLOCK_BYTES).saturating_mul(DISK_BLOCK_BYTES);
+        room = room.checked_sub(bytes).ok_or_else(|| {
+            Kind::TooLarge.because("the archive unpacks past the room that the size limit leaves")
+        })?;
+        kept += kept_bytes(&member);
+        if members.len() == MAX_MEMBERS || kept > MAX_KEPT_BYTES {
+            return Err(Kind::TooLarge.because(format!(
+                "the archive has over {MAX_MEMBERS} members or {MAX_KEPT_BYTES} bytes of names; send it in parts"
+            )));
+        }
+        member.check_holes()?;
+        probe.check(&member)?;
+        members.push(Step { path: member.path, kind: member.kind, bytes });
+        Ok(())
+    })?;
+    Ok(members)
+}
+
+/// How much of a member stays in memory until the archive is unpacked.
+fn kept_bytes(Member { path, kind, attributes, .. }: &Member<'_>) -> usize {
+    let besides = match kind {
+        EntryKind::Symlink(target) | EntryKind::HardLink(target) => target.as_os_str().len(),
+        EntryKind::Directory => attributes.xattrs.iter().map(|(name, value)| name.len() + value.len()).sum(),
+        _ => 0,
+    };
+    path.as_os_str().len() + besides
 }
 
 struct Planner<'a> {
     destination: &'a Destination<'a>,
     model: Model<'a>,
+    bytes_by_mount: HashMap<PathBuf, u64>,
 }
 
 impl Planner<'_> {
@@ -86,17 +114,27 @@ impl Planner<'_> {
         self.check_mount(&at)?;
         let deleted = if is_opaque { self.model.empty(&at) } else { self.model.remove(&at) };
         deleted.about("delete", &member.path)?;
-        Ok(Some(Step { path: at.path, kind: member.kind.clone() }))
+        Ok(Some(Step { path: at.path, kind: member.kind.clone(), bytes: 0 }))
     }
 
     fn write(&mut self, member: Step) -> Result<Option<Step>> {
-        // The workspace keeps its own mode, whatever directory the archive was made from.
-        if member.is_deletion() || member.path.as_os_str().is_empty() {
+        if member.is_deletion() {
+            return Ok(None);
+        } else if member.path.as_os_str().is_empty() {
+            return Ok(self.destination.is_new.then_some(member));
+        }
+        let Step { path, mut kind, bytes } = member;
+        let Some(at) = self.locate(&path, false, |_| true)? else { return Ok(None) };
+        if kind == EntryKind::Directory && self.stays_as_it_is(&at) {
             return Ok(None);
         }
-        let Step { path, mut kind } = member;
-        let Some(at) = self.locate(&path, false, |_| true)? else { return Ok(None) };
         self.check_mount(&at)?;
+        if self.destination.merges()
+            && kind != EntryKind::Directory
+            && *self.model.kind(&at) == NodeKind::Directory
+        {
+            return Err(Errno::ISDIR).about("unpack", &path);
+        }
         let written = match &mut kind {
             EntryKind::HardLink(target) => {
                 let found = self.locate(target, false, |_| true)?;
@@ -115,7 +153,26 @@ impl Planner<'_> {
             _ => self.model.put(&at, NodeKind::Leaf),
         };
         written.about("unpack", &path)?;
-        Ok(Some(Step { path: at.path, kind }))
+        if let Some(mount) = self.destination.files.holder_of(&self.destination.absolute(&at.path)) {
+            *self.bytes_by_mount.entry(mount.dest.clone()).or_default() += bytes;
+        }
+        Ok(Some(Step { path: at.path, kind, bytes }))
+    }
+
+    /// Whether what is at `at` already serves for a member that is a directory.
+    fn stays_as_it_is(&mut self, at: &Location) -> bool {
+        match self.model.kind(at) {
+            // An archive of a whole root has an empty `proc`, `sys` and `dev`.
+            NodeKind::Directory => {
+                self.destination.files.holder_of(&self.destination.absolute(&at.path)).is_none()
+            }
+            // Where `/lib` is a link to `usr/lib`, a directory in its place would leave no program able to start.
+            NodeKind::Symlink(_) if self.destination.merges() => matches!(
+                self.model.look_up(&at.path, None, |_| true),
+                Ok(Lookup::Inside(target)) if *self.model.kind(&target) == NodeKind::Directory
+            ),
+            _ => false,
+        }
     }
 
     /// Finds `path`. `None` if it lies behind a link that `follows` declines.
@@ -133,7 +190,7 @@ impl Planner<'_> {
         match lookup {
             Ok(Lookup::Inside(at)) => Ok(Some(at)),
             Ok(Lookup::Stopped) => Ok(None),
-            Ok(Lookup::Outside) => Err(refusal("leaves the workspace through a link")),
+            Ok(Lookup::Outside) => Err(refusal("leaves its directory through a link")),
             Err(error) if tree::has_errno(&error, &[Errno::LOOP]) => {
                 Err(refusal("lies behind too many links"))
             }
@@ -144,72 +201,4 @@ impl Planner<'_> {
     fn check_mount(&self, at: &Location) -> Result<()> {
         self.destination.files.check_writable(&self.destination.absolute(&at.path))
     }
-}
-
-/// Finds what the file system cannot hold. Owners, extended attributes and lengths have bounds that no call
-/// reports, so they are tried on a file with no name.
-struct Probe<'a> {
-    destination: &'a Destination<'a>,
-    /// The owners that have been tried.
-    owners: HashSet<(u32, u32)>,
-}
-
-impl Probe<'_> {
-    fn check(&mut self, member: &Member<'_>) -> Result<()> {
-        let checked = match &member.kind {
-            EntryKind::Whiteout | EntryKind::Opaque | EntryKind::HardLink(_) => Ok(()),
-            _ if member.path.as_os_str().is_empty() => Ok(()),
-            EntryKind::Symlink(target) => check_target(target).and_then(|()| self.try_attributes(member)),
-            _ => self.try_attributes(member),
-        };
-        match checked {
-            Err(error)
-                if tree::has_errno(&error, &[Errno::NOTSUP, Errno::RANGE, Errno::TOOBIG, Errno::NOSPC]) =>
-            {
-                let path = &member.path;
-                Err(Kind::Invalid
-                    .because(format!("the workspace cannot hold the attributes of {path:?}: {error}")))
-            }
-            other => other.about("unpack", &member.path),
-        }
-    }
-
-    fn try_attributes(&mut self, member: &Member<'_>) -> io::Result<()> {
-        let mut attributes = self.destination.attributes_for(member);
-        let takes_xattrs = matches!(member.kind, EntryKind::File | EntryKind::Directory);
-        // Only a directory can have a default ACL, and the probe is a file.
-        let is_directory = member.kind == EntryKind::Directory;
-        attributes
-            .xattrs
-            .retain(|(name, _)| takes_xattrs && !(is_directory && name == "system.posix_acl_default"));
-        let is_new_owner = attributes.owner.is_some_and(|owner| self.owners.insert(owner));
-        let has_holes = member.size > member.stored;
-        if !is_new_owner && !has_holes && attributes.xattrs.is_empty() {
-            return Ok(());
-        }
-        // The outermost directory that the session may write in will do. If it has none, the model refuses the member.
-        let holders: Vec<_> = member.path.ancestors().skip(1).collect();
-        for holder in holders.into_iter().rev() {
-            let Ok(directory) = tree::open(&self.destination.directory, holder, OFlags::PATH) else { break };
-            if let Ok(draft) = Draft::new(&directory) {
-                if has_holes {
-                    draft.file.set_len(member.size)?;
-                }
-                return attributes.give(&draft.file);
-            }
-        }
-        Ok(())
-    }
-}
-
-/// Fails unless a link can hold `target`.
-fn check_target(target: &Path) -> io::Result<()> {
-    let bytes = target.as_os_str().as_encoded_bytes();
-    if bytes.is_empty() || bytes.contains(&0) {
-        return Err(Errno::INVAL.into());
-    }
-    if bytes.len() >= libc::PATH_MAX as usize {
-        return Err(Errno::NAMETOOLONG.into());
-    }
-    Ok(())
 }
