@@ -4,6 +4,7 @@
 mod api;
 mod budget;
 mod cli;
+mod images;
 mod metrics;
 mod peers;
 mod plain;
@@ -16,6 +17,7 @@ mod supervisors;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use crate::cli::main;
+pub use crate::images::{WORKER_ROLE, worker_main};
 
 /// A panic aborts the process, so no lock is ever really poisoned.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

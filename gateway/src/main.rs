@@ -1,4 +1,4 @@
-//! The `isoexec` executable: one file, four roles.
+//! The `isoexec` executable: one file, five roles.
 
 use std::process::ExitCode;
 
@@ -12,6 +12,7 @@ fn main() -> ExitCode {
         (Some("supervise"), Some(id)) => unsafe { isoexec_supervisor::supervise(id) },
         // SAFETY: this process has opened no descriptor.
         (Some("init"), _) => unsafe { isoexec_supervisor::init() },
+        (Some(isoexec::WORKER_ROLE), _) => isoexec::worker_main(),
         _ => isoexec::main(),
     }
 }

@@ -23,6 +23,12 @@ pub struct Metrics {
     pub create_seconds: Histogram,
     pub namespace_seconds: Histogram,
     pub run_seconds: Histogram,
+    pub images: Gauge,
+    pub image_store_bytes: Gauge,
+    pub image_pulls: By<&'static str, Counter>,
+    pub image_pulled_bytes: Counter,
+    pub image_pull_seconds: Histogram,
+    pub image_evictions: Counter,
 }
 
 impl Metrics {
@@ -61,6 +67,20 @@ impl Metrics {
                 seconds(2.0)
             ),
             run_seconds: register!("run_seconds", "Time that a foreground run took", seconds(4.0)),
+            images: register!("images", "Images in the store that have a name", Gauge::default()),
+            image_store_bytes: register!("image_store_bytes", "Room that the store takes", Gauge::default()),
+            image_pulls: register!("image_pulls", "Pulls that ended, by result", By::<_, Counter>::default()),
+            image_pulled_bytes: register!("image_pulled_bytes", "Bytes of blobs pulled", Counter::default()),
+            image_pull_seconds: register!(
+                "image_pull_seconds",
+                "Time that a successful pull took",
+                Histogram::new(exponential_buckets(0.125, 2.0, 14))
+            ),
+            image_evictions: register!(
+                "image_evictions",
+                "Pulled names evicted to keep the store within its bound",
+                Counter::default()
+            ),
             registry,
         }
     }

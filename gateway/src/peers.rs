@@ -1,7 +1,7 @@
 //! Keeping this gateway's token and layers from the sessions of the container's other gateways.
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
@@ -16,14 +16,23 @@ const SESSIONS_AT_ONCE: usize = 16;
 /// Lists our directories and files, and waits for the other gateways' sessions to mask them. Unless a gateway `is_starting`,
 /// whose directories may have been made anew, they are told only of new paths.
 pub async fn register(host: &Host, is_starting: bool) -> Result<()> {
-    let Some(peers) = &host.peers else { return Ok(()) };
     let own: Vec<_> = [&host.runtime_dir.0]
         .into_iter()
         .chain(&host.upper_root)
         .chain(&host.private_files)
         .cloned()
         .collect();
-    let to_tell = list(peers, &own, is_starting)
+    announce(host, &own, is_starting).await
+}
+
+/// Lists one more file of ours. If it is new, waits for all sessions to mask it, our own too.
+pub async fn hide(host: &Host, file: &Path) -> Result<()> {
+    announce(host, &[file.into()], false).await
+}
+
+async fn announce(host: &Host, own: &[PathBuf], is_starting: bool) -> Result<()> {
+    let Some(peers) = &host.peers else { return Ok(()) };
+    let to_tell = list(peers, own, is_starting)
         .cannot(format_args!("list our directories in {:?}; see --peers-dir", peers.0))?;
     // Any other path, taken for a runtime directory, has no sessions.
     let directories: Vec<_> = to_tell.into_iter().map(RuntimeDir).collect();

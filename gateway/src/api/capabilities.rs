@@ -44,6 +44,14 @@ pub struct Capabilities {
     checkpoint_supported: bool,
     own_supported: bool,
     limits_supported: bool,
+    /// Whether there is a store of images. It lies in the upper root, so `unavailable.persist` says why not.
+    images_supported: bool,
+    /// Whether `/` can be an overlay.
+    writable_root_supported: bool,
+    /// Whether runs take `fresh`, `argv` and `user`.
+    fresh_runs_supported: bool,
+    /// Whether `files/archive` is served.
+    files_archive_supported: bool,
     /// Each missing feature's cause and remedy.
     unavailable: BTreeMap<String, String>,
 }
@@ -92,6 +100,10 @@ pub async fn capabilities(State(api): Shared) -> Json<Capabilities> {
         checkpoint_supported: overlay,
         own_supported: findings.has(Feature::Own),
         limits_supported: findings.has(Feature::Limits),
+        images_supported: findings.has(Feature::Persist),
+        writable_root_supported: overlay,
+        fresh_runs_supported: findings.has(Feature::Isolation),
+        files_archive_supported: findings.has(Feature::Isolation),
         unavailable: Feature::ALL.into_iter().filter_map(lack).collect(),
     })
 }
@@ -99,6 +111,9 @@ pub async fn capabilities(State(api): Shared) -> Json<Capabilities> {
 /// Prometheus metrics
 #[utoipa::path(get, path = "/metrics", responses((status = 200, body = String, content_type = "application/openmetrics-text")))]
 pub async fn metrics(State(api): Shared) -> impl IntoResponse {
+    if let Err(failure) = api.images.measure() {
+        tracing::warn!(error = failure.message, "cannot measure the store of images");
+    }
     (
         [(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],
         api.metrics.encode(),

@@ -26,7 +26,7 @@ use super::escape::push_json_text;
 use super::wire::Timestamp;
 use crate::supervisors::Link;
 
-const PING_AFTER: Duration = Duration::from_secs(3);
+pub const PING_AFTER: Duration = Duration::from_secs(3);
 
 #[derive(Serialize, ToSchema)]
 pub struct Usage {
@@ -117,12 +117,21 @@ fn open_event(out: &mut Vec<u8>, id: Option<u64>, kind: &str) {
 }
 
 /// `fields` must be an object that is not empty.
-fn push_event(out: &mut Vec<u8>, id: Option<u64>, kind: &str, fields: &impl Serialize) {
+pub fn push_event(out: &mut Vec<u8>, id: Option<u64>, kind: &str, fields: &impl Serialize) {
     open_event(out, id, kind);
     let brace = out.len();
     serde_json::to_writer(&mut *out, fields).expect("events have string keys");
     out[brace] = b',';
     out.extend(b"\n\n");
+}
+
+pub fn event_response(events: Body) -> Response {
+    let headers = [
+        (header::CONTENT_TYPE, "text/event-stream"),
+        (header::CACHE_CONTROL, "no-cache"),
+        (header::HeaderName::from_static("x-accel-buffering"), "no"),
+    ];
+    (headers, events).into_response()
 }
 
 impl EventStream {
@@ -184,13 +193,7 @@ impl EventStream {
             let (bytes, link) = events.next(link?).await;
             Some((bytes, (events, link)))
         });
-        let headers = [
-            (header::CONTENT_TYPE, "text/event-stream"),
-            (header::CACHE_CONTROL, "no-cache"),
-            (header::HeaderName::from_static("x-accel-buffering"), "no"),
-        ];
-        (headers, Body::from_stream(stream::iter([opening]).chain(rest).map(Ok::<_, Infallible>)))
-            .into_response()
+        event_response(Body::from_stream(stream::iter([opening]).chain(rest).map(Ok::<_, Infallible>)))
     }
 
     /// The next events, and the link again unless they are the last.

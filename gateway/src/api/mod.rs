@@ -12,6 +12,7 @@ mod events;
 mod file_calls;
 mod files;
 mod forward;
+mod images;
 mod json;
 pub mod openapi;
 mod query_keys;
@@ -45,6 +46,7 @@ pub use self::runs::{MAX_TEXT_BYTES, RunStatus};
 pub use self::spec::{Defaults, SessionSettings};
 use self::unread::Unread;
 pub use self::wire::Timestamp;
+use crate::images::Images;
 use crate::metrics::Metrics;
 use crate::probe::{Feature, Findings};
 use crate::service::Sessions;
@@ -56,6 +58,7 @@ const PREFIX: &str = "/v1/isolated";
 /// What every handler has.
 pub struct Api {
     pub sessions: Sessions,
+    pub images: Arc<Images>,
     pub table: Arc<Table>,
     pub findings: Findings,
     pub metrics: Arc<Metrics>,
@@ -112,7 +115,14 @@ fn routes() -> OpenApiRouter<Arc<Api>> {
         .routes(routes!(checkpoints::take, checkpoints::list))
         .routes(routes!(checkpoints::delete))
         .routes(routes!(checkpoints::rollback))
-        .routes(routes!(checkpoints::fork));
+        .routes(routes!(checkpoints::fork))
+        .routes(routes!(images::list, images::remove))
+        .routes(routes!(images::pull))
+        .routes(routes!(images::push))
+        .routes(routes!(images::import))
+        .routes(routes!(images::export))
+        .routes(routes!(images::tag))
+        .routes(routes!(images::prune));
     OpenApiRouter::new().routes(routes!(ping)).nest(PREFIX, isolated)
 }
 

@@ -1,9 +1,11 @@
 //! The command line.
 
 mod artifacts;
+mod bars;
 mod checkpoints;
 mod doctor;
 mod finder;
+mod images;
 mod keeping;
 mod output;
 mod run;
@@ -90,6 +92,8 @@ enum Command {
         #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=i64::from(crate::api::MAX_FORKS)))]
         count: u32,
     },
+    /// Work on the store of container images
+    Image(images::Flags),
     /// Try each feature, and give the remedy for those that fail
     Doctor(IsolationFlags),
     /// Print completions for a shell
@@ -146,6 +150,11 @@ fn execute(Cli { runtime_dir, json, command }: Cli) -> Result<ExitCode> {
         Command::Doctor(flags) => {
             return block_on(doctor::doctor(flags.resolve(runtime_dir).map_err(refused)?, output));
         }
+        Command::Image(images::Flags { command, isolation }) => {
+            let resolved = isolation.resolve_beside_gateway(runtime_dir, crate::serve::read_image_setup);
+            let (isolation, published) = resolved.map_err(refused)?;
+            block_on(images::execute(isolation, published, command, output))
+        }
         Command::Exec { id, command } => return block_on(run::exec(&service, &id, &command)),
         Command::Ls => block_on(sessions::list(&service, output)),
         Command::Inspect { id } => block_on(sessions::inspect(&service, &id, output)),
@@ -199,15 +208,19 @@ fn manual() -> std::io::Result<Vec<u8>> {
     whole.render_name_section(&mut page)?;
     whole.render_synopsis_section(&mut page)?;
     whole.render_options_section(&mut page)?;
-    for command in cli.get_subcommands() {
+    let commands = cli.get_subcommands().flat_map(|command| {
+        let inner = command.get_subcommands().map(|inner| (format!("{command} {inner}"), inner));
+        [(command.to_string(), command)].into_iter().chain(inner.collect::<Vec<_>>())
+    });
+    for (name, command) in commands {
         let mut section = Vec::new();
         let part = clap_mangen::Man::new(
-            command.clone().bin_name(format!("isoexec {}", command.get_name())).disable_help_flag(true),
+            command.clone().bin_name(format!("isoexec {name}")).disable_help_flag(true),
         );
         part.render_synopsis_section(&mut section)?;
         part.render_description_section(&mut section)?;
         part.render_options_section(&mut section)?;
-        page.extend(format!(".SH {}\n", command.get_name().to_uppercase()).bytes());
+        page.extend(format!(".SH {}\n", name.to_uppercase()).bytes());
         page.extend(
             String::from_utf8_lossy(&section)
                 .lines()

@@ -14,8 +14,9 @@ use isoexec_protocol::{Context, Result};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
-pub use self::runtime_files::read_host;
+pub use self::runtime_files::{read_host, read_image_setup};
 use crate::api::{Api, Defaults, Handler, Tokens};
+use crate::images::{Images, Setup};
 use crate::metrics::Metrics;
 use crate::plain::plain_shape;
 use crate::probe::{Feature, Findings};
@@ -87,15 +88,19 @@ async fn serve(settings: Settings) -> Result<()> {
     let table =
         Table::new(findings.launcher(), metrics.clone(), settings.spares, usual, settings.max_sessions)?;
     table.recover().await?;
+    let image_setup = Setup::new(&findings, &settings.isolation);
+    let images = Images::in_gateway(image_setup.clone(), table.clone(), metrics.clone());
+    let command_line = images.listen()?;
 
     let address = listener.local_addr().cannot("find the listening address")?;
-    runtime_files::publish(&findings.host, address)?;
+    runtime_files::publish(&findings.host, &image_setup, address)?;
     tracing::info!(%address, isolator = findings.isolator().0, token_file = token_file.as_ref().and_then(|path| path.to_str()), "listening");
     let defaults =
         Defaults { upper_max_bytes: findings.host.upper_max_bytes, limits: settings.default_limits };
     let Settings { merge_stderr, execd_url, metrics_token, .. } = settings;
     let api = Api {
         sessions: Sessions::in_gateway(table.clone()),
+        images: images.clone(),
         table: table.clone(),
         findings,
         metrics,
@@ -107,6 +112,7 @@ async fn serve(settings: Settings) -> Result<()> {
     tokio::select! {
         () = connections::accept(listener, Handler::new(Arc::new(api))) => {}
         () = table.maintain(), if is_available => {}
+        () = images.maintain(command_line) => {}
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }

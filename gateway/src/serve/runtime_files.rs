@@ -10,8 +10,11 @@ use isoexec_protocol::{Context, Host, Kind, Result, RuntimeDir, new_id};
 use rustix::fs::{FlockOperation, fcntl_lock};
 use rustix::io::Errno;
 
+use crate::images::Setup;
+
 const ADDRESS: &str = "address";
 const HOST: &str = "host.json";
+const IMAGES: &str = "images.json";
 
 /// Claims the directory for as long as the file is open. A child never holds this kind of lock, not even between
 /// `fork` and `exec`, so it is free the moment that a gateway is killed.
@@ -48,11 +51,12 @@ pub fn token(runtime_dir: &RuntimeDir) -> Result<String> {
     write_whole(&path, token.as_bytes()).cannot(format_args!("write {path:?}")).map(|()| token)
 }
 
-/// Tells the command line how this gateway makes sessions, and scripts where it listens.
-pub fn publish(host: &Host, address: SocketAddr) -> Result<()> {
+/// Tells the command line how this gateway makes sessions and keeps images, and scripts where it listens.
+pub fn publish(host: &Host, images: &Setup, address: SocketAddr) -> Result<()> {
     let directory = &host.runtime_dir.0;
     let publish = || {
         write_whole(&directory.join(HOST), &serde_json::to_vec(host)?)?;
+        write_whole(&directory.join(IMAGES), &serde_json::to_vec(images)?)?;
         write_whole(&directory.join(ADDRESS), address.to_string().as_bytes())
     };
     publish().cannot(format_args!("write in {directory:?}"))
@@ -65,6 +69,11 @@ pub fn withdraw(runtime_dir: &RuntimeDir) {
 /// How the last gateway here made sessions, if there has been one.
 pub fn read_host(runtime_dir: &RuntimeDir) -> Option<Host> {
     serde_json::from_slice(&fs::read(runtime_dir.0.join(HOST)).ok()?).ok()
+}
+
+/// How the last gateway here kept images, if there has been one.
+pub fn read_image_setup(runtime_dir: &RuntimeDir) -> Option<Setup> {
+    serde_json::from_slice(&fs::read(runtime_dir.0.join(IMAGES)).ok()?).ok()
 }
 
 fn write_whole(path: &Path, content: &[u8]) -> io::Result<()> {

@@ -11,6 +11,7 @@ use serde::de::IgnoredAny;
 
 use super::Error;
 use super::values::{ExecdUrl, Isolator, LogFormat, LogLevel, Size};
+use crate::images::Setup;
 
 const MAX_BYTES: u64 = 1 << 20;
 const PIPE_TIMEOUT: Duration = Duration::from_secs(3);
@@ -43,6 +44,14 @@ pub struct File {
     pub log_format: Option<LogFormat>,
     pub log_level: Option<LogLevel>,
     pub log_file: Option<PathBuf>,
+    pub image_store_max_bytes: Option<Size>,
+    pub image_layer_max_bytes: Option<Size>,
+    pub insecure_registries: Vec<String>,
+    pub registry_mirrors: Vec<String>,
+    pub registry_cas: Vec<PathBuf>,
+    /// No key of the file: only [`File::yield_to`] sets it.
+    #[serde(skip)]
+    pub docker_config: Option<PathBuf>,
     // These three govern execd's own commands, and are passed over so that both daemons can read one file.
     hardening: Option<IgnoredAny>,
     landlock: Option<IgnoredAny>,
@@ -72,6 +81,17 @@ impl File {
             Err(error) => Err(Error::Read(path.into(), error)),
             Ok(bytes) => Self::parse(&bytes).map_err(|why| Error::Parse(path.into(), why)),
         }
+    }
+
+    /// Takes a gateway's settings about images in place of its own, which that gateway's flags may have beaten.
+    pub fn yield_to(&mut self, Setup { upper_root, limits, registries, .. }: Setup) {
+        self.upper_root = Some(upper_root);
+        self.image_store_max_bytes = Some(Size(limits.store_bytes));
+        self.image_layer_max_bytes = Some(Size(limits.layer_bytes));
+        self.insecure_registries = registries.insecure;
+        self.registry_mirrors = registries.mirrors;
+        self.registry_cas = registries.authorities;
+        self.docker_config = registries.docker_config;
     }
 
     /// The tables in it that only execd acts on.

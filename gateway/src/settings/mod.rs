@@ -1,17 +1,22 @@
 //! The gateway's settings. A flag beats the environment, which beats the TOML file.
 
 mod file;
+mod images;
 mod values;
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 
 use clap::Args;
+use isoexec_images::registry;
 use isoexec_protocol::{IsolatorKind, Limits, RuntimeDir};
 
 use self::file::File;
+use self::images::ImageFlags;
+pub use self::images::must_hide;
 pub use self::values::{ExecdUrl, LogFormat, LogLevel, millicpus};
 use self::values::{Isolator, Size};
+use crate::images::Setup;
 
 const DEFAULT_PORT: u16 = 44772;
 pub const DEFAULT_RUNTIME_DIR: &str = "/run/isoexec";
@@ -32,10 +37,10 @@ pub enum Error {
 #[derive(Debug, Args)]
 pub struct IsolationFlags {
     /// TOML file of settings
-    #[arg(long, env = "EXECD_ISOLATION_CONFIG", value_name = "FILE")]
+    #[arg(long, global = true, env = "EXECD_ISOLATION_CONFIG", value_name = "FILE")]
     isolation_config: Option<std::ffi::OsString>,
-    /// Where sessions' writes are kept [default: /var/lib/execd/isolation]
-    #[arg(long, env = "ISOEXEC_UPPER_ROOT", value_name = "DIR")]
+    /// Where sessions' writes and images are kept [default: /var/lib/execd/isolation]
+    #[arg(long, global = true, env = "ISOEXEC_UPPER_ROOT", value_name = "DIR")]
     isolation_upper_root: Option<PathBuf>,
     /// The most that a session may write; 0 is no limit [default: 8GiB]
     #[arg(long, env = "ISOEXEC_UPPER_MAX_BYTES", value_name = "SIZE")]
@@ -64,6 +69,8 @@ pub struct IsolationFlags {
     /// A compiled BPF program in place of the built-in filter [default: /etc/execd/seccomp.bpf, if it exists]
     #[arg(long, value_name = "FILE")]
     seccomp_file: Option<PathBuf>,
+    #[command(flatten)]
+    images: ImageFlags,
 }
 
 #[derive(Debug, Args)]
@@ -133,6 +140,8 @@ pub struct Isolation {
     pub private_files: Vec<PathBuf>,
     pub shown_secrets: Vec<PathBuf>,
     pub peers_dir: PathBuf,
+    pub image_limits: isoexec_images::Limits,
+    pub registries: registry::Settings,
 }
 
 #[derive(Debug, Clone)]
@@ -173,10 +182,28 @@ fn non_empty(path: &Option<std::ffi::OsString>) -> Option<PathBuf> {
     path.as_ref().filter(|path| !path.is_empty()).map(PathBuf::from)
 }
 
+fn runtime_dir_over(file: &File, flag: Option<PathBuf>) -> RuntimeDir {
+    RuntimeDir(flag.or_else(|| file.runtime_dir.clone()).unwrap_or(DEFAULT_RUNTIME_DIR.into()))
+}
+
 impl IsolationFlags {
     pub fn resolve(self, runtime_dir: Option<PathBuf>) -> Result<Isolation, Error> {
         let file = File::load(non_empty(&self.isolation_config).as_deref())?;
         Ok(self.over(&file, runtime_dir))
+    }
+
+    /// Like [`IsolationFlags::resolve`], but what a gateway has `published` in the runtime directory beats the file.
+    pub fn resolve_beside_gateway(
+        self,
+        runtime_dir: Option<PathBuf>,
+        published: impl FnOnce(&RuntimeDir) -> Option<Setup>,
+    ) -> Result<(Isolation, Option<Setup>), Error> {
+        let mut file = File::load(non_empty(&self.isolation_config).as_deref())?;
+        let published = published(&runtime_dir_over(&file, runtime_dir.clone()));
+        if let Some(setup) = &published {
+            file.yield_to(setup.clone());
+        }
+        Ok((self.over(&file, runtime_dir), published))
     }
 
     fn over(self, file: &File, runtime_dir: Option<PathBuf>) -> Isolation {
@@ -190,10 +217,11 @@ impl IsolationFlags {
             (None, Some(names)) => Seccomp::Deny(names.clone()),
             (None, None) => default_filter().map_or(Seccomp::Builtin, Seccomp::File),
         };
+        let shown_secrets = list(self.show_secret, &file.shown_secrets);
+        let (image_limits, registries) = self.images.over(file);
+        let docker_config = registries.docker_config.clone().filter(|path| must_hide(path, &shown_secrets));
         Isolation {
-            runtime_dir: RuntimeDir(
-                runtime_dir.or_else(|| file.runtime_dir.clone()).unwrap_or(DEFAULT_RUNTIME_DIR.into()),
-            ),
+            runtime_dir: runtime_dir_over(file, runtime_dir),
             upper_root: self
                 .isolation_upper_root
                 .or_else(|| file.upper_root.clone().filter(|path| !path.as_os_str().is_empty()))
@@ -211,8 +239,10 @@ impl IsolationFlags {
             allowed_devices: list(self.isolation_allowed_device, &file.allowed_devices),
             isolator: self.isolator.or(file.isolator).map_or(IsolatorKind::Bwrap, Into::into),
             seccomp,
-            private_files: non_empty(&self.isolation_config).into_iter().collect(),
-            shown_secrets: list(self.show_secret, &file.shown_secrets),
+            private_files: non_empty(&self.isolation_config).into_iter().chain(docker_config).collect(),
+            shown_secrets,
+            image_limits,
+            registries,
             peers_dir: self
                 .peers_dir
                 .or_else(|| file.peers_dir.clone())

@@ -40,6 +40,8 @@ pub struct Spares {
     taken: Notify,
     /// Shared by bursts, during which a refill would only take CPU from sessions that someone waits for.
     pub bursts: RwLock<()>,
+    /// Held while spares let go of their images, so that a second caller waits for them too.
+    dismissal: tokio::sync::Mutex<()>,
     /// Shows as exceptional when the container's mounts have changed.
     mount_table: File,
 }
@@ -104,6 +106,7 @@ impl Spares {
             pool: Mutex::new(Pool { target: floor, ..Pool::default() }),
             taken: Notify::new(),
             bursts: RwLock::new(()),
+            dismissal: tokio::sync::Mutex::new(()),
             mount_table: File::open("/proc/self/mountinfo").cannot("watch the mount table")?,
         })
     }
@@ -236,6 +239,25 @@ impl Spares {
             have * 1000 / likely.iter().filter(|other| other == wanted).count()
         };
         likely.iter().min_by_key(supply).filter(|_| spares.len() < *target).cloned()
+    }
+
+    /// Ends the spares that hold any other image than those with these digests, and waits until they have let go.
+    /// No more are prepared for such an image until it is asked for again.
+    pub async fn dismiss_images_but(&self, digests: &[String]) {
+        let stays = |preparation: &Preparation| {
+            shape_of(preparation).and_then(Shape::image).is_none_or(|image| digests.contains(&image.digest))
+        };
+        let _dismissal = self.dismissal.lock().await;
+        let leaving: VecDeque<_>;
+        {
+            let Pool { spares, recent, .. } = &mut *lock(&self.pool);
+            recent.retain(stays);
+            (*spares, leaving) = spares.drain(..).partition(|(prepared, _)| stays(prepared));
+        }
+        if !leaving.is_empty() {
+            let _refill = RefillAfter(&self.taken);
+            join_all(leaving.into_iter().map(|(_, spare)| spare.end())).await;
+        }
     }
 
     /// Ends every spare, and waits until they have cleared up.

@@ -8,8 +8,10 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use isoexec_protocol::{Created, Death, DeathReason, Host, Kind, Result, Shape, Status, Time, Uuid, call};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use isoexec_protocol::{
+    Created, Death, DeathReason, Host, ImageRef, Kind, Result, Shape, Status, Time, Uuid, call,
+};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
@@ -34,6 +36,9 @@ pub struct Table {
     entries: Mutex<HashMap<Uuid, Arc<Entry>>>,
     places: Arc<Semaphore>,
     max_sessions: usize,
+    /// The images of the sessions that have ended, by their digests, until [`Table::released_images`] takes them.
+    released: Mutex<HashMap<String, ImageRef>>,
+    has_released: Notify,
 }
 
 pub struct Entry {
@@ -102,6 +107,8 @@ impl Table {
             entries: Mutex::default(),
             places: Arc::new(Semaphore::new(max_sessions)),
             max_sessions,
+            released: Mutex::default(),
+            has_released: Notify::new(),
         }))
     }
 
@@ -200,6 +207,16 @@ impl Table {
             None => self.forget(id),
         }
         entry.settle();
+        if let Some(image) = lock(&entry.seen).status.as_ref().and_then(|status| status.spec.shape.image()) {
+            lock(&self.released).insert(image.digest.clone(), image.clone());
+            self.has_released.notify_one();
+        }
+    }
+
+    /// Waits until supervisors have let go of images, and says of which.
+    pub async fn released_images(&self) -> Vec<ImageRef> {
+        self.has_released.notified().await;
+        lock(&self.released).drain().map(|(_, image)| image).collect()
     }
 
     pub fn forget(&self, id: Uuid) {

@@ -1,0 +1,155 @@
+//! `isoexec image-worker`: the process that does one job on the store.
+//!
+//! It exists so that an image that crashes a parser, or takes much memory or time, costs one request and not the
+//! gateway. The gateway or the command line starts and reaps it, and learns its result from its last [`Report`].
+
+use std::collections::HashMap;
+use std::io::{self, BufWriter, Read, Write};
+use std::process::ExitCode;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use isoexec_images::{Digest, Held, Name, Progress, Store, registry};
+use isoexec_protocol::{Channel, Context, Kind, Result, is_pending};
+use rustix::event::PollFlags;
+use rustix::fs::Mode;
+use rustix::process::{Signal, set_parent_process_death_signal};
+
+use super::job::{Job, Named, Outcome, Report, Task};
+use crate::lock;
+
+/// The least time between two reports on one blob.
+const PROGRESS_PAUSE: Duration = Duration::from_millis(100);
+/// A reader that takes nothing for this long loses its export, whose place others may be waiting for.
+const EXPORT_STALL_TIMEOUT: Duration = Duration::from_secs(300);
+const FRAME_BYTES: usize = 256 << 10;
+
+/// Does the job that comes on standard input.
+pub fn main() -> ExitCode {
+    match serve() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(_) => ExitCode::FAILURE,
+    }
+}
+
+fn serve() -> Result<()> {
+    let connect = || rustix::io::fcntl_dupfd_cloexec(io::stdin(), 0).map(Channel::new);
+    let mut incoming = connect().cannot("take the connection")?;
+    let outgoing = connect().cannot("take the connection")?;
+    let reporter = Reporter { channel: Mutex::new(outgoing), last: Mutex::default() };
+    let mut added = None;
+    let outcome = prepare().and_then(|()| {
+        let job = incoming.receive()?;
+        work(job, &mut incoming, &reporter, &mut added)
+    });
+    lock(&reporter.channel).send(&Report::Done(outcome))?;
+    // Nothing can evict `added` before the other end has held it too, and has hung up.
+    while incoming.receive_data().is_ok() {}
+    Ok(())
+}
+
+fn prepare() -> Result<()> {
+    set_parent_process_death_signal(Some(Signal::KILL)).cannot("follow the parent")?;
+    if is_pending(io::stdin(), PollFlags::RDHUP) {
+        return Err(Kind::Unavailable.because("the parent has ended already"));
+    }
+    rustix::thread::set_name(c"isoexec-image").cannot("take a name")?;
+    rustix::process::umask(Mode::WGRP | Mode::WOTH);
+    std::fs::write("/proc/self/oom_score_adj", "1000").cannot("set oom_score_adj")
+}
+
+fn work(job: Job, incoming: &mut Channel, reporter: &Reporter, added: &mut Option<Held>) -> Result<Outcome> {
+    let Job { setup, task } = job;
+    let store = Store::under(&setup.upper_root);
+    let progress = |progress| reporter.report(progress);
+    let mut keep = |name: Name, held: Held| {
+        let digest = added.insert(held).image().digest.clone();
+        Outcome { added: Some(Named { name, digest }), ..Outcome::default() }
+    };
+    let nothing = |()| Outcome::default();
+    let removed = |pruned| Outcome { pruned, added: None };
+    match task {
+        Task::Pull(name, credentials) => {
+            let access = (&setup.registries, credentials.as_ref());
+            registry::pull(&store, &name, access, setup.limits, &progress).map(|held| keep(name, held))
+        }
+        Task::Push(Named { name, digest }, credentials) => {
+            let access = (&setup.registries, credentials.as_ref());
+            registry::push(&store.hold(&digest)?, &name, access, &progress).map(nothing)
+        }
+        Task::Import(name) => {
+            let mut archive = Incoming { channel: incoming, piece: Bytes::new(), has_ended: false };
+            let (name, held) = store.import(name.as_ref(), &mut archive, setup.limits, &progress)?;
+            // The padding after a tar's end is read, so that its writer is not cut off.
+            io::copy(&mut archive, &mut io::sink()).cannot("read the archive")?;
+            Ok(keep(name, held))
+        }
+        Task::Export(Named { name, digest }) => {
+            export(&store.hold(&digest)?, &name, &mut lock(&reporter.channel)).map(nothing)
+        }
+        Task::Tag(Named { name, digest }) => store.tag(&store.hold(&digest)?, &name).map(nothing),
+        Task::Remove(name) => store.remove(&name).map(removed),
+        Task::Prune => store.prune().map(removed),
+        Task::Collect => store.collect().map(removed),
+    }
+}
+
+fn export(image: &Held, name: &Name, channel: &mut Channel) -> Result<()> {
+    channel.stall_timeout = Some(EXPORT_STALL_TIMEOUT);
+    let mut archive = BufWriter::with_capacity(FRAME_BYTES, Outgoing(channel));
+    let written = image.export(name, &mut archive).and_then(|()| archive.flush().cannot("send the archive"));
+    // After a failure the buffer may hold a tar's end, which must not be sent.
+    drop(archive.into_parts());
+    written
+}
+
+struct Reporter {
+    channel: Mutex<Channel>,
+    /// When each blob was last reported.
+    last: Mutex<HashMap<Digest, Instant>>,
+}
+
+impl Reporter {
+    fn report(&self, progress: Progress) {
+        let mut last = lock(&self.last);
+        let is_due = last.get(&progress.digest).is_none_or(|at| at.elapsed() >= PROGRESS_PAUSE);
+        if is_due || progress.done_bytes == progress.total_bytes {
+            last.insert(progress.digest.clone(), Instant::now());
+            // Whoever hangs up kills this process too.
+            let _ = lock(&self.channel).send(&Report::Progress(progress));
+        }
+    }
+}
+
+/// An archive that arrives in frames. A connection that closes is an error, and never the archive's end.
+struct Incoming<'a> {
+    channel: &'a mut Channel,
+    piece: Bytes,
+    has_ended: bool,
+}
+
+impl Read for Incoming<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.piece.is_empty() && !self.has_ended {
+            self.piece = self.channel.receive_data().map_err(io::Error::other)?;
+            self.has_ended = self.piece.is_empty();
+        }
+        let length = self.piece.len().min(buffer.len());
+        buffer[..length].copy_from_slice(&self.piece.split_to(length));
+        Ok(length)
+    }
+}
+
+struct Outgoing<'a>(&'a Channel);
+
+impl Write for Outgoing<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let frame = &bytes[..bytes.len().min(FRAME_BYTES)];
+        self.0.send_data(frame).map(|()| frame.len()).map_err(io::Error::other)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
