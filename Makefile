@@ -28,7 +28,7 @@ done; if (($${#missing[@]})); then \
 fi
 endef
 
-.PHONY: build run test test-unit test-suite test-properties test-upgrade test-pod test-sdks test-clients test-vm test-dist test-kuberay lint bench soak dist openapi tools
+.PHONY: build run test test-unit test-suite test-properties test-upgrade test-pod test-debian test-sdks test-clients test-vm test-dist test-kuberay lint bench soak dist openapi tools
 
 build:
 	$(call install,gcc libc6-dev musl-tools)
@@ -60,7 +60,7 @@ integration/sdk/js/node_modules: integration/sdk/js/package-lock.json | $(VENV)/
 	cd integration/sdk/js && npm ci --no-audit --no-fund
 	touch $@
 
-test: test-unit test-suite test-upgrade test-pod test-sdks test-clients
+test: test-unit test-suite test-upgrade test-pod test-debian test-sdks test-clients
 
 test-unit:
 	$(call install,gcc libc6-dev musl-tools)
@@ -98,6 +98,12 @@ target/releases/%/isoexec:
 
 test-pod: build tools
 	suite=$(SUITE); $(AS_ROOT) integration/hosts/pod.sh $$suite --quiet
+
+test-debian: build tools target/debian
+	suite=$(SUITE); $(AS_ROOT) integration/hosts/pod.sh $$suite --quiet --ignored roots::debian::
+
+target/debian: integration/hosts/debian.sh | $(VENV)/.installed
+	$(AS_ROOT) $< $@ $(VENV)/bin/pip
 
 test-sdks: build tools
 	$(AS_ROOT) $(VENV)/bin/python -m pytest --quiet integration/sdk/python

@@ -6,6 +6,7 @@ mod budget;
 mod cli;
 mod images;
 mod metrics;
+mod on_image;
 mod peers;
 mod plain;
 mod probe;

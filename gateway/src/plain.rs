@@ -22,6 +22,11 @@ pub fn plain_shape(limits: Limits) -> Shape {
     }
 }
 
+/// A writable root about which nothing was said.
+pub fn plain_root(max_size_bytes: u64) -> Workspace {
+    Workspace { path: "/".into(), mode: Mode::Overlay, upper: Upper::PreferDisk, max_size_bytes, own: false }
+}
+
 /// The spec of a flat body that names only its workspace.
 pub fn plain_spec(path: PathBuf, mode: Mode, max_size_bytes: u64) -> Spec {
     Spec {

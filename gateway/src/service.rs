@@ -10,7 +10,8 @@ use std::time::{Duration, Instant};
 use futures_util::future::{join_all, ready};
 use futures_util::{StreamExt, stream};
 use isoexec_protocol::{
-    Create, Created, Failure, Host, Kind, Offer, Preparation, Result, RuntimeDir, Spec, Time, Uuid, call,
+    Create, Created, Failure, Host, Kind, Offer, Preparation, Result, RunSpec, RuntimeDir, Spec, Time, Uuid,
+    call,
 };
 use isoexec_supervisor::record::Record;
 use tokio::sync::OwnedSemaphorePermit;
@@ -90,9 +91,13 @@ impl Sessions {
         self.host().map_or(Ok(None), |host| load_record(host, id))
     }
 
-    pub async fn create(&self, spec: Spec) -> Result<Created> {
+    /// With `first_run`, the session stays only if that background run starts.
+    pub async fn create(&self, spec: Spec, first_run: Option<RunSpec>) -> Result<Created> {
         let mut places = self.reserve(1)?;
-        let made = self.make(&Create { spec, parent: None, is_lenient: false }).await?;
+        let mut made = self.make(&Create { spec, parent: None, is_lenient: false }).await?;
+        if let Some(run) = first_run {
+            made.launched.link.call(call::start_run(run, 0)).await?;
+        }
         Ok(self.keep(made, &mut places))
     }
 

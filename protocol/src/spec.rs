@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 pub struct Spec {
     /// What a spare can have ready beforehand.
     pub shape: Shape,
-    /// At least one. The shell and relative paths start in the first.
+    /// At least one.
     pub workspaces: Vec<Workspace>,
     /// Mounted writable in place.
     pub extra_writable: Vec<PathBuf>,
@@ -69,6 +69,13 @@ pub struct WritableRoot {
     pub upper: Upper,
     /// How much of them; zero is no limit.
     pub max_size_bytes: u64,
+}
+
+impl WritableRoot {
+    /// What the workspace `/` asks for.
+    pub fn over_container(workspace: &Workspace) -> Self {
+        Self { image: None, upper: workspace.upper, max_size_bytes: workspace.max_size_bytes }
+    }
 }
 
 /// An image in the store.
@@ -199,6 +206,7 @@ impl Spec {
     pub fn can_be_prepared(&self) -> bool {
         let [workspace] = self.workspaces.as_slice() else { return false };
         workspace.mode == Mode::Overlay
+            && self.shape.root.is_none()
             && !workspace.own
             && workspace.upper.retention().is_none()
             && self.extra_writable.is_empty()

@@ -11,6 +11,7 @@ mod database;
 mod files;
 mod fork;
 mod id_map;
+mod image;
 mod init;
 mod isolator;
 mod layers;

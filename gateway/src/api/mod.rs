@@ -246,7 +246,7 @@ pub mod tests {
             let defaults = Defaults { upper_max_bytes: 100, limits: Default::default() };
             match parse_json::<SessionSettings>(body.to_string().as_bytes()).and_then(|settings| settings.into_spec(defaults)) {
                 Err(error) => prop_assert_eq!(error.status, StatusCode::BAD_REQUEST),
-                Ok(spec) => {
+                Ok((spec, _)) => {
                     for workspace in spec.workspaces {
                         prop_assert!(workspace.path.is_absolute() && workspace.path.iter().all(|name| name != ".."));
                         prop_assert!((1..=100).contains(&workspace.max_size_bytes));

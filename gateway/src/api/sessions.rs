@@ -10,8 +10,9 @@ use utoipa::ToSchema;
 
 use super::Shared;
 use super::error::Result;
-use super::spec::{SessionSettings, Workspace, profile_name};
+use super::spec::{SessionSettings, Wanted, Workspace, profile_name};
 use super::wire::{Ids, Json, Query, Timestamp};
+use crate::on_image::{entrypoint, put_on_image};
 use crate::plain::plain_shape;
 use crate::probe::{Feature, Findings};
 use crate::supervisors::Seen;
@@ -23,6 +24,9 @@ pub struct NewSession {
     isolation: Isolation,
     /// Null unless a workspace has `persist.enabled`.
     artifacts: Option<ArtifactUrls>,
+    /// The background run that `entrypoint` started.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    entrypoint_run_id: Option<Uuid>,
     warnings: Vec<String>,
 }
 
@@ -51,6 +55,7 @@ impl From<Created> for NewSession {
             artifacts: spec
                 .retention()
                 .map(|_| ArtifactUrls { diff_url: url("diff"), commit_url: url("commit") }),
+            entrypoint_run_id: None,
             warnings,
         }
     }
@@ -110,6 +115,9 @@ pub struct SessionState {
     #[serde(flatten)]
     #[schema(value_type = Object)]
     settings: Option<SessionSettings>,
+    /// The digest of its image, which `image` may no longer name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    image_digest: Option<String>,
     /// The names of the daemon's variables that `deny` removed.
     env_removed: Vec<String>,
 }
@@ -152,9 +160,19 @@ pub async fn create(
     State(api): Shared,
     Json(settings): Json<SessionSettings>,
 ) -> Result<(StatusCode, Json<NewSession>)> {
-    let spec = settings.into_spec(api.defaults)?;
+    let (mut spec, wanted) = settings.into_spec(api.defaults)?;
     check_support(&api.findings, &spec)?;
-    Ok((StatusCode::CREATED, Json(api.sessions.create(spec).await?.into())))
+    let mut first_run = None;
+    // The image is held until the session's supervisor holds it too.
+    let mut _held = None;
+    if let Some(Wanted { name, pull, starts_entrypoint, named }) = wanted {
+        let image = _held.insert(api.images.obtain(&name, pull).await?).image();
+        put_on_image(&mut spec, (&name, image), named)?;
+        first_run = starts_entrypoint.then(|| entrypoint((&name, image))).transpose()?;
+    }
+    let entrypoint_run_id = first_run.as_ref().map(|run| run.id);
+    let created = api.sessions.create(spec, first_run).await?;
+    Ok((StatusCode::CREATED, Json(NewSession { entrypoint_run_id, ..created.into() })))
 }
 
 /// List the sessions
@@ -170,6 +188,7 @@ pub async fn get(State(api): Shared, Ids([id]): Ids<1>) -> Result<Json<SessionSt
     Ok(Json(SessionState {
         summary: (&seen).into(),
         settings: seen.status.as_ref().map(Into::into),
+        image_digest: seen.status.as_ref().and_then(|status| Some(status.spec.shape.image()?.digest.clone())),
         env_removed: seen.status.map(|status| status.env_removed).unwrap_or_default(),
     }))
 }

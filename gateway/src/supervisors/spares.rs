@@ -114,9 +114,12 @@ impl Spares {
     /// Makes a session in the best spare, or else in a new supervisor.
     pub async fn create(&self, create: &Create) -> Result<(Launched, Created)> {
         let _refill = RefillAfter(&self.taken);
+        let shape = &create.spec.shape;
         let wanted = match create.parent.is_none() && create.spec.can_be_prepared() {
+            // A shell that waited on an overlay of the container's root would have looked up files that change.
+            _ if shape.root.is_some() && shape.image().is_none() => Preparation::Namespace,
             true => Preparation::Session(create.spec.clone().into()),
-            false => Preparation::Shell(create.spec.shape.clone().into()),
+            false => Preparation::Shell(shape.clone().into()),
         };
         let attempts = async {
             // A spare that failed, hangs, or was killed while it waited, must not fail the request.

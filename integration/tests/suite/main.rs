@@ -15,6 +15,7 @@ mod images;
 mod limits;
 mod pod;
 mod properties;
+mod roots;
 mod runs;
 mod sandbox;
 mod sessions;

@@ -311,11 +311,14 @@ impl<'a> Walk<'a> {
         if shown.is_none() && site.is_merged && self.survey.beneath.entry(&site.below, name)?.is_some() {
             return Ok(());
         }
+        let path = site.path.join(name);
+        if !level.is_deleted && self.survey.overlay.volume.plan.network_files().any(|file| file == path) {
+            return Ok(());
+        }
         let note = level.note.and_then(|note| note.child(name));
         let found = note.and_then(|note| note.found).map_or_else(|| self.survey.observe(site, name), Ok)?;
         let present =
             level.present.as_ref().map_or(Ok(None), |present| tree::if_present(Meta::at(present, name)))?;
-        let path = site.path.join(name);
         let mut change = Change {
             path,
             parent: level.index,

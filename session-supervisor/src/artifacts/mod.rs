@@ -69,7 +69,8 @@ impl Overlay {
 
     /// Whether another session has committed to the workspace since this one began.
     pub fn is_stale(&self) -> bool {
-        stamps::read(&self.store.commits, &self.base.path).is_stale(&self.volume.ledger)
+        self.volume.plan.is_workspace()
+            && stamps::read(&self.store.commits, &self.base.path).is_stale(&self.volume.ledger)
     }
 
     /// The changes that `filter` picks, as `GET changes` tells them.

@@ -13,7 +13,7 @@ use isoexec_protocol::{FileKind, Time};
 
 use super::Overlay;
 use super::notes::{Access, Directory, File, Found, Notes, modified};
-use crate::layers::stack_of;
+use crate::layers::{has_user_xattrs, stack_of};
 use crate::storage::Beneath;
 use crate::tree::stack::{self, Dir, ORIGIN, Part, Stack};
 use crate::tree::{self, Attributes, Digest, Meta};
@@ -57,7 +57,7 @@ impl<'a> Survey<'a> {
             stack: stack_of(&volume.layers())?,
             beneath: Beneath::of(volume, &overlay.base)?,
             began: volume.ledger.began,
-            has_user_xattrs: volume.top.has_user_xattrs(),
+            has_user_xattrs: has_user_xattrs(volume.top.directory()),
             unnoted_until: notes.unnoted_until,
         })
     }

@@ -13,8 +13,9 @@ use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags}
 
 use super::messages::Step;
 use crate::mount_table::KUBERNETES_DATA;
-use crate::mounts::{self, HARMLESS, KERNEL_CONTROLS, READ_ONLY, Reach};
-use crate::plan::Access;
+use crate::mounts::{self, CARRIED, HARMLESS, KERNEL_CONTROLS, READ_ONLY, Reach};
+use crate::plan::{Access, is_root};
+use crate::procfs::Procfs;
 use crate::tree::{self, Attributes, Meta};
 
 pub struct Root {
@@ -44,7 +45,7 @@ impl Root {
     }
 
     /// Carries out `Call::Mount`.
-    pub fn change(&mut self, steps: &[Step], detached: Vec<OwnedFd>) -> Result<()> {
+    pub fn change(&mut self, steps: &[Step], detached: Vec<OwnedFd>, procfs: &Procfs) -> Result<()> {
         let mut detached = detached.into_iter();
         let mut next =
             || detached.next().ok_or_else(|| Kind::Internal.because("a step came without its mount"));
@@ -57,6 +58,7 @@ impl Root {
             Step::Freeze(dest) => {
                 tree::if_present(self.graft(dest)).map(drop).cannot(format_args!("freeze {dest:?}"))
             }
+            Step::ReplaceRoot => self.replace(&next()?, procfs).cannot("replace the root"),
             Step::Attach(dest, access) => self.attach(&next()?, dest, *access).map_err(|error| {
                 let is_unsuitable = tree::has_errno(&error, &[Errno::NOTDIR, Errno::ISDIR, Errno::LOOP]);
                 let kind = if is_unsuitable { Kind::Invalid } else { Kind::of(&error) };
@@ -71,6 +73,28 @@ impl Root {
 
     fn open(&self, path: &Path) -> io::Result<OwnedFd> {
         tree::open(&self.directory, tree::relative(path), OFlags::PATH)
+    }
+
+    fn replace(&mut self, root: &OwnedFd, procfs: &Procfs) -> io::Result<()> {
+        // A shell that lives on still reaches the old mount, by `/proc/self/exe`, and that one's top may now be sealed.
+        if !procfs.pids()?.is_empty() {
+            mounts::restrict(&self.directory, READ_ONLY, Reach::One)?;
+        }
+        mounts::attach(root, &self.directory)?;
+        for place in CARRIED.map(Path::new) {
+            mounts::attach(self.open(place)?, tree::open_dir(root, tree::relative(place))?)?;
+        }
+        self.borrowed.retain(|entry| !mounts::lies_in(entry, "/".as_ref()));
+        self.pivot(root)
+    }
+
+    /// A mount on the root is not seen until it is made the root, for every process of the session.
+    fn pivot(&mut self, root: &OwnedFd) -> io::Result<()> {
+        rustix::process::fchdir(root)?;
+        rustix::process::pivot_root(".", ".")?;
+        mounts::detach(".")?;
+        self.directory = tree::open_trusted_dir("/".as_ref())?;
+        Ok(())
     }
 
     fn detach(&mut self, dest: &Path) -> io::Result<()> {
@@ -163,12 +187,8 @@ impl Root {
                 None => tree::remove_all(&graft, &name)?,
             }
         }
-        if path == Path::new("/") {
-            // A mount on the root is not seen until it is made the root, for every process of the session.
-            rustix::process::fchdir(&graft)?;
-            rustix::process::pivot_root(".", ".")?;
-            mounts::detach(".")?;
-            self.directory = tree::open_trusted_dir(path)?;
+        if is_root(path) {
+            self.pivot(&graft)?;
         }
         self.unsealed.push(graft.try_clone()?);
         Ok(graft)

@@ -45,6 +45,8 @@ pub enum Step {
     Attach(BytePath, Access),
     /// Gives a read-only directory a listing that the container cannot change.
     Freeze(BytePath),
+    /// Makes the mount the root of every process. Of the mounts on the old one only `/dev` and `/proc` stay.
+    ReplaceRoot,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

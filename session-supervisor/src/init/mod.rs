@@ -130,7 +130,7 @@ impl Init {
 
     fn perform(&mut self, call: Call, fds: Vec<OwnedFd>) -> Answer {
         match call {
-            Call::Mount(steps) => self.root.change(&steps, fds)?,
+            Call::Mount(steps) => self.root.change(&steps, fds, &self.procfs)?,
             Call::LeaveNetwork => network::leave().cannot("make a network namespace")?,
             Call::RenewIpc => crate::mounts::unshare(UnshareFlags::NEWIPC).cannot("make an IPC namespace")?,
             Call::Spawn(request) => {

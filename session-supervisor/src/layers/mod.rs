@@ -80,11 +80,6 @@ impl Layer {
         tree::open_dir(self.directory(), "upper")
     }
 
-    /// Whether its files can have `user.*` attributes, which in a tmpfs they cannot before Linux 6.6.
-    pub fn has_user_xattrs(&self) -> bool {
-        fs::fgetxattr(self.directory(), "user.probe", &mut [0_u8; 0]) != Err(Errno::NOTSUP)
-    }
-
     /// A mount of a layer in memory, by which another supervisor can reach it.
     pub fn lend(&self) -> io::Result<OwnedFd> {
         self.was_lent.store(true, Ordering::Relaxed);
@@ -123,6 +118,11 @@ impl Drop for Layer {
             }
         });
     }
+}
+
+/// Whether the files in `directory` can have `user.*` attributes, which in a tmpfs they cannot before Linux 6.6.
+pub fn has_user_xattrs(directory: &OwnedFd) -> bool {
+    fs::fgetxattr(directory, "user.probe", &mut [0_u8; 0]) != Err(Errno::NOTSUP)
 }
 
 /// From layers that are oldest first, as chains are.

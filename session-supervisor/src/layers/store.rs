@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 
 use isoexec_protocol::{Context, Host, Result, Time, Uuid};
 use rustix::fs::{self, Timespec, Timestamps};
+use rustix::mount::MountFlags;
 use serde::{Deserialize, Serialize};
 
 use super::{Layer, MemoryPools, Place};
@@ -164,7 +165,19 @@ impl LayerStore {
     /// Makes an empty directory to mount on.
     pub fn new_mount_point(&self) -> io::Result<PathBuf> {
         let path = self.path.join(format!("mount-{}", self.new_name()));
-        std::fs::create_dir(&path).map(|()| path)
+        Ok(fs::mkdir(&path, fs::Mode::from_raw_mode(0o755)).map(|()| path)?)
+    }
+
+    /// Mounts an overlay of `layers`, topmost first, for as long as the store lasts.
+    pub fn mount_read_only(&self, mut layers: Vec<OwnedFd>) -> io::Result<PathBuf> {
+        // With no upper, overlayfs wants two.
+        while layers.len() < 2 {
+            layers.push(tree::open_trusted_dir(&self.new_mount_point()?)?);
+        }
+        let point = self.new_mount_point()?;
+        // An overlay above this one needs the bits of the inode numbers that `xino` would take.
+        let options = "redirect_dir=follow,metacopy=off,xino=off";
+        mounts::overlay(&layers, &point, MountFlags::RDONLY | MountFlags::NOSUID, options).map(|()| point)
     }
 
     /// Makes a file that everyone may read.

@@ -22,6 +22,19 @@ pub const READ_ONLY: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_RDONLY;
 /// Entries of `/proc` through which uid 0 could reconfigure or stop the machine with no capability at all.
 pub const KERNEL_CONTROLS: [&str; 4] = ["sys", "sysrq-trigger", "irq", "bus"];
 
+/// Where a root has the kernel's file systems.
+pub const KERNEL_DIRECTORIES: [&str; 3] = ["/dev", "/proc", "/sys"];
+/// The mounts that `init` makes, and carries from one root to the next with all that is in them.
+pub const CARRIED: [&str; 2] = ["/dev", "/proc"];
+
+/// Whether `place` lies in the mount at `dest`, or in one that would go with it.
+pub fn lies_in(place: &Path, dest: &Path) -> bool {
+    match dest.parent() {
+        Some(_) => place.starts_with(dest),
+        None => CARRIED.iter().all(|carried| !place.starts_with(carried)),
+    }
+}
+
 /// Whether an operation takes in the mounts beneath its target.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Reach {
@@ -84,6 +97,14 @@ pub fn remove(point: &Path) -> io::Result<()> {
 /// Mounts a new file system at `path`. `options` must hold nothing that a user wrote.
 pub fn mount(kind: &str, path: impl AsRef<Path>, flags: MountFlags, options: &str) -> io::Result<()> {
     Ok(mount::mount(kind, path.as_ref(), kind, flags | MountFlags::NOSUID, &*CString::new(options)?)?)
+}
+
+/// Mounts an overlay of `lower`, topmost first. `options` must hold nothing that a user wrote.
+pub fn overlay(lower: &[impl AsFd], path: &Path, flags: MountFlags, options: &str) -> io::Result<()> {
+    // The options must fit in a page, with an image's 127 layers and a session's own.
+    let lower: Vec<_> = lower.iter().map(crate::tree::path_of).collect();
+    let options = CString::new(format!("lowerdir={},{options}", lower.join(":")))?;
+    Ok(mount::mount("overlay", path, "overlay", flags | MountFlags::NODEV, &*options)?)
 }
 
 /// Like [`attach`], and adds restrictions to the mount and to all beneath it.

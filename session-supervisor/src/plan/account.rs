@@ -31,6 +31,16 @@ impl Account {
         let groups = Database::read(root, GROUPS).cannot(format_args!("read {GROUPS}"))?;
         let user = user_of(shape, &users, &groups)?;
         let rights @ Rights { uid, gid, .. } = Rights::of(shape).for_user(&user);
+        if shape.image().is_some() {
+            // As in Docker, an unknown uid stays unknown.
+            let own_home = Some(user.home.map_or("/".into(), PathBuf::from));
+            return Ok(Self {
+                rights,
+                name: user.name.unwrap_or_else(|| uid.to_string()),
+                own_home,
+                databases: Vec::new(),
+            });
+        }
         let candidates = [daemon_home.map(Path::new), user.home.as_deref().map(Path::new)];
         let own_home = candidates.into_iter().flatten().find_map(|home| own_home(host, root, &rights, home));
         let name = user.name.unwrap_or_else(|| users.new_name(uid));

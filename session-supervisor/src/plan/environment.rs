@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::ops::Deref;
 
-use isoexec_protocol::{BytePath, EnvPolicy};
+use isoexec_bwrap::BaseMounts;
+use isoexec_protocol::{BytePath, EnvPolicy, Shape};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::account::Account;
@@ -33,8 +34,9 @@ impl Environment {
         self
     }
 
-    /// What a session of `account` gets of the daemon's, and the names that a `deny` policy kept from it.
-    pub(super) fn passed(&self, policy: &EnvPolicy, account: &Account) -> (Self, Vec<String>) {
+    /// The variables of a session, if these are the daemon's, and the names that a `deny` policy kept from it.
+    pub(super) fn passed(&self, shape: &Shape, account: &Account) -> (Self, Vec<String>) {
+        let policy = &shape.env;
         let offered = self.0.clone().into_iter().filter(|(name, _)| is_offered(policy, name));
         let (denied, passed): (BTreeMap<_, _>, _) =
             offered.partition(|(name, value)| is_denied(policy, name, value));
@@ -42,8 +44,14 @@ impl Environment {
         for name in ["USER", "LOGNAME"] {
             passed.0.entry(name.into()).and_modify(|value| *value = account.name.as_str().into());
         }
-        let path = self.value("PATH").filter(|path| !path.is_empty()).unwrap_or(DEFAULT_PATH.as_ref());
-        let passed = passed.with("HOME", account.home()).with("PATH", path);
+        // The container's `PATH` says nothing of an image.
+        let path = if shape.image().is_some() { passed.value("PATH") } else { self.value("PATH") };
+        let path = path.filter(|path| !path.is_empty()).unwrap_or(DEFAULT_PATH.as_ref()).to_owned();
+        let mut passed = passed.with("HOME", account.home()).with("PATH", path);
+        if shape.image().is_some() {
+            passed = passed.with("HOSTNAME", BaseMounts::HOSTNAME);
+        }
+        passed.0.extend(shape.envs.iter().map(|(name, value)| (name.into(), value.into())));
         let removed = denied.keys().filter(|name| !passed.contains_key(*name));
         let removed = removed.map(|name| name.to_string_lossy().into_owned()).collect();
         (passed, removed)

@@ -21,7 +21,12 @@ const MAX_POINTER_BYTES: u64 = 8192;
 pub fn warnings(host: &Host, root: &Root, plan: &Plan) -> Vec<String> {
     let mut warnings = Vec::new();
     // The workspaces come first.
-    for workspace in plan.served.iter().take(plan.spec.workspaces.len()).filter(|mount| mount.is_writable) {
+    for workspace in plan
+        .served
+        .iter()
+        .take(plan.spec.workspaces.len())
+        .filter(|mount| mount.is_writable && !mount.is_surrounding)
+    {
         for directory in data_of(root, &workspace.dest).unwrap_or_default() {
             let mut masked = host.state.iter().chain(plan.hidden.iter().map(|path| &path.0));
             if !is_writable(root, plan, &directory) && !masked.any(|path| directory.starts_with(path)) {

@@ -14,19 +14,26 @@ pub const HOSTNAME: &str = "/etc/hostname";
 const ADDRESS: &str = "127.0.1.1";
 const LOCALHOST: &str = "127.0.0.1\tlocalhost\n::1\tlocalhost\n";
 
-/// What the session gets in place of the root's, each as a path and a text.
+/// The text of its `/etc/hostname`.
+pub fn name() -> String {
+    format!("{}\n", BaseMounts::HOSTNAME)
+}
+
+/// The text of its `/etc/hosts`.
+pub fn addresses(container: &Root) -> io::Result<String> {
+    let entries = tree::read_text(container, HOSTS)?.unwrap_or_else(|| LOCALHOST.into());
+    // The first entry wins, and the Pod may have another host of this name.
+    Ok(format!("{ADDRESS}\t{}{entries}", name()))
+}
+
+/// What the session gets in place of the container's, each as a path and a text.
 pub fn files(root: &Root) -> io::Result<Vec<(&'static str, String)>> {
-    let name = BaseMounts::HOSTNAME;
     let is_file = |path| root.follow(path, OFlags::PATH).and_then(Meta::of).is_ok_and(|meta| meta.is_file());
     let mut files = Vec::new();
     // Nothing can be mounted on a link that leads nowhere.
     if is_file(HOSTS) || root.follow(HOSTS, OFlags::PATH | OFlags::NOFOLLOW).is_err() {
-        let entries = tree::read_text(root, HOSTS)?.unwrap_or_else(|| LOCALHOST.into());
-        // The first entry wins, and the Pod may have another host of this name.
-        files.push((HOSTS, format!("{ADDRESS}\t{name}\n{entries}")));
+        files.push((HOSTS, addresses(root)?));
     }
-    if is_file(HOSTNAME) {
-        files.push((HOSTNAME, format!("{name}\n")));
-    }
+    files.extend(is_file(HOSTNAME).then(|| (HOSTNAME, name())));
     Ok(files)
 }

@@ -11,6 +11,7 @@ mod git;
 mod hosts;
 mod mounts;
 mod private;
+mod root;
 mod secrets;
 mod shell;
 mod sources;
@@ -25,6 +26,7 @@ pub use self::environment::Environment;
 pub use self::hosts::{HOSTNAME, HOSTS};
 pub use self::mounts::Resolved;
 pub use self::private::{RESOLV_CONF, RUN, temporary_volumes};
+pub use self::root::is_root;
 pub use self::shell::{Dialect, ShellPlan};
 pub use self::sources::Sources;
 use crate::id_map::IdMap;
@@ -37,13 +39,13 @@ pub struct Plan {
     pub spec: Spec,
     /// `None` in a record, which is served without a shell and must not hold the daemon's variables.
     pub shell: Option<Arc<ShellPlan>>,
-    /// The overlay workspaces in the spec's order, and then the private directories.
+    /// The overlay workspaces and a writable root in the spec's order, and then the private directories.
     pub volumes: Vec<VolumePlan>,
     /// Those that the spec asks for. The shell's plan has the rest.
     pub binds: Vec<BindPlan>,
     /// Each path of `hide` as it is spelt in the container, and as it resolves.
     pub hidden: Vec<BytePath>,
-    /// What the file routes reach. The first is the first workspace, where the shell starts.
+    /// What the file routes reach. The first is the first workspace.
     pub served: Vec<ServedMount>,
 }
 
@@ -58,6 +60,7 @@ pub enum VolumeId {
     VarTmp,
     Run,
     Home,
+    Root,
 }
 
 /// A directory whose writes are private to the session.
@@ -90,7 +93,14 @@ pub enum Role {
         /// Likewise, if that is not the daemon's.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         owner: Option<(u32, u32)>,
-        /// What it holds when new, parents first.
+        /// What it holds when new.
+        skeleton: Vec<SkeletonEntry>,
+    },
+    /// Its changes can be listed and exported. With no base it lies over the spec's image.
+    Root {
+        /// These two are as for a workspace.
+        limit: u64,
+        is_durable: bool,
         skeleton: Vec<SkeletonEntry>,
     },
 }
@@ -102,6 +112,9 @@ pub enum SkeletonEntry {
         path: BytePath,
         mode: u32,
         owner: (u32, u32),
+        /// Whether it leaves out what the base has there.
+        #[serde(default)]
+        is_opaque: bool,
     },
     File {
         path: BytePath,
@@ -127,6 +140,10 @@ pub enum BindSource {
     Host(BytePath),
     /// A file made for this session.
     Text(String),
+    /// A mask on a part of an image.
+    Blank {
+        is_dir: bool,
+    },
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -145,7 +162,7 @@ pub struct ServedMount {
     /// How the spec spelt that.
     pub spelt: BytePath,
     pub is_writable: bool,
-    /// Whether it is a private directory, which may surround the others as `/tmp` does a workspace in it. A path that
+    /// Whether it is the root or a private directory, which may surround the others as `/tmp` does a workspace in it. A path that
     /// starts in one of those may not climb out into it.
     pub is_surrounding: bool,
     /// For an overlay the most that it may hold, and otherwise the largest upload. Zero is no limit.
@@ -153,10 +170,16 @@ pub struct ServedMount {
 }
 
 impl Plan {
-    /// What a record keeps: the spec, and the workspaces that outlive the session.
-    pub fn for_record(spec: Spec, volumes: impl IntoIterator<Item = VolumePlan>) -> Self {
+    /// What a record keeps: the spec but for its variables, and the volumes that outlive the session.
+    pub fn for_record(mut spec: Spec, volumes: impl IntoIterator<Item = VolumePlan>) -> Self {
+        spec.shape.envs.clear();
         let volumes = volumes.into_iter().filter(VolumePlan::is_durable).collect();
         Self { spec, shell: None, volumes, binds: Vec::new(), hidden: Vec::new(), served: Vec::new() }
+    }
+
+    /// Where the shell starts.
+    pub fn start(&self) -> &Path {
+        self.spec.shape.cwd.as_deref().unwrap_or(&self.served[0].dest)
     }
 
     /// How the spec spelt the path of a workspace.
@@ -171,14 +194,23 @@ impl VolumePlan {
         matches!(self.role, Role::Workspace { .. })
     }
 
-    pub fn is_durable(&self) -> bool {
-        matches!(self.role, Role::Workspace { is_durable: true, .. })
+    pub fn is_root(&self) -> bool {
+        matches!(self.role, Role::Root { .. })
     }
 
-    /// The most that its layers may hold, if it is a workspace with a limit.
+    /// Whether its changes can be listed and exported, and count toward a limit of its own.
+    pub fn has_changes(&self) -> bool {
+        self.is_workspace() || self.is_root()
+    }
+
+    pub fn is_durable(&self) -> bool {
+        matches!(self.role, Role::Workspace { is_durable: true, .. } | Role::Root { is_durable: true, .. })
+    }
+
+    /// The most that its layers may hold, if it has a limit of its own.
     pub fn limit(&self) -> Option<u64> {
         match self.role {
-            Role::Workspace { limit: limit @ 1.., .. } => Some(limit),
+            Role::Workspace { limit: limit @ 1.., .. } | Role::Root { limit: limit @ 1.., .. } => Some(limit),
             _ => None,
         }
     }
@@ -187,22 +219,27 @@ impl VolumePlan {
     pub fn owners(&self) -> IdMap {
         match self.role {
             Role::Workspace { owners, .. } => owners,
-            Role::Private { .. } => IdMap::default(),
+            Role::Private { .. } | Role::Root { .. } => IdMap::default(),
         }
     }
 
-    /// Whether the session does not see what the base has at `place`.
-    pub fn leaves_out(&self, place: &Path) -> bool {
-        let covers = |entry: &SkeletonEntry| match entry {
-            SkeletonEntry::Whiteout { path } => place.starts_with(self.dest.join(&**path)),
-            _ => false,
+    /// The places where the session sees nothing of the base, not even a copy.
+    pub fn left_out(&self) -> impl Iterator<Item = PathBuf> {
+        let covers = |entry: &&SkeletonEntry| {
+            matches!(entry, SkeletonEntry::Directory { is_opaque: true, .. } | SkeletonEntry::Whiteout { .. })
         };
-        self.skeleton().iter().any(covers)
+        self.skeleton().iter().filter(covers).map(|entry| self.dest.join(&**entry.path()))
+    }
+
+    /// Whether the skeleton has a file at `place`.
+    pub fn has_own_file(&self, place: &Path) -> bool {
+        let is_there = |entry: &SkeletonEntry| matches!(entry, SkeletonEntry::File { path, .. } if self.dest.join(&**path) == place);
+        self.skeleton().iter().any(is_there)
     }
 
     pub fn skeleton(&self) -> &[SkeletonEntry] {
         match &self.role {
-            Role::Private { skeleton, .. } => skeleton,
+            Role::Private { skeleton, .. } | Role::Root { skeleton, .. } => skeleton,
             Role::Workspace { .. } => &[],
         }
     }
@@ -213,5 +250,13 @@ impl SkeletonEntry {
     pub fn path(&self) -> &BytePath {
         let (Self::Directory { path, .. } | Self::File { path, .. } | Self::Whiteout { path }) = self;
         path
+    }
+
+    /// The same in a volume that has this one's as its `directory`.
+    fn moved_into(&self, directory: &Path) -> Self {
+        let mut moved = self.clone();
+        let (Self::Directory { path, .. } | Self::File { path, .. } | Self::Whiteout { path }) = &mut moved;
+        *path = directory.join(&**path).into();
+        moved
     }
 }

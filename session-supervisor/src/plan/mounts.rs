@@ -5,13 +5,16 @@ use std::sync::Arc;
 
 use isoexec_protocol::{Bind, Context, Host, Kind, Mode, Result, Spec, Upper, Workspace};
 
-use super::sources::Found;
+use super::sources::{Found, NOT_ALLOWED_WORKSPACE, is_allowed_workspace};
 use super::{
-    Access, BindPlan, BindSource, Plan, Role, ServedMount, ShellPlan, Sources, VolumeId, VolumePlan,
+    Access, BindPlan, BindSource, Plan, Role, ServedMount, ShellPlan, Sources, VolumeId, VolumePlan, is_root,
 };
 use crate::id_map::IdMap;
 use crate::layers::Pool;
-use crate::tree::{self, Meta, Root};
+use crate::tree::{self, Meta};
+
+pub(super) const NO_UPPER_ROOT: &str =
+    "the upper root cannot hold an overlay's upper; mount an emptyDir at --isolation-upper-root";
 
 /// A plan, with what only its making could tell.
 pub struct Resolved {
@@ -22,11 +25,18 @@ pub struct Resolved {
 
 impl Plan {
     /// Checks every path of `spec` against the operator's rules, and opens it. A workspace that is absent is made.
-    pub fn resolve(host: &Host, root: &Arc<Root>, spec: &Spec, shell: &Arc<ShellPlan>) -> Result<Resolved> {
-        let plan = Self { shell: Some(shell.clone()), ..Self::for_record(spec.clone(), []) };
-        let mut resolved = Resolved { plan, sources: Sources::new(root.clone()), warnings: Vec::new() };
+    pub fn resolve(host: &Host, sources: Sources, spec: &Spec, shell: &Arc<ShellPlan>) -> Result<Resolved> {
+        let plan = Self {
+            spec: spec.clone(),
+            shell: Some(shell.clone()),
+            volumes: Vec::new(),
+            binds: Vec::new(),
+            hidden: Vec::new(),
+            served: Vec::new(),
+        };
+        let mut resolved = Resolved { plan, sources, warnings: Vec::new() };
         for (index, workspace) in spec.workspaces.iter().enumerate() {
-            resolved.add_workspace(host, index, workspace, shell.rights.real_ids())?;
+            resolved.add_workspace(host, index, workspace, shell)?;
         }
         for (index, path) in spec.extra_writable.iter().enumerate() {
             let field = format!("extra_writable[{index}]");
@@ -48,13 +58,18 @@ impl Plan {
             resolved.add_device(host, &format!("devices[{index}]"), path)?;
         }
         resolved.plan.add_private(host, shell);
-        resolved.warnings.extend(super::git::warnings(host, root, &resolved.plan));
+        resolved.warnings.extend(super::git::warnings(host, &resolved.sources.root, &resolved.plan));
         Ok(resolved)
     }
 
     /// Adds the private directories in whose place the spec has put nothing else, and has the file routes serve them.
     fn add_private(&mut self, host: &Host, shell: &ShellPlan) {
-        let kept: Vec<_> = shell.volumes.iter().filter(|volume| !self.displaces(volume)).cloned().collect();
+        let kept: Vec<_> = shell
+            .volumes
+            .iter()
+            .filter(|volume| !volume.is_root() && !self.displaces(volume))
+            .cloned()
+            .collect();
         self.served.extend(kept.iter().map(|volume| ServedMount {
             dest: volume.dest.clone(),
             spelt: volume.dest.clone(),
@@ -68,10 +83,23 @@ impl Plan {
     /// A private directory with no base stays even beneath a mask, since it shows nothing of the host.
     fn displaces(&self, volume: &VolumePlan) -> bool {
         let covers = |mount: &ServedMount| {
-            mount.dest == volume.dest || (mount.is_writable && volume.dest.starts_with(&*mount.dest))
+            mount.dest == volume.dest
+                || (mount.is_writable && !mount.is_surrounding && volume.dest.starts_with(&*mount.dest))
         };
         self.served.iter().any(covers)
             || (volume.base.is_some() && self.hidden.iter().any(|hidden| volume.dest.starts_with(&**hidden)))
+    }
+
+    /// What the session would see at `place`, as a path of the container, if a bind or a workspace shows it there.
+    fn source_of(&self, place: &Path) -> Option<PathBuf> {
+        let binds = self.binds.iter().filter_map(|bind| match &bind.source {
+            BindSource::Host(source) => Some((&bind.dest, source)),
+            _ => None,
+        });
+        let workspaces = self.volumes.iter().filter_map(|volume| Some((&volume.dest, volume.base.as_ref()?)));
+        let around = binds.chain(workspaces).filter(|(dest, _)| place.starts_with(&***dest));
+        let (dest, source) = around.max_by_key(|(dest, _)| dest.as_os_str().len())?;
+        Some(tree::join(source, place.strip_prefix(&**dest).ok()?))
     }
 
     fn serve(&mut self, field: &str, dest: &Path, spelt: &Path, access: Access, limit: u64) -> Result<()> {
@@ -82,7 +110,7 @@ impl Plan {
             dest: dest.into(),
             spelt: spelt.into(),
             is_writable: access == Access::Writable,
-            is_surrounding: false,
+            is_surrounding: is_root(dest),
             limit,
         });
         Ok(())
@@ -94,23 +122,49 @@ impl Plan {
 }
 
 impl Resolved {
-    fn add_workspace(&mut self, host: &Host, index: usize, asked: &Workspace, ids: (u32, u32)) -> Result<()> {
-        let field = match self.plan.spec.workspaces.len() {
-            1 => "workspace".into(),
+    fn add_workspace(
+        &mut self,
+        host: &Host,
+        index: usize,
+        asked: &Workspace,
+        shell: &ShellPlan,
+    ) -> Result<()> {
+        let is_on_image = self.sources.image.is_some();
+        // An image's root is listed whether or not the request named it.
+        let field = match self.plan.spec.workspaces.len() - usize::from(is_on_image) {
+            ..=1 => "workspace".into(),
             _ => format!("overlays[{index}]"),
         };
         let path_field = format!("{field}.path");
+        if let Some(root) = shell.volumes.iter().find(|volume| volume.is_root() && is_root(&asked.path)) {
+            if !is_on_image && !is_allowed_workspace(host, &asked.path) {
+                return Err(Kind::Invalid.because(format!("{path_field}: \"/\" {NOT_ALLOWED_WORKSPACE}")));
+            }
+            self.plan.volumes.push(root.clone());
+            return self.plan.serve(
+                &path_field,
+                &root.dest,
+                &asked.path,
+                Access::Writable,
+                asked.max_size_bytes,
+            );
+        }
+        let ids = shell.rights.real_ids();
         let found = self.sources.find_workspace(host, &path_field, &asked.path)?;
+        let dest = match is_on_image {
+            true => self.sources.find_dest(host, &path_field, &asked.path)?,
+            false => found.real.clone(),
+        };
         let pool = match asked.mode {
             Mode::Overlay => Some(pool_for(host, &field, &found.real, asked.upper)?),
             Mode::Rw | Mode::Ro => None,
         };
         let access = if asked.mode == Mode::Ro { Access::ReadOnly } else { Access::Writable };
         let limit = if pool.is_some() { asked.max_size_bytes } else { host.upper_max_bytes };
-        self.plan.serve(&path_field, &found.real, &asked.path, access, limit)?;
+        self.plan.serve(&path_field, &dest, &asked.path, access, limit)?;
         let path = self.sources.add_workspace(&path_field, found, ids)?;
         let Some(pool) = pool else {
-            self.plan.bind(path.clone(), path, access);
+            self.plan.bind(dest, path, access);
             return Ok(());
         };
         let mut owners = IdMap::default();
@@ -120,7 +174,7 @@ impl Resolved {
         }
         self.plan.volumes.push(VolumePlan {
             id: VolumeId::Workspace(index),
-            dest: (&path).into(),
+            dest: dest.into(),
             base: Some(path.into()),
             pool,
             role: Role::Workspace { limit, is_durable: asked.upper.retention().is_some(), owners },
@@ -129,14 +183,9 @@ impl Resolved {
     }
 
     fn add_bind(&mut self, host: &Host, source_field: &str, dest_field: &str, bind: &Bind) -> Result<()> {
-        let mut elsewhere = None;
-        if bind.dest != bind.source {
-            let found = Found::look_up(&self.sources.root, dest_field, &bind.dest)?;
-            if let Some(objection) = found.objection(host) {
-                return Err(Kind::Invalid.because(format!("{dest_field}: {:?} {objection}", bind.dest)));
-            }
-            elsewhere = Some(found.real);
-        }
+        let is_elsewhere = bind.dest != bind.source || self.sources.image.is_some();
+        let elsewhere =
+            is_elsewhere.then(|| self.sources.find_dest(host, dest_field, &bind.dest)).transpose()?;
         let source = self.sources.add_bind(host, source_field, &bind.source)?;
         let dest = elsewhere.unwrap_or_else(|| source.clone());
         let access = if bind.readonly { Access::ReadOnly } else { Access::Writable };
@@ -154,25 +203,35 @@ impl Resolved {
     }
 
     fn hide(&mut self, host: &Host, field: &str, path: &Path) -> Result<()> {
-        // A path under a bind names what the session would see there.
-        let through_bind = self.plan.binds.iter().rev().find_map(|bind| {
-            let BindSource::Host(source) = &bind.source else { return None };
-            Some(tree::join(source, path.strip_prefix(&*bind.dest).ok()?))
-        });
-        let spelt = through_bind.as_deref().unwrap_or(path);
-        let found = Found::look_up(&self.sources.root, field, spelt)?;
-        if found.real == Path::new("/")
-            || (found.is_under(&["/proc", "/dev"]) && !found.is_under(&["/dev/shm"]))
-        {
-            return Err(Kind::Invalid.because(format!("{field}: {path:?} cannot be hidden")));
-        } else if self.plan.served.iter().any(|mount| *mount.dest == found.real) {
-            return Err(Kind::Invalid.because(format!("{field}: {path:?} is also asked to be mounted")));
+        let is_on_image = self.sources.image.is_some();
+        let in_image =
+            is_on_image.then(|| Found::look_up(self.sources.session_root(), field, path)).transpose()?;
+        let seen_at = in_image.as_ref().map_or(path, |found| &found.real);
+        let on_host = self.plan.source_of(seen_at);
+        let refuse = |why| Err(Kind::Invalid.because(format!("{field}: {path:?} {why}")));
+        let is_mounted = |place: &Path| self.plan.served.iter().any(|mount| *mount.dest == *place);
+        if is_on_image && is_mounted(seen_at) && !is_root(seen_at) {
+            return refuse("is also asked to be mounted");
+        }
+        let is_part_of_image = is_on_image && on_host.is_none();
+        let spelt = on_host.as_deref().unwrap_or(path);
+        let found = match in_image {
+            Some(found) if is_part_of_image => found,
+            _ => Found::look_up(&self.sources.root, field, spelt)?,
+        };
+        if is_root(&found.real) || (found.is_under(&["/proc", "/dev"]) && !found.is_under(&["/dev/shm"])) {
+            return refuse("cannot be hidden");
+        } else if !is_on_image && is_mounted(&found.real) {
+            return refuse("is also asked to be mounted");
         }
         if !found.exists() {
             self.warnings
                 .push(format!("{field}: {path:?} does not exist, and is hidden if it is made later"));
         }
-        if !found.is_under(&host.state) {
+        if is_part_of_image {
+            let source = BindSource::Blank { is_dir: found.is_dir() };
+            self.plan.binds.push(BindPlan { dest: found.real.into(), source, access: Access::ReadOnly });
+        } else if !found.is_under(&host.state) {
             self.plan.hidden.extend((spelt != found.real).then(|| spelt.into()));
             self.plan.hidden.push(found.real.into());
         }
@@ -186,7 +245,7 @@ fn pool_for(host: &Host, field: &str, path: &Path, upper: Upper) -> Result<Pool>
         _ if !host.overlay => {
             return Err(Kind::Unsupported.because(format!("{field}: overlayfs is not available here")));
         }
-        None => "the upper root cannot hold an overlay's upper; mount an emptyDir at --isolation-upper-root",
+        None => NO_UPPER_ROOT,
         Some(upper_root) if upper_root.starts_with(path) => "the upper root lies inside this workspace",
         Some(_) => return Ok(if upper == Upper::Memory { Pool::Memory } else { Pool::Disk }),
     };

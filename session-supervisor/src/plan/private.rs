@@ -9,12 +9,21 @@ use rustix::fs::OFlags;
 
 use super::account::{Account, FALLBACK_HOME};
 use super::hosts::{self, HOSTNAME, HOSTS};
-use super::{Access, BindPlan, BindSource, Plan, Role, SkeletonEntry, VolumeId, VolumePlan};
+use super::{
+    Access, BindPlan, BindSource, Plan, Role, SkeletonEntry, VolumeId, VolumePlan, credentials, is_root,
+};
 use crate::layers::Pool;
 use crate::tree::{self, Root};
 
 pub const RUN: &str = "/run";
 pub const RESOLV_CONF: &str = "/etc/resolv.conf";
+
+/// The private directories, and the binds that go with them.
+#[derive(Default)]
+pub struct Private {
+    pub volumes: Vec<VolumePlan>,
+    pub binds: Vec<BindPlan>,
+}
 
 fn volume(host: &Host, id: VolumeId, dest: PathBuf, mode: u32, skeleton: Vec<SkeletonEntry>) -> VolumePlan {
     let is_on_disk = host.upper_root.is_some() && !matches!(id, VolumeId::Shm | VolumeId::Run);
@@ -47,25 +56,24 @@ fn real_or_as_written(root: &Root, path: &str) -> PathBuf {
     root.real(path).unwrap_or_else(|| path.into())
 }
 
-/// The directories for temporary files, which are the same whoever the session is.
-pub fn temporary_volumes(host: &Host, root: &Root) -> Vec<VolumePlan> {
-    let mut places =
-        vec![(VolumeId::Shm, "/dev/shm".into()), (VolumeId::Tmp, real_or_as_written(root, "/tmp"))];
-    if let Some(var_tmp) = root.real("/var/tmp")
-        && places.iter().all(|(_, dest)| *dest != var_tmp)
-    {
-        places.push((VolumeId::VarTmp, var_tmp));
-    }
-    places.into_iter().map(|(id, dest)| volume(host, id, dest, 0o1777, Vec::new())).collect()
+pub fn shared_memory(host: &Host) -> VolumePlan {
+    volume(host, VolumeId::Shm, "/dev/shm".into(), 0o1777, Vec::new())
 }
 
-/// All private directories, and the binds that go with them.
-pub fn resolve(
-    host: &Host,
-    root: &Root,
-    profile: Profile,
-    account: &Account,
-) -> Result<(Vec<VolumePlan>, Vec<BindPlan>)> {
+/// The directories for temporary files, which are the same whoever the session is.
+pub fn temporary_volumes(host: &Host, root: &Root) -> Vec<VolumePlan> {
+    let temporary = |id, dest| volume(host, id, dest, 0o1777, Vec::new());
+    let mut volumes = vec![shared_memory(host), temporary(VolumeId::Tmp, real_or_as_written(root, "/tmp"))];
+    if let Some(var_tmp) = root.real("/var/tmp")
+        && volumes.iter().all(|volume| *volume.dest != var_tmp)
+    {
+        volumes.push(temporary(VolumeId::VarTmp, var_tmp));
+    }
+    volumes
+}
+
+/// Those of a session on the container's root.
+pub fn resolve(host: &Host, root: &Root, profile: Profile, account: &Account) -> Result<Private> {
     let mut volumes = temporary_volumes(host, root);
     let mut binds = Vec::new();
     if profile == Profile::Balanced
@@ -83,7 +91,8 @@ pub fn resolve(
         let dest = real_or_as_written(root, path).into();
         binds.push(BindPlan { dest, source: BindSource::Text(text.clone()), access: Access::ReadOnly });
     }
-    Ok((volumes, binds))
+    volumes.iter_mut().for_each(|volume| credentials::leave_out(host, root, volume));
+    Ok(Private { volumes, binds })
 }
 
 impl Plan {
@@ -93,7 +102,7 @@ impl Plan {
         let is_in = |place: &Path| bind.dest.starts_with(place);
         let names_host = [HOSTS, HOSTNAME].iter().any(|path| *bind.dest == *Path::new(path));
         let is_displaced = self.hidden.iter().any(|hidden| is_in(hidden))
-            || (names_host && self.served.iter().any(|mount| is_in(&mount.dest)));
+            || (names_host && self.served.iter().any(|mount| !is_root(&mount.dest) && is_in(&mount.dest)));
         !(matches!(bind.source, BindSource::Text(_)) && is_displaced)
     }
 }
@@ -101,16 +110,18 @@ impl Plan {
 /// What a new `/run` holds: a place for locks, the fallback home, and whatever `/etc/resolv.conf` links to there.
 fn run_skeleton(root: &Root, account: &Account) -> io::Result<Vec<SkeletonEntry>> {
     let inside = |path: &Path| path.strip_prefix(RUN).unwrap_or(path).into();
-    let directory = |path: &Path, mode, owner| SkeletonEntry::Directory { path: inside(path), mode, owner };
+    let directory = |path: &Path, mode, owner| SkeletonEntry::Directory {
+        path: inside(path),
+        mode,
+        owner,
+        is_opaque: false,
+    };
     let mut skeleton = vec![directory(Path::new("/run/lock"), 0o1777, (0, 0))];
     if account.own_home.is_none() {
         skeleton.push(directory(Path::new(FALLBACK_HOME), 0o700, account.rights.real_ids()));
     }
     for place in resolver_places(root) {
         let Some(text) = tree::read_text(root, RESOLV_CONF)? else { break };
-        let parents: Vec<_> =
-            place.ancestors().skip(1).take_while(|parent| *parent != Path::new(RUN)).collect();
-        skeleton.extend(parents.into_iter().rev().map(|parent| directory(parent, 0o755, (0, 0))));
         skeleton.push(SkeletonEntry::File { path: inside(&place), text });
     }
     Ok(skeleton)

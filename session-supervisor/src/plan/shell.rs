@@ -7,7 +7,8 @@ use rustix::fs::{self, OFlags};
 use serde::{Deserialize, Serialize};
 
 use super::account::Account;
-use super::{BindPlan, Environment, VolumePlan, credentials, private};
+use super::private::{self, Private};
+use super::{BindPlan, Environment, Sources, VolumePlan};
 use crate::rights::Rights;
 use crate::tree::{self, Meta, Root};
 
@@ -23,7 +24,7 @@ pub struct ShellPlan {
     pub env_removed: Vec<String>,
     pub program: BytePath,
     pub dialect: Dialect,
-    /// The private directories.
+    /// A writable root, and the private directories.
     pub volumes: Vec<VolumePlan>,
     pub binds: Vec<BindPlan>,
 }
@@ -37,12 +38,20 @@ pub enum Dialect {
 
 impl ShellPlan {
     /// `daemon` is the daemon's environment.
-    pub fn resolve(host: &Host, root: &Root, daemon: &Environment, shape: &Shape) -> Result<Self> {
+    pub fn resolve(host: &Host, sources: &Sources, daemon: &Environment, shape: &Shape) -> Result<Self> {
+        let (container, root) = (&*sources.root, sources.session_root());
         let account = Account::resolve(host, root, shape, daemon.value("HOME"))?;
-        let (environment, env_removed) = daemon.passed(&shape.env, &account);
+        let (environment, env_removed) = daemon.passed(shape, &account);
         let (program, dialect) = find_shell(root, &environment)?;
-        let (mut volumes, binds) = private::resolve(host, root, shape.profile, &account)?;
-        volumes.iter_mut().for_each(|volume| credentials::leave_out(host, root, volume));
+        let cwd = shape.cwd.as_deref();
+        let usual = || private::resolve(host, container, shape.profile, &account);
+        let Private { volumes, binds } = match &shape.root {
+            None => usual()?,
+            Some(asked) if asked.image.is_some() => {
+                super::root::on_image(host, (container, root), asked, cwd)?
+            }
+            Some(asked) => super::root::on_container(host, container, asked, cwd, usual()?)?,
+        };
         let shape = shape.clone();
         Ok(Self {
             shape,
@@ -89,7 +98,7 @@ mod tests {
     fn resolve(script: &str, daemon: &Environment, uid: u32) -> ShellPlan {
         let (_scratch, root) =
             root_with(&format!("mkdir -p bin etc; touch bin/sh; chmod +x bin/sh; {script}"));
-        ShellPlan::resolve(&host(), &root, daemon, &Shape { uid, ..shape() }).unwrap()
+        ShellPlan::resolve(&host(), &Sources::new(root, None), daemon, &Shape { uid, ..shape() }).unwrap()
     }
 
     #[test]

@@ -10,12 +10,16 @@ use std::sync::Arc;
 use isoexec_protocol::{Context, Failure, Host, Kind, Result};
 use rustix::fs::{self, AtFlags, FileType, Gid, OFlags, Uid};
 
+use crate::image::MountedImage;
 use crate::log::OrLog;
+use crate::mounts::KERNEL_DIRECTORIES;
 use crate::tree::{self, Meta, Root};
 
 /// The descriptors behind a plan's host paths.
 pub struct Sources {
+    /// The container's.
     pub root: Arc<Root>,
+    pub image: Option<Arc<MountedImage>>,
     checked: HashMap<PathBuf, Arc<OwnedFd>>,
     /// Directories made for a workspace that was absent, each as its parent and its name, outermost first.
     created: Vec<(OwnedFd, PathBuf)>,
@@ -55,23 +59,38 @@ impl Found {
         any_of.iter().any(|prefix| self.real.starts_with(prefix))
     }
 
-    /// Why nothing may be mounted from or on this place, if so.
+    /// Whether what exists of it is a directory.
+    pub fn is_dir(&self) -> bool {
+        Meta::of(&self.existing).is_ok_and(|meta| meta.is_dir())
+    }
+
+    /// Why nothing may be mounted from or on this place of the container, if so.
     pub fn objection(&self, host: &Host) -> Option<&'static str> {
+        let is_this = |file: &PathBuf| file.canonicalize().is_ok_and(|real| real == self.real);
+        let is_state = || self.is_under(&host.state) || host.private_files.iter().any(is_this);
+        self.objection_in_any_root().or_else(|| is_state().then_some("is in the daemon's own state"))
+    }
+
+    fn objection_in_any_root(&self) -> Option<&'static str> {
         let is_kernels =
             |kind| [libc::PROC_SUPER_MAGIC, libc::SYSFS_MAGIC, libc::CGROUP2_SUPER_MAGIC].contains(&kind);
-        let is_this = |file: &PathBuf| file.canonicalize().is_ok_and(|real| real == self.real);
-        if self.real == Path::new("/") {
+        if super::is_root(&self.real) {
             Some("is the root directory")
-        } else if (self.is_under(&["/proc", "/sys", "/dev"]) && !self.is_under(&["/dev/shm"]))
+        } else if (self.is_under(&KERNEL_DIRECTORIES) && !self.is_under(&["/dev/shm"]))
             || fs::fstatfs(&self.existing).is_ok_and(|file_system| is_kernels(file_system.f_type))
         {
             Some("is in a kernel file system")
-        } else if self.is_under(&host.state) || host.private_files.iter().any(is_this) {
-            Some("is in the daemon's own state")
         } else {
             None
         }
     }
+}
+
+pub(super) const NOT_ALLOWED_WORKSPACE: &str = "is not allowed; see --isolation-allowed-workspace";
+
+pub(super) fn is_allowed_workspace(host: &Host, path: &Path) -> bool {
+    host.allowed_workspaces.is_empty()
+        || host.allowed_workspaces.iter().any(|allowed| path.starts_with(allowed))
 }
 
 fn unsuitable(field: &str, path: &Path, error: &io::Error) -> Failure {
@@ -80,8 +99,21 @@ fn unsuitable(field: &str, path: &Path, error: &io::Error) -> Failure {
 }
 
 impl Sources {
-    pub fn new(root: Arc<Root>) -> Self {
-        Self { root, checked: HashMap::new(), created: Vec::new() }
+    pub fn new(root: Arc<Root>, image: Option<Arc<MountedImage>>) -> Self {
+        Self { root, image, checked: HashMap::new(), created: Vec::new() }
+    }
+
+    /// The root that the session starts from.
+    pub fn session_root(&self) -> &Root {
+        self.image.as_ref().map_or(&self.root, |image| &image.root)
+    }
+
+    /// Checks a place in the session's root that is to be mounted on.
+    pub(super) fn find_dest(&self, host: &Host, field: &str, path: &Path) -> Result<PathBuf> {
+        let found = Found::look_up(self.session_root(), field, path)?;
+        let objection =
+            if self.image.is_some() { found.objection_in_any_root() } else { found.objection(host) };
+        objection.map_or(Ok(found.real), |why| Err(Kind::Invalid.because(format!("{field}: {path:?} {why}"))))
     }
 
     /// The descriptor that was checked for `path`. A path of our own choosing, such as a home, is opened now.
@@ -111,9 +143,9 @@ impl Sources {
         let found = Found::look_up(&self.root, field, path)?;
         let objection = if let Some(objection) = found.objection(host) {
             objection
-        } else if !host.allowed_workspaces.is_empty() && !found.is_under(&host.allowed_workspaces) {
-            "is not allowed; see --isolation-allowed-workspace"
-        } else if !Meta::of(&found.existing).is_ok_and(|meta| meta.is_dir()) {
+        } else if !is_allowed_workspace(host, &found.real) {
+            NOT_ALLOWED_WORKSPACE
+        } else if !found.is_dir() {
             "is not a directory"
         } else {
             return Ok(found);

@@ -25,7 +25,7 @@ use crate::session::Session;
 use crate::storage::Volume;
 use crate::threads::on_thread;
 
-/// Volumes that share a limit: one workspace, or the private directories on disk.
+/// Volumes that share a limit: one workspace, the root, or the private directories on disk.
 struct Account<'a> {
     volumes: Vec<&'a VolumePlan>,
     limit: u64,
@@ -39,16 +39,16 @@ fn counted(session: &Session) -> impl Iterator<Item = &VolumePlan> {
 impl<'a> Account<'a> {
     /// Its limit is `u64::MAX` if it has none.
     fn of(session: &'a Session, volume: &'a VolumePlan) -> Self {
-        if volume.is_workspace() || volume.pool == Pool::Scratch {
+        if volume.has_changes() || volume.pool == Pool::Scratch {
             return Self { volumes: vec![volume], limit: volume.limit().unwrap_or(u64::MAX) };
         }
         let limit = Some(session.host.upper_max_bytes).filter(|&limit| limit != 0).unwrap_or(u64::MAX);
-        Self { volumes: counted(session).filter(|other| !other.is_workspace()).collect(), limit }
+        Self { volumes: counted(session).filter(|other| !other.has_changes()).collect(), limit }
     }
 
     fn all(session: &'a Session) -> impl Iterator<Item = Self> {
-        let workspaces = counted(session).filter(|volume| volume.is_workspace());
-        let private = counted(session).find(|volume| !volume.is_workspace());
+        let workspaces = counted(session).filter(|volume| volume.has_changes());
+        let private = counted(session).find(|volume| !volume.has_changes());
         workspaces.chain(private).map(|volume| Self::of(session, volume))
     }
 

@@ -31,7 +31,7 @@ pub async fn give_back(session: &Session) -> Result<()> {
         for volume in storage.volumes().iter().filter(|volume| volume.plan.pool != Pool::Scratch) {
             let mut free = |directory: &OwnedFd, name: &OsStr, meta: &Meta| {
                 let open = |flags| tree::open(directory, name, flags | OFlags::RDWR | OFlags::NONBLOCK);
-                let freed = match volume.plan.is_workspace() {
+                let freed = match volume.plan.has_changes() {
                     _ if !meta.is_file() || meta.allocated == 0 => Ok(()),
                     true if meta.allocated < WORTHWHILE_BYTES => Ok(()),
                     true => open(OFlags::empty()).and_then(|file| free_unwritten(&file.into(), meta)),

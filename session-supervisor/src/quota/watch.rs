@@ -180,7 +180,7 @@ async fn find_excess(session: &Session) -> Result<Option<String>> {
         let bytes: u64 = own.map(|(_, held)| held.all.bytes).sum();
         if bytes > limit {
             return Ok(Some(match volumes[0] {
-                plan if plan.is_workspace() => {
+                plan if plan.has_changes() => {
                     format!("the upper of {:?} holds {bytes} bytes, over its limit of {limit}", plan.dest)
                 }
                 _ => format!("its /tmp, /var/tmp and home hold {bytes} bytes, over their limit of {limit}"),

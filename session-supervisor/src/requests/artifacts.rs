@@ -42,16 +42,19 @@ pub async fn serve(
             .await
         }
         ArtifactRequest::Apply => apply(session, workspace, client).await,
+        ArtifactRequest::Commit(_) if workspace.is_root() => Err(Kind::Invalid.because(
+            "workspace: nothing can be committed to \"/\"; download the diff, or name another overlay",
+        )),
         ArtifactRequest::Commit(request) => {
             commit(session, workspace, request, client).await.map(Reply::Committed)
         }
     }
 }
 
-/// The overlay workspace at `path`, or the first.
+/// The overlay workspace or writable root at `path`, or the first.
 fn pick<'a>(session: &'a Session, path: Option<&Path>) -> Result<&'a VolumePlan> {
     let plan = &session.plan;
-    let mut workspaces = plan.volumes.iter().filter(|volume| volume.is_workspace());
+    let mut workspaces = plan.volumes.iter().filter(|volume| volume.has_changes());
     let Some(path) = path else {
         let none = || match session.host.overlay {
             true => {

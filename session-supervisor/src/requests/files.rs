@@ -57,7 +57,7 @@ pub fn access(session: &Session, _share: &Share<'_>, user: Option<&str>) -> Resu
         })
     };
     let mounts = session.plan.served.iter().map(served).collect::<Result<_>>()?;
-    let start = session.plan.served[0].spelt.0.clone();
+    let start = session.plan.spec.shape.cwd.as_ref().unwrap_or(&session.plan.served[0].spelt.0).clone();
     Ok(Files::new(live.sandbox(), mounts, live.mount_points(), start, actor(live, user)?))
 }
 

@@ -71,7 +71,7 @@ fn status(session: &Session) -> Status {
 
 async fn inspect(session: &Session) -> Result<Inspection> {
     let mut upper_bytes = 0;
-    for volume in session.plan.volumes.iter().filter(|volume| volume.is_workspace()) {
+    for volume in session.plan.volumes.iter().filter(|volume| volume.has_changes()) {
         upper_bytes += quota::measure(session, volume.id).await?;
     }
     let processes = session.live().map_or(Ok(Vec::new()), |live| live.sandbox().procfs.describe());
@@ -101,9 +101,12 @@ pub async fn watch(session: &Session) {
         session.delete(false).await.or_log("delete the idle session");
     };
     let size = quota::watch(session, || {
-        if session
-            .peek(|storage| storage.workspaces().next().is_some_and(|first| first.gauge.top_bytes() > 0))
-        {
+        if session.peek(|storage| {
+            storage
+                .volumes()
+                .first()
+                .is_some_and(|first| first.plan.has_changes() && first.gauge.top_bytes() > 0)
+        }) {
             checkpoints::stock_next_top(session);
         }
     });

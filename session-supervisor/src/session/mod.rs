@@ -30,10 +30,11 @@ pub use self::notes::Witnesses;
 pub use self::recorder::Intent;
 use self::recorder::Recorder;
 use crate::commits::{stamps, undo};
+use crate::image::MountedImage;
 use crate::init::messages::Call;
 use crate::layers::LayerStore;
 use crate::log::{self, OrLog};
-use crate::plan::Plan;
+use crate::plan::{Plan, Sources, VolumePlan};
 use crate::quota::Books;
 use crate::run::{Main, Registry};
 use crate::storage::{Manifest, Storage};
@@ -82,7 +83,7 @@ impl Session {
     pub fn begin(id: Uuid, host: Rc<Host>, Parts { plan, storage, live, main }: Parts) -> Result<Self> {
         let created_at = Time::now();
         let recorder = Recorder::create(&host, id, &plan, created_at)?;
-        recorder.iter().try_for_each(|recorder| recorder.update(&storage))?;
+        recorder.iter().try_for_each(|recorder| recorder.begin(&storage))?;
         let origin = Manifest { plan, chains: storage.sealed_chains(), shell: live.runner.state() };
         let origin = Saved { manifest: origin, at: live.shown_at.get() };
         let session = Self::new(id, host, created_at, Life::Active, storage, origin);
@@ -95,7 +96,11 @@ impl Session {
         let record = recorder.record();
         crate::mounts::leave_container()?;
         let root = Arc::new(Root::open("/".as_ref()).cannot("open the root")?);
-        let storage = Storage::reopen(Arc::new(LayerStore::mount(&host, id)?), root, &record.manifest)?;
+        let store = Arc::new(LayerStore::mount(&host, id)?);
+        let plan = &record.manifest.plan;
+        let image = plan.spec.shape.image().filter(|_| plan.volumes.iter().any(VolumePlan::is_root));
+        let image = image.map(|image| MountedImage::mount(&host, &store, image).map(Arc::new)).transpose()?;
+        let storage = Storage::reopen(store, &Sources::new(root, image), &record.manifest)?;
         recorder.adopt(&storage);
         let origin =
             Manifest { plan: record.manifest.plan, chains: Vec::new(), shell: record.manifest.shell };
@@ -172,6 +177,8 @@ impl Session {
 
     /// The status, but for whether it is stale, which takes a look at the disk.
     pub fn status(&self) -> Status {
+        let shape = &self.plan.spec.shape;
+        let looked_up = self.plan.shell.as_ref().filter(|_| shape.own_groups || shape.user.is_some());
         Status {
             id: self.id,
             spec: self.plan.spec.clone(),
@@ -181,13 +188,8 @@ impl Session {
             idle_since: self.activity.idle_since(),
             stale: false,
             death: self.life.borrow().death().cloned(),
-            own_gid: self
-                .plan
-                .shell
-                .as_ref()
-                .map(|shell| shell.rights.gid)
-                .filter(|_| self.plan.spec.shape.own_groups),
-            own_uid: None,
+            own_gid: looked_up.map(|shell| shell.rights.gid),
+            own_uid: looked_up.filter(|_| shape.user.is_some()).map(|shell| shell.rights.uid),
             env_removed: self.plan.shell.as_ref().map(|shell| shell.env_removed.clone()).unwrap_or_default(),
         }
     }

@@ -26,7 +26,15 @@ impl Session {
         let dests =
             spec.binds.iter().map(|bind| &bind.dest).chain(spec.workspaces.iter().map(|other| &other.path));
         let hidden = spec.hide.iter().chain(self.plan.hidden.iter().map(|path| &path.0));
-        let mount_points = dests.chain(hidden).filter_map(inside).collect();
+        // On an image a path may lead elsewhere than it does in the container.
+        let planned = self
+            .plan
+            .binds
+            .iter()
+            .map(|bind| &bind.dest.0)
+            .chain(self.plan.volumes.iter().map(|other| &other.dest.0));
+        let mount_points =
+            dests.chain(&spec.extra_writable).chain(hidden).chain(planned).filter_map(inside).collect();
         Overlay::new(volume, store, mount_points)
     }
 

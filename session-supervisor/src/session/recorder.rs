@@ -83,6 +83,16 @@ impl Recorder {
         self.pinned.replace(storage.volumes().iter().flat_map(|volume| volume.layers()).collect());
     }
 
+    /// Writes the first record. A persisted root needs its image for as long as that exists.
+    pub fn begin(&self, storage: &Storage) -> Result<()> {
+        let id = self.record.borrow().id;
+        let persisted = storage.volumes().iter().filter(|volume| volume.plan.is_durable());
+        for image in persisted.filter_map(|volume| volume.base.as_ref()?.image.as_ref()) {
+            image.held.pin(id, &self.records.path(id)).cannot("keep the image")?;
+        }
+        self.update(storage)
+    }
+
     /// Records what the persisted workspaces of `storage` consist of. The new layers are pinned before the record
     /// names them, and the old unpinned after, so a crash at any point leaves all that it names.
     pub fn update(&self, storage: &Storage) -> Result<()> {

@@ -19,9 +19,10 @@ use isoexec_protocol::{Context, Create, Created, Host, Preparation, Result, Shap
 use self::namespace::Namespace;
 use self::session::PreparedSession;
 use self::shell::PreparedShell;
+use crate::image::MountedImage;
 use crate::isolator::{self, Isolator};
 use crate::loan::Loan;
-use crate::plan::{Environment, Plan, Resolved, ShellPlan};
+use crate::plan::{Environment, Plan, Resolved, ShellPlan, Sources};
 use crate::session::Session;
 use crate::tree::Root;
 use crate::{log, mounts, threads};
@@ -69,26 +70,37 @@ impl Spare {
     /// Returns the session, ready for use, and what to tell its creator.
     pub async fn create(self, create: Create) -> Result<(Session, Created)> {
         let Self { supervisor, mut prepared } = self;
-        let Supervisor { id, host, root, .. } = &supervisor;
-        if prepared.namespace().is_some_and(|namespace| !namespace.is_current(&supervisor)) {
-            prepared.discard(host)?;
-        }
+        let Supervisor { id, host, .. } = &supervisor;
+        let shape = &create.spec.shape;
         let loan = match create.parent {
             Some(offer) => Some(Loan::receive(&host.runtime_dir, offer).await?),
             None => None,
         };
-        let shell = supervisor.shell_plan(&create.spec.shape, loan.as_ref(), &prepared)?;
-        let Resolved { plan, sources, mut warnings } = Plan::resolve(host, root, &create.spec, &shell)?;
-        let plan = Arc::new(plan);
-
-        let leads_there = match &mut prepared {
-            Prepared::Nothing | Prepared::Namespace(_) => true,
-            Prepared::Shell(prepared) => *prepared.plan() == shell,
-            Prepared::Session(prepared) => loan.is_none() && prepared.catch_up(&plan, &sources),
-        };
-        if !leads_there {
+        let is_outdated = prepared.namespace().is_some_and(|namespace| !namespace.is_current(&supervisor));
+        if is_outdated || prepared.shell().is_some_and(|shell| shell.plan().shape != *shape) {
             prepared.discard(host)?;
         }
+        let (shell, Resolved { plan, sources, mut warnings }) = loop {
+            let image = supervisor.image(shape, &mut prepared).await?;
+            let sources = Sources::new(supervisor.root.clone(), image);
+            let shell = supervisor.shell_plan(shape, &sources, loan.as_ref(), &prepared)?;
+            let resolved = Plan::resolve(host, sources, &create.spec, &shell)?;
+            let leads_there = match &mut prepared {
+                Prepared::Nothing | Prepared::Namespace(_) => true,
+                Prepared::Shell(prepared) => *prepared.plan() == shell,
+                Prepared::Session(prepared) => {
+                    loan.is_none() && prepared.catch_up(&resolved.plan, &resolved.sources)
+                }
+            };
+            if !leads_there {
+                prepared.discard(host)?;
+            }
+            // An image that was mounted in what has been discarded must be mounted anew.
+            if leads_there || shape.image().is_none() {
+                break (shell, resolved);
+            }
+        };
+        let plan = Arc::new(plan);
         let ready = match prepared {
             Prepared::Session(ready) => *ready,
             earlier => {
@@ -118,8 +130,9 @@ impl Supervisor {
             Preparation::Session(spec) => (&spec.shape, Some(spec)),
         };
         // The plan is resolved after the namespace has noted the files that it is resolved from.
-        let namespace = Namespace::start(self).await?;
-        let plan = self.shell_plan(shape, None, &Prepared::Nothing)?;
+        let mut namespace = Namespace::start(self).await?;
+        namespace.mount_image(&self.host, shape)?;
+        let plan = self.shell_plan(shape, &namespace.sources(self), None, &Prepared::Nothing)?;
         let mut shell = PreparedShell::start(self, namespace, plan).await?;
         // Either of these is done while the shell starts.
         let mounted = spec.and_then(|spec| session::mount_ahead(self, &shell, spec));
@@ -136,11 +149,28 @@ impl Supervisor {
         })
     }
 
+    /// The image of `shape`, which must be that of any shell that is `prepared`. It is mounted in a namespace's store.
+    async fn image(&self, shape: &Shape, prepared: &mut Prepared) -> Result<Option<Arc<MountedImage>>> {
+        if shape.image().is_some() && matches!(prepared, Prepared::Nothing) {
+            *prepared = Prepared::Namespace(Namespace::start(self).await?.into());
+        }
+        if let Prepared::Namespace(namespace) = prepared {
+            namespace.mount_image(&self.host, shape)?;
+        }
+        Ok(prepared.namespace().and_then(|namespace| namespace.image.clone()))
+    }
+
     /// A fork has its parent's. Any other session has what `shape` resolves to, which a spare may know already.
-    fn shell_plan(&self, shape: &Shape, loan: Option<&Loan>, prepared: &Prepared) -> Result<Arc<ShellPlan>> {
+    fn shell_plan(
+        &self,
+        shape: &Shape,
+        sources: &Sources,
+        loan: Option<&Loan>,
+        prepared: &Prepared,
+    ) -> Result<Arc<ShellPlan>> {
         let known = match loan {
             Some(loan) => loan.shell_plan(),
-            None => prepared.shell().map(PreparedShell::plan).filter(|plan| plan.shape == *shape).cloned(),
+            None => prepared.shell().map(PreparedShell::plan).cloned(),
         };
         if let Some(plan) = known {
             return Ok(plan);
@@ -149,7 +179,7 @@ impl Supervisor {
         // Such a parent's private layers are in memory, and the layers of a chain all lie in one kind of pool.
         let diskless = loan.map(|_| Host { upper_root: None, ..(*self.host).clone() });
         let host = diskless.as_ref().unwrap_or(&self.host);
-        ShellPlan::resolve(host, &self.root, with_home.as_ref().unwrap_or(&self.environment), shape)
+        ShellPlan::resolve(host, sources, with_home.as_ref().unwrap_or(&self.environment), shape)
             .map(Arc::new)
     }
 

@@ -4,10 +4,11 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use isoexec_protocol::{Context, Result};
+use isoexec_protocol::{Context, Host, Result, Shape};
 
 use super::Supervisor;
 use super::originals::Originals;
+use crate::image::MountedImage;
 use crate::layers::LayerStore;
 use crate::mount_table::MountTable;
 use crate::plan::{self, Sources, VolumePlan};
@@ -19,6 +20,7 @@ use crate::view::{BindMount, Container, Layout, Shown, View};
 pub struct Namespace {
     pub sandbox: Rc<Sandbox>,
     pub container: Container,
+    pub image: Option<Arc<MountedImage>>,
     /// The volumes that `view` shows.
     pub storage: Storage,
     view: View,
@@ -50,6 +52,7 @@ impl Namespace {
             view: View::default(),
             layout: Layout::empty(&container),
             container,
+            image: None,
             originals,
             time_taken,
         })
@@ -58,11 +61,22 @@ impl Namespace {
     /// A namespace with all that is the same for every session.
     pub(super) async fn prepare(supervisor: &Supervisor) -> Result<Self> {
         let mut namespace = Self::start(supervisor).await?;
-        let sources = Sources::new(supervisor.root.clone());
+        let sources = namespace.sources(supervisor);
         let volumes = plan::temporary_volumes(&supervisor.host, &supervisor.root);
         namespace.show_private(&volumes, &[], &sources).await?;
         namespace.storage.store.stock();
         Ok(namespace)
+    }
+
+    /// Mounts the image of `shape` in the layer store, if it has one. The session sees nothing of it yet.
+    pub(super) fn mount_image(&mut self, host: &Host, shape: &Shape) -> Result<()> {
+        let mount = |image| MountedImage::mount(host, &self.storage.store, image).map(Arc::new);
+        self.image = shape.image().map(mount).transpose()?;
+        Ok(())
+    }
+
+    pub(super) fn sources(&self, supervisor: &Supervisor) -> Sources {
+        Sources::new(supervisor.root.clone(), self.image.clone())
     }
 
     /// Whether a session made from it would be the same as one made from nothing.

@@ -66,7 +66,7 @@ pub(super) fn mount_ahead(
     let path = supervisor.root.real(&spec.workspaces.first()?.path)?;
     let parents = Identity::of_parents(&supervisor.root, &path)?;
     let Resolved { plan, sources, .. } =
-        Plan::resolve(&supervisor.host, &supervisor.root, spec, shell.plan()).ok()?;
+        Plan::resolve(&supervisor.host, shell.namespace.sources(supervisor), spec, shell.plan()).ok()?;
     if sources.has_created_any() || !spec.can_be_prepared() {
         return None;
     }
@@ -89,7 +89,7 @@ impl PreparedSession {
     ) -> Result<Self> {
         let Mounted { plan, storage, layout } = mounted;
         shell.namespace.show(storage, layout).await?;
-        let can_write = shell.runner.begin(&mut shell.main, &plan.served[0].dest, state).await?;
+        let can_write = shell.runner.begin(&mut shell.main, plan.start(), state).await?;
         Ok(Self { shell, plan, can_write, parents: None })
     }
 
@@ -137,11 +137,9 @@ impl PreparedSession {
     pub async fn warnings(&self, create: &Create) -> Result<Vec<String>> {
         let mut warnings = Vec::new();
         if !self.can_write && create.parent.is_none() {
-            let sandbox = &self.namespace().sandbox;
             let rights = self.shell.plan().rights.clone();
-            warnings.extend(
-                access::explain_no_write(sandbox, rights, &self.plan.served[0], create.is_lenient).await?,
-            );
+            let sandbox = &self.namespace().sandbox;
+            warnings.extend(access::explain_no_write(sandbox, rights, &self.plan, create.is_lenient).await?);
         }
         let layout = self.namespace().layout();
         warnings.extend(layout.loose.iter().map(|path| {

@@ -1,4 +1,4 @@
-//! The second step toward a session: its network, its private directories, and a shell that has run nothing.
+//! The second step toward a session: its network, its root, its private directories, and a shell that has run nothing.
 
 use std::sync::Arc;
 
@@ -35,11 +35,11 @@ impl PreparedShell {
         mut namespace: Namespace,
         plan: Arc<ShellPlan>,
     ) -> Result<Self> {
-        let Supervisor { id, host, root, .. } = supervisor;
+        let Supervisor { id, host, .. } = supervisor;
         if !plan.shape.share_net {
             namespace.sandbox.call(Call::LeaveNetwork).await?;
         }
-        let sources = Sources::new(root.clone());
+        let sources = namespace.sources(supervisor);
         let binds = open(&plan.binds, &sources, &namespace.storage.store)?;
         namespace.show_private(&plan.volumes, &binds, &sources).await?;
 

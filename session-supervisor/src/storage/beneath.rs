@@ -104,18 +104,20 @@ impl Volume {
 
 /// Reads the base through the undo layers. Entries have the inode numbers and change times that they had in the base.
 pub struct Beneath {
-    /// The undo layers, and last the base.
+    /// The undo layers, the skeleton, and last the base.
     pub stack: Stack,
     undos: Vec<Arc<Undo>>,
     ledger: Arc<Ledger>,
+    /// Nothing is committed to a root, so whatever it has counts as what the session found.
+    is_root: bool,
 }
 
 impl Beneath {
     pub fn of(volume: &Volume, base: &Base) -> io::Result<Self> {
         let undos = volume.undone.layers.clone();
-        let roots = undos.iter().map(|undo| &undo.root).chain([&*base.directory]);
+        let roots = undos.iter().map(|undo| &undo.root).chain(&base.skeleton).chain([&*base.directory]);
         let stack = Stack(roots.map(|root| tree::open_dir(root, "")).collect::<io::Result<_>>()?);
-        Ok(Self { stack, undos, ledger: volume.ledger.clone() })
+        Ok(Self { stack, undos, ledger: volume.ledger.clone(), is_root: volume.plan.is_root() })
     }
 
     fn restamped(&self, part: &Part, name: &OsStr, meta: Meta) -> Meta {
@@ -137,7 +139,7 @@ impl Beneath {
 
     /// The part of `directory` that is the base's own.
     pub fn base_part<'a>(&self, directory: &'a Dir) -> Option<&'a Part> {
-        directory.parts.last().filter(|part| part.layer == self.undos.len())
+        directory.parts.last().filter(|part| part.layer + 1 == self.stack.0.len())
     }
 
     /// Whether nothing but a commit that is accounted for has touched an entry since `time`. A commit stamps the
@@ -146,7 +148,7 @@ impl Beneath {
         let is_by_commit = || {
             self.ledger.is_own(meta.changed) || self.undos.iter().any(|undo| undo.about.spans(meta.changed))
         };
-        meta.changed < time || (meta.is_dir() || meta.modified_at() < time) && is_by_commit()
+        self.is_root || meta.changed < time || (meta.is_dir() || meta.modified_at() < time) && is_by_commit()
     }
 
     /// Whether `directory` is there, and has kept its attributes and its names since `time`.

@@ -3,9 +3,11 @@
 //! A [`Storage`] is a value. A checkpoint or a rollback makes the next one and leaves this one whole, so a step that
 //! fails changes nothing. All of that is work on directories; only [`Storage::mounted`] needs a mount namespace.
 
+mod base;
 mod beneath;
 mod manifest;
 mod mount;
+mod skeleton;
 #[cfg(test)]
 mod tests;
 mod volume;
@@ -14,14 +16,15 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use isoexec_protocol::{Context, Kind, Result, Time};
+use isoexec_protocol::{Context, Kind, Ledger, Result, Time};
 
+pub use self::base::Base;
 pub use self::beneath::{Beneath, Undone};
 pub use self::manifest::{Chain, Manifest};
-pub use self::volume::{Base, Volume};
+pub use self::volume::Volume;
 use crate::layers::{LayerStore, Pool};
 use crate::plan::{Sources, VolumeId, VolumePlan};
-use crate::tree::{self, Root};
+use crate::tree;
 
 #[derive(Clone)]
 pub struct Storage {
@@ -54,7 +57,7 @@ impl Storage {
                 Some(present) if sealed.is_empty() => present.clone(),
                 Some(present) => present.restarted(&self.store, sealed)?,
                 None => {
-                    let base = plan.base.as_ref().map(|path| Base::open(sources, path)).transpose()?;
+                    let base = Base::open(&self.store, sources, plan)?;
                     Volume::start(&self.store, plan.clone(), base, sealed)?
                 }
             };
@@ -64,6 +67,10 @@ impl Storage {
                     volume.ledger = chain.ledger.clone();
                 }
                 (Some(base), None) => volume.ledger = base.find(&self.store)?.into(),
+                (None, Some(chain)) if plan.is_root() => volume.ledger = chain.ledger.clone(),
+                (None, None) if plan.is_root() => {
+                    volume.ledger = Ledger::starting(self.store.next_file_time()?).into()
+                }
                 (None, _) => {}
             }
             io::Result::Ok(volume)
@@ -86,22 +93,22 @@ impl Storage {
     }
 
     /// The storage that a record names. The last layer of each chain is its top.
-    pub fn reopen(store: Arc<LayerStore>, root: Arc<Root>, manifest: &Manifest<String>) -> Result<Self> {
-        let sources = Sources::new(root);
+    pub fn reopen(store: Arc<LayerStore>, sources: &Sources, manifest: &Manifest<String>) -> Result<Self> {
         let mut volumes = Vec::new();
         for chain in &manifest.chains {
             let open = |name: &String| store.open_layer(name).cannot(format_args!("open the layer {name}"));
             let mut sealed = chain.layers.iter().map(open).collect::<Result<Vec<_>>>()?;
             let plan = manifest.plan.volumes.iter().find(|plan| plan.id == chain.volume);
-            let (Some(plan @ VolumePlan { base: Some(path), .. }), Some(top)) = (plan, sealed.pop()) else {
+            let (Some(plan), Some(top)) = (plan, sealed.pop()) else {
                 return Err(Kind::Internal.because("the session's record is damaged"));
             };
+            let path = plan.base.as_ref().unwrap_or(&plan.dest);
             let reopen = || {
-                let base = match tree::if_present(Base::open(&sources, path))? {
+                let base = match tree::if_present(Base::open(&store, sources, plan))? {
                     Some(base) => base,
-                    None => Base::stand_in(&store, &sources, path)?,
+                    None => Some(Base::stand_in(&store, sources, path)?),
                 };
-                Volume::of_layers(plan.clone(), Some(base), sealed, top)
+                Volume::of_layers(plan.clone(), base, sealed, top)
             };
             let mut volume = reopen().cannot(format_args!("open {path:?}"))?;
             volume.ledger = chain.ledger.clone();

@@ -10,7 +10,6 @@ use rustix::fs::{OFlags, StatVfsMountFlags};
 use rustix::mount::MountFlags;
 
 use super::Volume;
-use super::volume::make_entry;
 use crate::layers::{Layer, LayerStore};
 use crate::log::OrLog;
 use crate::{mounts, threads, tree};
@@ -52,28 +51,24 @@ impl Volume {
     /// Mounts it, unless it is mounted already.
     pub fn mounted(mut self, store: &LayerStore) -> Result<Self> {
         if self.mount.is_none() {
-            let undos = self.undone.layers.iter().map(|undo| (&undo.root, &undo.id_mapped));
-            let lower = undos.chain(self.base.iter().map(|base| (&*base.directory, &base.id_mapped)));
-            let lower = lower.map(|(directory, mapped)| self.lower(store, directory, mapped));
-            let skeleton = self.skeleton_layer(store).cannot(format_args!("lay out {:?}", self.plan.dest))?;
-            let lower = skeleton.map(Ok).into_iter().chain(lower).collect::<Result<_>>()?;
+            let image = self.base.as_ref().and_then(|base| base.image.as_ref());
+            let image = image.map(|image| image.layers()).transpose().cannot("open the image's layers")?;
+            let mut lower = Vec::new();
+            for undo in &self.undone.layers {
+                lower.push(self.lower(store, &undo.root, &undo.id_mapped)?);
+            }
+            if let Some(base) = &self.base {
+                lower.extend(&base.skeleton);
+                match &image {
+                    // These serve better than their own overlay, through which every lookup would go twice.
+                    Some(layers) => lower.extend(layers),
+                    None => lower.push(self.lower(store, &base.directory, &base.id_mapped)?),
+                }
+            }
             let mount = self.mount_over(store, lower);
             self.mount = Some(mount.cannot(format_args!("mount an overlay on {:?}", self.plan.dest))?);
         }
         Ok(self)
-    }
-
-    /// Over a base the skeleton is a layer of its own, so that a top which holds nothing else counts as empty.
-    fn skeleton_layer(&self, store: &LayerStore) -> io::Result<Option<&OwnedFd>> {
-        let Some(base) = self.base.as_ref().filter(|_| !self.plan.skeleton().is_empty()) else {
-            return Ok(None);
-        };
-        if base.skeleton.get().is_none() {
-            let layer = tree::open_trusted_dir(&store.new_mount_point()?)?;
-            self.plan.skeleton().iter().try_for_each(|entry| make_entry(&layer, entry))?;
-            base.skeleton.get_or_init(|| layer);
-        }
-        Ok(base.skeleton.get())
     }
 
     /// The base or an undo layer, with the owners that the session is to see.
@@ -102,7 +97,7 @@ impl Volume {
         let upper = self.top.upper()?;
         let sealed: Vec<_> =
             self.sealed.iter().rev().map(|layer| layer.upper()).collect::<io::Result<_>>()?;
-        let lower: Vec<_> = sealed.iter().chain(base).map(tree::path_of).collect();
+        let lower: Vec<_> = sealed.iter().chain(base).collect();
         if lower.is_empty() {
             return Ok(Mount { root: Arc::new(upper), _overlay: None });
         }
@@ -112,14 +107,15 @@ impl Volume {
         // defaults could leave a file's data outside the layer that lists it. Without `xino`, files on another file
         // system than the top's show a device of their own, and `du -x` or `find -xdev` pass them over.
         let options = format!(
-            "lowerdir={},upperdir={},workdir={},redirect_dir=on,index=off,metacopy=off,xino=on{}",
-            lower.join(":"),
+            "upperdir={},workdir={},redirect_dir=on,index=off,metacopy=off,xino=on{}",
             tree::path_of(&upper),
             tree::path_of(&work),
             if self.plan.is_durable() { "" } else { ",volatile" },
         );
         let overlay = Overlay { mount_point: store.new_mount_point()?, layers: self.layers() };
-        mounts::mount("overlay", &overlay.mount_point, MountFlags::NODEV, &options)?;
+        let is_image = self.base.as_ref().is_some_and(|base| base.image.is_some());
+        let flags = if is_image { MountFlags::empty() } else { MountFlags::NOSUID };
+        mounts::overlay(&lower, &overlay.mount_point, flags, &options)?;
         let root = tree::open_trusted_dir(&overlay.mount_point)?;
         // With no room for its work directory, overlayfs does not fail but mounts read-only.
         if rustix::fs::fstatvfs(&root)?.f_flag.contains(StatVfsMountFlags::RDONLY) {

@@ -34,8 +34,12 @@ impl Fixture {
             scratch.path().join("commits"),
         );
         let workspace = Role::Workspace { limit: 0, is_durable: true, owners: IdMap::default() };
-        let locks =
-            SkeletonEntry::Directory { path: "lock".into(), mode: 0o700, owner: (shape().uid, shape().gid) };
+        let locks = SkeletonEntry::Directory {
+            path: "lock".into(),
+            mode: 0o700,
+            owner: (shape().uid, shape().gid),
+            is_opaque: false,
+        };
         let private = Role::Private { owner: None, mode: 0o755, skeleton: vec![locks] };
         let plans = [
             VolumePlan {
@@ -47,7 +51,7 @@ impl Fixture {
             },
             VolumePlan { id: HOME, dest: "/home".into(), base: None, pool: Pool::Scratch, role: private },
         ];
-        let sources = Sources::new(root);
+        let sources = Sources::new(root, None);
         let storage = Storage::empty(Arc::new(store.unwrap())).provide(&plans, &sources, &[]).unwrap();
         Self { scratch, sources, plans, storage }
     }

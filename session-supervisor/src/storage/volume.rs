@@ -1,104 +1,29 @@
 //! A volume: a directory whose writes are private to a session, as a chain of layers over an optional base.
 
 use std::collections::BTreeSet;
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use isoexec_protocol::{Ledger, Time};
 use rustix::fs::{AtFlags, FileType, Gid, OFlags, Uid};
 
 use super::mount::Mount;
-use super::{Beneath, Chain, Undone};
-use crate::commits::{stamps, undo};
+use super::{Base, Beneath, Chain, Undone, skeleton};
 use crate::id_map::IdMap;
 use crate::layers::merge;
 use crate::layers::mirror::Mirror;
 use crate::layers::usage::Gauge;
-use crate::layers::{Layer, LayerStore, stack_of};
-use crate::log::OrLog;
-use crate::plan::{Role, SkeletonEntry, Sources, VolumePlan};
+use crate::layers::{Layer, LayerStore, has_user_xattrs, stack_of};
+use crate::plan::{Role, VolumePlan};
 use crate::threads::locked;
-use crate::tree::{self, Attributes, Meta, Root};
+use crate::tree::{self, Attributes, Meta};
 
 /// Every lookup that misses asks every layer, so chains are kept far shorter than the kernel's limit of 500.
 const MAX_SEALED: usize = 24;
 /// How many of the oldest layers a merge leaves alone while it can. They tend to hold the prepared task.
 const SETTLED: usize = MAX_SEALED / 2;
-
-/// The host's directory beneath a volume.
-#[derive(Debug)]
-pub struct Base {
-    /// Where it was on the host when it was opened.
-    pub path: PathBuf,
-    pub directory: Arc<OwnedFd>,
-    /// Carries the lock by which commits know that this session reads it.
-    reader: OwnedFd,
-    /// A mount of it with other owners, made when it is first needed as a lower.
-    pub(super) id_mapped: OnceLock<OwnedFd>,
-    /// The volume's skeleton as a layer above it, made when it is first mounted.
-    pub(super) skeleton: OnceLock<OwnedFd>,
-    host_root: Arc<Root>,
-}
-
-impl Base {
-    pub(super) fn open(sources: &Sources, path: &Path) -> io::Result<Self> {
-        match sources.open(path)? {
-            directory if Meta::of(&directory)?.is_dir() => Self::new(sources, path, directory),
-            _ => Err(rustix::io::Errno::NOTDIR.into()),
-        }
-    }
-
-    /// Changes are worth having even if their workspace is gone. A removed, empty directory stands in for it.
-    pub(super) fn stand_in(store: &LayerStore, sources: &Sources, path: &Path) -> io::Result<Self> {
-        let empty = store.new_mount_point()?;
-        let directory = tree::open_trusted_dir(&empty)?;
-        std::fs::remove_dir(empty)?;
-        Self::new(sources, path, Arc::new(directory))
-    }
-
-    fn new(sources: &Sources, path: &Path, directory: Arc<OwnedFd>) -> io::Result<Self> {
-        let reader = tree::open_dir(&directory, "")?;
-        Ok(Self {
-            path: path.into(),
-            directory,
-            reader,
-            id_mapped: OnceLock::new(),
-            skeleton: OnceLock::new(),
-            host_root: sources.root.clone(),
-        })
-    }
-
-    /// Begins a session's reading of it, between two commits.
-    pub fn find(&self, store: &LayerStore) -> io::Result<Ledger> {
-        // A commit that takes its turn after this sees the reader, and one that took it before is waited for.
-        self.read_since(Some(store.file_time()?));
-        stamps::await_commit(&store.commits, &self.path)?;
-        store.next_file_time().map(Ledger::starting)
-    }
-
-    /// Has commits keep what they displace after `time`. Where that fails, a session is refused instead.
-    pub fn read_since(&self, time: Option<Time>) {
-        undo::set_reader(&self.reader, time).or_log(format_args!("lock {:?}", self.path));
-    }
-
-    /// Whether another session reads it as it was at `time` or earlier.
-    pub fn has_other_reader(&self, time: Time) -> bool {
-        undo::has_reader(&self.reader, time)
-    }
-
-    /// Whether it is still the directory at its path.
-    pub fn is_in_place(&self) -> io::Result<bool> {
-        let found = self.host_root.open_link_free(&self.path, OFlags::PATH).and_then(Meta::of);
-        Ok(tree::if_present(found)?.map(|meta| meta.inode) == Some(Meta::of(&self.directory)?.inode))
-    }
-
-    /// Whether `path`, which may hold links, leads to it.
-    pub fn is_reached_by(&self, path: &Path) -> io::Result<bool> {
-        Ok(self.host_root.real(path).is_some_and(|real| real == self.path) && self.is_in_place()?)
-    }
-}
 
 /// One state of a volume. A checkpoint or rollback makes a new value, and leaves this one whole.
 #[derive(Debug, Clone)]
@@ -149,13 +74,15 @@ impl Volume {
     ) -> io::Result<Self> {
         let daemon = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
         let initial = match (&base, &plan.role) {
-            (Some(base), Role::Workspace { owners, .. }) => root_attributes(base, *owners, &top)?,
+            (Some(base), Role::Workspace { .. } | Role::Root { .. }) => {
+                root_attributes(base, plan.owners(), &top)?
+            }
             // Its top may be in a tmpfs, which may have no extended attributes.
             (Some(base), Role::Private { .. }) => {
                 Attributes { xattrs: Vec::new(), ..Attributes::of_dir(&base.directory)? }
             }
             (None, Role::Private { mode, owner, .. }) => Attributes::plain(*mode, owner.unwrap_or(daemon)),
-            (None, Role::Workspace { .. }) => return Err(io::Error::other("a workspace has no base")),
+            (None, _) => return Err(io::Error::other("the volume has no base")),
         };
         Ok(Self {
             plan: Arc::new(plan),
@@ -189,8 +116,7 @@ impl Volume {
         // An overlay's root has the attributes of its upper directory.
         self.attributes_beneath()?.give_at(self.top.directory(), "upper", FileType::Directory)?;
         if self.is_only_a_top() && !self.plan.skeleton().is_empty() {
-            let upper = self.top.upper()?;
-            self.plan.skeleton().iter().try_for_each(|entry| make_entry(&upper, entry))?;
+            skeleton::lay_out(self.plan.skeleton(), &self.top.upper()?, None)?;
         }
         Ok(self)
     }
@@ -367,25 +293,10 @@ impl Volume {
 /// Those of a workspace's own directory, as far as `top` can hold them.
 fn root_attributes(base: &Base, owners: IdMap, top: &Layer) -> io::Result<Attributes> {
     let mut attributes = owners.attributes_of(&base.directory)?;
-    if !attributes.xattrs.is_empty() && !top.has_user_xattrs() {
+    if !attributes.xattrs.is_empty() && !has_user_xattrs(top.directory()) {
         attributes.take_user_xattrs();
     }
     Ok(attributes)
-}
-
-pub(super) fn make_entry(upper: &OwnedFd, entry: &SkeletonEntry) -> io::Result<()> {
-    match entry {
-        SkeletonEntry::Directory { path, mode, owner } => {
-            tree::ensure_dir(upper, &**path, *mode)?;
-            Attributes::plain(*mode, *owner).give_at(upper, &**path, FileType::Directory)
-        }
-        SkeletonEntry::File { path, text } => {
-            tree::create_file(upper, &**path, 0o644)?.write_all(text.as_bytes())
-        }
-        SkeletonEntry::Whiteout { path } => {
-            Ok(rustix::fs::mknodat(upper, &**path, FileType::CharacterDevice, rustix::fs::Mode::empty(), 0)?)
-        }
-    }
 }
 
 fn holds_more_than(directory: &OwnedFd, path: &Path, fixtures: &[&Path]) -> io::Result<bool> {

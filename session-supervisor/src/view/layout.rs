@@ -11,6 +11,7 @@ use rustix::fs::OFlags;
 use super::container::{Blanks, Container, Version};
 use super::{Attachment, Content, View};
 use crate::layers::LayerStore;
+use crate::mounts::lies_in;
 use crate::plan::{Access, BindPlan, BindSource, Sources, VolumeId};
 use crate::storage::Storage;
 use crate::tree;
@@ -22,10 +23,16 @@ pub(super) const PINS: &str = "/dev/shell/pins";
 #[derive(Debug, Clone)]
 pub struct BindMount {
     dest: PathBuf,
-    source: Arc<OwnedFd>,
+    source: Opened,
     /// Where the source lies in the container, if masks can apply to it.
     origin: Option<PathBuf>,
     access: Access,
+}
+
+#[derive(Debug, Clone)]
+enum Opened {
+    Source(Arc<OwnedFd>),
+    Blank { is_dir: bool },
 }
 
 impl BindMount {
@@ -35,8 +42,12 @@ impl BindMount {
                 (sources.open(path), (plan.access != Access::Device).then(|| path.0.clone()))
             }
             BindSource::Text(text) => (store.new_file(text.as_bytes()).map(Arc::new), None),
+            BindSource::Blank { is_dir } => {
+                let source = Opened::Blank { is_dir: *is_dir };
+                return Ok(Self { dest: plan.dest.0.clone(), source, origin: None, access: plan.access });
+            }
         };
-        let source = source.cannot(format_args!("open the source of {:?}", plan.dest))?;
+        let source = Opened::Source(source.cannot(format_args!("open the source of {:?}", plan.dest))?);
         Ok(Self { dest: plan.dest.0.clone(), source, origin, access: plan.access })
     }
 }
@@ -64,6 +75,8 @@ pub struct Layout {
     pub(super) guarded: BTreeSet<PathBuf>,
     /// The hidden paths that are only guarded.
     pub loose: BTreeSet<PathBuf>,
+    /// The places where a volume shows nothing of its base.
+    left_out: Vec<(VolumeId, PathBuf)>,
     /// Directories that must not be renamed, each as a mount's source and a path beneath it.
     pins: Vec<(Source, PathBuf)>,
     pub(super) blanks: Blanks,
@@ -78,6 +91,7 @@ impl Layout {
             frozen: BTreeMap::new(),
             guarded: BTreeSet::new(),
             loose: BTreeSet::new(),
+            left_out: Vec::new(),
             pins: Vec::new(),
             blanks: container.blanks.clone(),
             submounts: Vec::new(),
@@ -93,13 +107,20 @@ impl Layout {
     ) -> Result<Self> {
         let mut layout = Self::empty(container);
         for BindMount { dest, source, origin, access } in binds.iter().cloned() {
-            layout
-                .mounts
-                .insert(dest, Mount { source: Source::Fixed(source), origin, access, is_mask: false });
+            match source {
+                Opened::Blank { is_dir } => layout.add_mask(dest, is_dir),
+                Opened::Source(source) => {
+                    layout.mounts.insert(
+                        dest,
+                        Mount { source: Source::Fixed(source), origin, access, is_mask: false },
+                    );
+                }
+            }
         }
         for volume in storage.volumes() {
             let source = Source::Volume(volume.plan.id);
-            let origin = volume.base.as_ref().map(|base| base.path.clone());
+            let origin = volume.plan.base.as_ref().map(|base| base.0.clone());
+            layout.left_out.extend(volume.plan.left_out().map(|place| (volume.plan.id, place)));
             let mount = Mount { source, origin, access: Access::Writable, is_mask: false };
             layout.mounts.insert(volume.plan.dest.0.clone(), mount);
         }
@@ -111,14 +132,20 @@ impl Layout {
 
     /// The mount that shows `path`; `None` for a base mount.
     pub(super) fn cover(&self, path: &Path) -> Option<(&PathBuf, &Mount)> {
-        path.ancestors().find_map(|ancestor| self.mounts.get_key_value(ancestor))
+        let innermost = path.ancestors().find_map(|ancestor| self.mounts.get_key_value(ancestor));
+        innermost.filter(|(dest, _)| lies_in(path, dest))
+    }
+
+    /// Whether the volume `id` leaves out what its base has at `place`.
+    pub(super) fn leaves_out(&self, id: VolumeId, place: &Path) -> bool {
+        self.left_out.iter().any(|(volume, covered)| *volume == id && place.starts_with(covered))
     }
 
     fn show_submounts(&mut self, container: &Container, storage: &Storage) -> Result<()> {
         for point in container.table.points() {
             let is_under_overlay = self.cover(point).is_some_and(|(dest, mount)| match mount.source {
                 Source::Volume(id) if dest != point && mount.origin.is_some() => {
-                    !storage.volume(id).plan.leaves_out(point)
+                    !self.leaves_out(id, point) && !storage.volume(id).plan.has_own_file(point)
                 }
                 _ => false,
             });
@@ -144,7 +171,7 @@ impl Layout {
         let mut pins = BTreeMap::new();
         for (dest, mount) in &self.mounts {
             let Some((above, cover)) = dest.parent().and_then(|parent| self.cover(parent)) else { continue };
-            let is_overlay = matches!(cover.source, Source::Volume(_)) && cover.origin.is_some();
+            let is_overlay = matches!(cover.source, Source::Volume(id) if storage.volume(id).base.is_some());
             if cover.access != Access::Writable || !(mount.is_mask || is_overlay) {
                 continue;
             }

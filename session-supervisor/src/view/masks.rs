@@ -18,7 +18,7 @@ use rustix::fs::OFlags;
 use super::container::Container;
 use super::layout::{Layout, Mount, Source, root_of};
 use super::secret::{Found, Secret};
-use crate::plan::Access;
+use crate::plan::{Access, VolumeId};
 use crate::storage::Storage;
 use crate::tree::{self, Meta, Root};
 
@@ -96,6 +96,11 @@ impl Layout {
         match self.cover(place) {
             None => REPLACED.iter().all(|own| !place.starts_with(own)).then_some(Sight::ReadOnly),
             Some((_, Mount { origin: None, .. })) => None,
+            Some((_, Mount { source: Source::Volume(id @ VolumeId::Root), .. }))
+                if self.leaves_out(*id, place) =>
+            {
+                None
+            }
             Some((_, Mount { source: Source::Volume(_), .. })) => Some(Sight::Overlay),
             Some((_, Mount { access: Access::Writable, .. })) => Some(Sight::Writable),
             Some(_) => Some(Sight::ReadOnly),
@@ -144,7 +149,7 @@ impl Layout {
         shown.and_then(Meta::of).ok().map(|meta| meta.is_dir())
     }
 
-    fn add_mask(&mut self, dest: PathBuf, is_dir: bool) {
+    pub(super) fn add_mask(&mut self, dest: PathBuf, is_dir: bool) {
         let source = Source::Fixed(if is_dir { &self.blanks.directory } else { &self.blanks.file }.clone());
         self.mounts.insert(dest, Mount { source, origin: None, access: Access::ReadOnly, is_mask: true });
     }

@@ -22,8 +22,8 @@ use self::layout::PINS;
 pub use self::layout::{BindMount, Layout};
 pub use self::shown::Shown;
 use crate::init::messages::Step;
-use crate::mounts::{self, Reach};
-use crate::plan::Access;
+use crate::mounts::{self, Reach, lies_in};
+use crate::plan::{Access, is_root};
 use crate::sandbox::Sandbox;
 use crate::tree;
 
@@ -66,7 +66,7 @@ impl Attachment {
             Some(part) => mounts::clone(tree::open(source, part, OFlags::PATH)?, Reach::One)?,
             None => mounts::clone(source, Reach::Tree)?,
         };
-        Ok((Step::Attach(dest, *access), Some(mount)))
+        Ok((if is_root(&self.dest) { Step::ReplaceRoot } else { Step::Attach(dest, *access) }, Some(mount)))
     }
 }
 
@@ -84,6 +84,10 @@ impl View {
     /// Notes that the kernel has taken off whatever was mounted at `dest` and beneath it.
     pub fn forget(&mut self, dest: &Path) {
         self.0.retain(|one| !one.dest.starts_with(dest));
+    }
+
+    fn has_root(&self) -> bool {
+        self.0.first().is_some_and(|first| is_root(&first.dest) && first.content != Content::Frozen)
     }
 
     /// Prepares the change to `next`, and touches nothing.
@@ -104,11 +108,15 @@ impl View {
             old.iter().filter(|one| !new.contains(one)).chain(new.iter().filter(|one| !old.contains(one)));
         let differing: Vec<_> = differing.map(|one| &one.dest).chain(&renewed).collect();
         // What lies beneath a mount that comes or goes has to be mounted again.
-        let is_affected = |one: &&Attachment| differing.iter().any(|dest| one.dest.starts_with(dest));
+        let is_affected = |one: &&Attachment| differing.iter().any(|dest| lies_in(&one.dest, dest));
 
         let leaving: Vec<_> = old.iter().filter(is_affected).map(|one| &one.dest).collect();
-        let goes_with_parent =
-            |dest: &PathBuf| leaving.iter().any(|&parent| dest != parent && dest.starts_with(parent));
+        // The root is never taken off, but only replaced.
+        let new_root = differing.iter().find(|dest| is_root(dest) && next.has_root());
+        let goes_with_parent = |dest: &PathBuf| {
+            new_root.is_some_and(|root| lies_in(dest, root))
+                || leaving.iter().any(|&parent| dest != parent && lies_in(dest, parent))
+        };
         let detach = |dest: &PathBuf| match dest.starts_with(PINS) {
             true => Step::Unpin(dest.into()),
             false => Step::Detach(dest.into()),

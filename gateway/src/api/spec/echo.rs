@@ -40,7 +40,7 @@ pub fn profile_name(profile: Profile) -> &'static str {
 
 /// A session's spec as the fields of a create, with every default filled in.
 impl From<&Status> for SessionSettings {
-    fn from(Status { spec, own_gid, .. }: &Status) -> Self {
+    fn from(Status { spec, own_uid, own_gid, .. }: &Status) -> Self {
         let Shape { profile, share_net, ref env, uid, gid, uid_mode, limits, .. } = spec.shape;
         let paths =
             |paths: &[PathBuf]| (!paths.is_empty()).then(|| paths.iter().map(|path| text(path)).collect());
@@ -65,6 +65,9 @@ impl From<&Status> for SessionSettings {
         Self {
             isolation: None,
             profile: Some(profile_name(profile).into()),
+            image: spec.shape.image().map(|image| image.name.clone()),
+            pull: None,
+            entrypoint: None,
             workspace: (spec.workspaces.len() == 1).then(|| (&spec.workspaces[0]).into()),
             overlays: Some(spec.workspaces.iter().map(in_list).collect()),
             extra_writable: paths(&spec.extra_writable),
@@ -73,7 +76,10 @@ impl From<&Status> for SessionSettings {
             devices: paths(&spec.devices),
             share_net: Some(share_net),
             env_passthrough: Some(EnvPassthrough { mode: Some(mode), keys: Some(keys) }),
-            uid: Some(uid),
+            envs: (!spec.shape.envs.is_empty()).then(|| spec.shape.envs.iter().cloned().collect()),
+            cwd: spec.shape.cwd.as_deref().map(text),
+            user: spec.shape.user.clone(),
+            uid: Some(own_uid.unwrap_or(uid)),
             gid: Some(own_gid.unwrap_or(gid)),
             uid_mode: Some(uid_mode),
             idle_timeout_seconds: Some(spec.idle_timeout_seconds),

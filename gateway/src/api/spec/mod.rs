@@ -3,6 +3,7 @@
 mod echo;
 mod resolve;
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use isoexec_protocol::{Limits, Mode, UidMode};
@@ -12,7 +13,8 @@ use serde::{Deserialize, Deserializer, Serialize};
 use utoipa::ToSchema;
 
 pub use self::echo::profile_name;
-pub use self::resolve::seconds;
+pub use self::resolve::{Wanted, seconds};
+use crate::images::Pull;
 
 pub const DEFAULT_RETAIN_SECONDS: u64 = 3600;
 const DEFAULT_PERSIST_BYTES: u64 = 2 << 30;
@@ -27,6 +29,16 @@ pub struct SessionSettings {
     /// `strict` has a private `/tmp`, and `balanced` the container's.
     #[schema(pattern = "^(strict|balanced)$")]
     profile: Option<String>,
+    /// The image to run on, copy-on-write, in place of the container's root.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    image: Option<String>,
+    /// When to fetch the image from its registry; by default, if it is missing.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pull: Option<Pull>,
+    /// Start the image's ENTRYPOINT and CMD as a background run.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    entrypoint: Option<bool>,
+    /// Optional with `image`. The path `/` makes the root copy-on-write.
     #[serde(skip_serializing_if = "Option::is_none")]
     workspace: Option<Workspace>,
     /// More workspaces. Deeper ones cover shallower ones.
@@ -44,6 +56,15 @@ pub struct SessionSettings {
     /// False leaves a private loopback only.
     share_net: Option<bool>,
     env_passthrough: Option<EnvPassthrough>,
+    /// Set over the image's variables and the daemon's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    envs: Option<BTreeMap<String, String>>,
+    /// Where the shell and relative paths start. On a writable root it is made if it is absent.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cwd: Option<String>,
+    /// A name or `uid[:gid]` of the session's root, in place of `uid` and `gid`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    user: Option<String>,
     uid: Option<u32>,
     /// Without it, a `uid` that is in `/etc/passwd` has its own group and supplementary groups.
     gid: Option<u32>,

@@ -1,9 +1,13 @@
 //! Checking a create body, and filling in the defaults of its form.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Component, Path, PathBuf};
 
-use isoexec_protocol::{self as protocol, EnvPolicy, Kind, Limits, Mode, Profile, Shape, Spec, Upper};
+use isoexec_images::Name;
+use isoexec_protocol::{
+    self as protocol, EnvPolicy, Kind, Limits, Mode, Profile, Shape, Spec, Upper, WritableRoot,
+};
 use isoexec_supervisor::shell_text::is_variable_name;
 
 use super::{
@@ -11,11 +15,16 @@ use super::{
     SessionSettings, Workspace,
 };
 use crate::api::error::{Result, abridged, invalid};
+use crate::images::Pull;
+use crate::on_image::{Named, add_root};
 use crate::plain::plain_shape;
 use crate::settings::millicpus;
 
 const MAX_WORKSPACES: usize = 16;
 const MAX_LISTED: usize = 64;
+const MAX_USER_BYTES: usize = 1024;
+/// The kernel takes no longer variable, and they travel in each status.
+const MAX_ENVS_BYTES: usize = 128 << 10;
 /// Ten years. Any more is a mistake, and would overflow a clock.
 const MAX_SECONDS: u64 = 10 * 366 * 24 * 3600;
 /// Less, and not even the shell starts.
@@ -59,8 +68,35 @@ fn each<T, U>(field: &str, list: Option<Vec<T>>, check: impl Fn(String, T) -> Re
     }
 }
 
+fn is_root(path: &Path) -> bool {
+    path == Path::new("/")
+}
+
+fn checked_envs(envs: Option<BTreeMap<String, String>>) -> Result<Vec<(String, String)>> {
+    let envs = envs.unwrap_or_default();
+    for (name, value) in &envs {
+        if name.is_empty() || name.contains(['=', '\0']) {
+            return Err(invalid("envs", format_args!("{name:?} is not a variable name")));
+        } else if value.contains('\0') {
+            return Err(invalid(format_args!("envs.{name}"), "holds a NUL"));
+        }
+    }
+    match envs.iter().map(|(name, value)| name.len() + value.len() + 2).sum() {
+        ..=MAX_ENVS_BYTES => Ok(envs.into_iter().collect()),
+        _ => Err(invalid("envs", format_args!("hold over {MAX_ENVS_BYTES} bytes; put them in a file"))),
+    }
+}
+
+/// The image that a create asks for, which its spec has yet to be put on.
+pub struct Wanted {
+    pub name: Name,
+    pub pull: Pull,
+    pub starts_entrypoint: bool,
+    pub named: Named,
+}
+
 impl SessionSettings {
-    pub fn into_spec(mut self, defaults: Defaults) -> Result<Spec> {
+    pub fn into_spec(mut self, defaults: Defaults) -> Result<(Spec, Option<Wanted>)> {
         match self.isolation.take() {
             None => self.resolve(false, defaults),
             Some(_) if self != Self::default() => {
@@ -71,7 +107,29 @@ impl SessionSettings {
         }
     }
 
-    fn resolve(self, is_wrapped: bool, defaults: Defaults) -> Result<Spec> {
+    fn wanted_image(&self) -> Result<Option<Wanted>> {
+        let named = match (&self.user, self.uid, self.gid) {
+            (None, None, None) => Named::Nothing,
+            (None, None, Some(_)) => Named::Group,
+            (None, Some(_), _) => Named::User,
+            (Some(user), None, None) if (1..=MAX_USER_BYTES).contains(&user.len()) => Named::User,
+            (Some(_), None, None) => return Err(invalid("user", "must be a name or uid[:gid]")),
+            (Some(_), ..) => return Err(invalid("user", "cannot be given with uid or gid")),
+        };
+        let starts_entrypoint = self.entrypoint.unwrap_or(false);
+        match &self.image {
+            Some(name) => {
+                let name = name.parse().map_err(|failure| invalid("image", failure))?;
+                Ok(Some(Wanted { name, pull: self.pull.unwrap_or_default(), starts_entrypoint, named }))
+            }
+            None if self.pull.is_some() => Err(invalid("pull", "needs an image")),
+            None if starts_entrypoint => Err(invalid("entrypoint", "needs an image")),
+            None => Ok(None),
+        }
+    }
+
+    fn resolve(self, is_wrapped: bool, defaults: Defaults) -> Result<(Spec, Option<Wanted>)> {
+        let image = self.wanted_image()?;
         let profile = match self.profile.as_deref() {
             None | Some("strict") => Profile::Strict,
             Some("balanced") => Profile::Balanced,
@@ -93,8 +151,13 @@ impl SessionSettings {
         })?;
         let workspaces: Vec<_> = first.into_iter().chain(more).collect();
         match workspaces.len() {
-            0 => return Err(invalid("workspace", "is required, unless overlays lists one")),
-            1..=MAX_WORKSPACES => {}
+            0 if image.is_none() => {
+                return Err(invalid(
+                    "workspace",
+                    "is required, unless overlays lists one or there is an image",
+                ));
+            }
+            0..=MAX_WORKSPACES => {}
             _ => {
                 return Err(invalid(
                     "overlays",
@@ -110,23 +173,30 @@ impl SessionSettings {
         let shape = Shape {
             profile,
             share_net: self.share_net.unwrap_or(true),
-            env: self
-                .env_passthrough
-                .map_or(Ok(if is_open { EnvPolicy::Everything } else { plain.env }), |env| {
-                    env.resolve(is_open)
-                })?,
+            env: match self.env_passthrough {
+                // An image gets only what is asked for by name.
+                env if image.is_some() && env.as_ref().is_none_or(|env| env.mode != Some(EnvMode::Allow)) => {
+                    env.map(|env| env.resolve(false)).transpose().map(|_| EnvPolicy::Allow(Vec::new()))?
+                }
+                Some(env) => env.resolve(is_open)?,
+                None if is_open => EnvPolicy::Everything,
+                None => plain.env,
+            },
             uid: id("uid", self.uid)?.unwrap_or(plain.uid),
             gid: id("gid", self.gid)?.unwrap_or(plain.gid),
             uid_mode: self.uid_mode.unwrap_or(plain.uid_mode),
             limits: self.limits.unwrap_or_default().resolve(defaults.limits)?,
             own_groups: self.uid.is_some() && self.gid.is_none(),
-            root: None,
-            user: None,
-            cwd: None,
-            envs: Vec::new(),
+            root: workspaces
+                .iter()
+                .find(|workspace| is_root(&workspace.path))
+                .map(WritableRoot::over_container),
+            user: self.user,
+            cwd: self.cwd.map(|cwd| absolute("cwd", &cwd)).transpose()?,
+            envs: checked_envs(self.envs)?,
         };
         let paths = |field, list| each(field, list, |field, text: String| absolute(field, &text));
-        Ok(Spec {
+        let mut spec = Spec {
             shape,
             workspaces,
             extra_writable: paths("extra_writable", self.extra_writable)?,
@@ -141,7 +211,11 @@ impl SessionSettings {
             idle_timeout_seconds: seconds("idle_timeout_seconds", self.idle_timeout_seconds)?
                 .unwrap_or(if is_wrapped { 1800 } else { 0 }),
             run_timeout_seconds: if is_wrapped { 300 } else { 0 },
-        })
+        };
+        if image.is_some() {
+            add_root(&mut spec, defaults.upper_max_bytes);
+        }
+        Ok((spec, image))
     }
 }
 
@@ -154,7 +228,17 @@ impl Workspace {
         defaults: Defaults,
     ) -> Result<protocol::Workspace> {
         let path = absolute(format_args!("{field}.path"), &self.path)?;
+        let (default_mode, default_upper) = match is_root(&path) {
+            true => (Mode::Overlay, Upper::PreferDisk),
+            false => (default_mode, default_upper),
+        };
         let mode = self.mode.unwrap_or(default_mode);
+        if is_root(&path) && (mode != Mode::Overlay || self.own == Some(true)) {
+            return Err(invalid(
+                format_args!("{field}.path"),
+                "\"/\" is the root directory, which takes only mode overlay, without own",
+            ));
+        }
         let most = defaults.upper_max_bytes;
         let (upper, max_size_bytes, needs_overlay) = match self.persist {
             None => (default_upper, most, false),

@@ -1,11 +1,12 @@
 //! Random trees of edit, checkpoint, rollback, fork, delete and commit.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use isoexec_integration::{Gateway, Session, json};
+use isoexec_integration::{Gateway, Image, Session, json, merged};
 
 use super::{Trial, for_each_seed};
-use crate::trees::{Calls, Gate, Place, copy_of, layer};
+use crate::roots::BASH;
+use crate::trees::{Calls, Gate, Place, copy_of, layer, workspace_with};
 
 const STEPS: usize = 60;
 const MOST_SESSIONS: usize = 5;
@@ -55,7 +56,14 @@ impl Member {
 
     #[track_caller]
     fn assert_diff(&self, gateway: &Gateway) {
-        let patched = layer::applied(gateway, &self.now.original, &self.session.diff());
+        let (original, diff) = (&self.now.original, self.session.diff());
+        let patched = match self.session.state()["image"].is_null() {
+            true => layer::applied(gateway, original, &diff),
+            false => {
+                let root = workspace_with(gateway, &format!("cp -a {original:?} project"));
+                layer::applied(gateway, &root, &diff).join("project")
+            }
+        };
         patched.tree().assert_is(&self.now.plain.tree(), &format!("the diff of {}", self.name));
     }
 
@@ -70,7 +78,8 @@ impl Member {
 
 struct Family<'a> {
     gateway: &'a Gateway,
-    workspace: PathBuf,
+    /// `None` on an image, to which nothing is committed.
+    workspace: Option<PathBuf>,
     members: Vec<Member>,
 }
 
@@ -140,9 +149,10 @@ impl Family<'_> {
             member.assert_view();
             member.assert_diff(self.gateway);
         }
+        let Some(workspace) = &self.workspace else { return };
         let mut winner = self.members.remove(index);
         winner.session.commit(json!({"reset_upper_after": reset, "keep_special_bits": true}));
-        self.workspace.tree().assert_is(&winner.now.plain.tree(), "the committed workspace");
+        workspace.tree().assert_is(&winner.now.plain.tree(), "the committed workspace");
         for loser in self.members.drain(..) {
             if loser.holder.is_none() {
                 loser.assert_view();
@@ -155,7 +165,7 @@ impl Family<'_> {
                 .assert_is(&loser.now.plain.tree().without_times(), &format!("the diff of {}", loser.name));
             loser.session.end();
         }
-        let committed = copy_of(self.gateway, &self.workspace);
+        let committed = copy_of(self.gateway, workspace);
         winner.now.original = committed.clone();
         winner.as_created = State { plain: committed.clone(), original: committed, step: None };
         winner.checkpoints.clear();
@@ -165,18 +175,35 @@ impl Family<'_> {
     }
 }
 
+/// `original` has the files that `session` starts with.
+fn live(gateway: &Gateway, trial: &mut Trial, session: Session, original: &Path, workspace: Option<PathBuf>) {
+    let original = copy_of(gateway, original);
+    let state = State { plain: original.clone(), original, step: Some(String::new()) };
+    let members = vec![Member::new(gateway, "s0".into(), session, &state)];
+    let mut family = Family { gateway, workspace, members };
+    for step in 1..=STEPS {
+        family.step(trial, step);
+    }
+    family.commit(trial, 0);
+}
+
 #[test]
 fn every_session_of_a_family_equals_its_plain_copy() {
     for_each_seed(4, |gateway, trial| {
         let workspace = trial.random_workspace(gateway);
-        let original = copy_of(gateway, &workspace);
-        let state = State { plain: original.clone(), original, step: Some(String::new()) };
         let session = gateway.session_over(&workspace, trial.create_fields());
-        let members = vec![Member::new(gateway, "s0".into(), session, &state)];
-        let mut family = Family { gateway, workspace, members };
-        for step in 1..=STEPS {
-            family.step(trial, step);
-        }
-        family.commit(trial, 0);
+        live(gateway, trial, session, &workspace, Some(workspace.clone()));
+    });
+}
+
+#[test]
+fn every_session_of_a_family_on_an_image_equals_its_plain_copy() {
+    for_each_seed(2, |gateway, trial| {
+        let project = trial.random_workspace(gateway);
+        let image = Image::default().layer(BASH).layer(&format!("mkdir tmp; cp -a {project:?} project"));
+        gateway.import("test", image.archive());
+        let tools = json!([{"source": "/usr", "readonly": true}]);
+        let fields = json!({"image": "test", "workspace": {"path": "/"}, "cwd": "/project", "binds": tools});
+        live(gateway, trial, gateway.create(merged(fields, trial.create_fields())), &project, None);
     });
 }

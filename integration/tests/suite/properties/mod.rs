@@ -47,6 +47,8 @@ impl Drop for Trial {
 
 fn for_each_seed(cases: u64, property: impl Fn(&Gateway, &mut Trial)) {
     for seed in host::seeds(cases) {
-        property(&Gateway::start(), &mut Trial { seed, rng: Rng::with_seed(seed), operations: Vec::new() });
+        // An image gets its tools from there.
+        let gateway = Gateway::builder().args(["--isolation-allowed-writable", "/usr"]).start();
+        property(&gateway, &mut Trial { seed, rng: Rng::with_seed(seed), operations: Vec::new() });
     }
 }

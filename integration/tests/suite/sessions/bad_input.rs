@@ -108,10 +108,8 @@ fn a_workspace_must_be_an_ordinary_directory() {
     symlink("loop", root.join("loop")).unwrap();
     let ours =
         ["file", "file/below", "to-root", "to-state", "loop", "run", "run/sessions", "upper", "upper/new"];
-    let paths = ours
-        .map(|name| root.join(name))
-        .into_iter()
-        .chain(["/", "/proc", "/sys/kernel", "/dev"].map(Into::into));
+    let paths =
+        ours.map(|name| root.join(name)).into_iter().chain(["/proc", "/sys/kernel", "/dev"].map(Into::into));
     let cases = paths.map(|path| (json!({"workspace": {"path": path, "mode": "ro"}}), "workspace")).collect();
     assert_refused("INVALID_REQUEST_BODY", cases, |body| gateway.post("/session", body));
     assert!(!root.join("upper/new").exists());

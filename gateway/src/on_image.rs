@@ -1,0 +1,88 @@
+//! What an image adds to a spec: its user, its variables, its first directory and its command.
+
+use std::collections::BTreeMap;
+use std::path::{Component, Path, PathBuf};
+
+use isoexec_images::{Image, Name};
+use isoexec_protocol::{EnvPolicy, ImageRef, Kind, Result, RunSpec, Spec, WritableRoot, new_id};
+
+use crate::plain::plain_root;
+
+/// Which of the user's ids a request has named, in any of its fields.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Named {
+    Nothing,
+    Group,
+    User,
+}
+
+/// Makes `spec` one on `image`. What the request has set wins over the image, as with `docker run`.
+pub fn put_on_image(spec: &mut Spec, (name, image): (&Name, &Image), named: Named) -> Result<()> {
+    let refuse = |what: &str| Kind::Invalid.because(format!("image: {what} of {name} holds a NUL"));
+    let Spec { shape, workspaces, .. } = spec;
+    let config = &image.config;
+    let root =
+        shape.root.as_ref().ok_or_else(|| Kind::Internal.because("the spec has no root for the image"))?;
+    let image = Some(ImageRef { name: name.to_string(), digest: image.digest.to_string() });
+    shape.root = Some(WritableRoot { image, ..root.clone() });
+
+    let user = config.user.as_deref().filter(|user| !user.is_empty()).unwrap_or("0");
+    match named {
+        Named::Nothing => shape.user = Some(user.into()),
+        Named::Group => {
+            shape.user = Some(format!("{}:{}", user.split(':').next().unwrap_or(user), shape.gid))
+        }
+        Named::User => {}
+    }
+
+    let is_passed =
+        |name: &str| matches!(&shape.env, EnvPolicy::Allow(names) if names.iter().any(|one| one == name));
+    let own = config.env.iter().flatten().filter_map(|pair| pair.split_once('='));
+    let own = own.filter(|(name, _)| !name.is_empty() && !is_passed(name));
+    let own = own.map(|(name, value)| (name.to_owned(), value.to_owned()));
+    let envs: BTreeMap<_, _> = own.chain(shape.envs.iter().cloned()).collect();
+    if envs.iter().any(|(name, value)| name.contains('\0') || value.contains('\0')) {
+        return Err(refuse("a variable"));
+    }
+    shape.envs = envs.into_iter().collect();
+
+    let directory = config.working_dir.as_deref().unwrap_or_default();
+    if directory.contains('\0') {
+        return Err(refuse("the working directory"));
+    } else if shape.cwd.is_none() && workspaces.first().is_some_and(|first| first.path == Path::new("/")) {
+        shape.cwd = Some(from_root(directory.as_ref()));
+    }
+    Ok(())
+}
+
+/// Gives `spec` the writable root that an image needs, unless it lists `/` already.
+pub fn add_root(spec: &mut Spec, max_size_bytes: u64) {
+    if spec.shape.root.is_none() {
+        let workspace = plain_root(max_size_bytes);
+        spec.shape.root = Some(WritableRoot::over_container(&workspace));
+        spec.workspaces.push(workspace);
+    }
+}
+
+/// The background run of an image's ENTRYPOINT and CMD.
+pub fn entrypoint((name, image): (&Name, &Image)) -> Result<RunSpec> {
+    let argv: Vec<_> =
+        [&image.config.entrypoint, &image.config.cmd].into_iter().flatten().flatten().cloned().collect();
+    match argv.is_empty() {
+        true => Err(Kind::Invalid.because(format!("entrypoint: {name} has neither ENTRYPOINT nor CMD"))),
+        false => Ok(RunSpec { id: new_id(), background: true, ..RunSpec::default() }),
+    }
+}
+
+/// `path` as an absolute one with no `..`.
+fn from_root(path: &Path) -> PathBuf {
+    let mut absolute = PathBuf::from("/");
+    for component in path.components() {
+        match component {
+            Component::Normal(name) => absolute.push(name),
+            Component::ParentDir => drop(absolute.pop()),
+            _ => {}
+        }
+    }
+    absolute
+}
