@@ -3,6 +3,7 @@
 
 pub mod archive;
 mod attributes;
+mod compression;
 mod copy;
 mod digest;
 pub mod members;
@@ -27,6 +28,7 @@ use rustix::fs::{
 use rustix::io::Errno;
 
 pub use attributes::{Attributes, is_carried};
+pub use compression::Compression;
 pub use copy::{Linker, copy_entry, data_ranges};
 pub use digest::Digest;
 pub use remove::remove_all;
@@ -146,6 +148,19 @@ pub fn scan(directory: impl AsFd, mut visit: impl FnMut(&OsStr, FileType) -> boo
         }
     }
     Ok(())
+}
+
+/// Like [`scan`], until `visit` fails.
+pub fn try_scan(
+    directory: impl AsFd,
+    mut visit: impl FnMut(&OsStr, FileType) -> io::Result<()>,
+) -> io::Result<()> {
+    let mut visited = Ok(());
+    scan(directory, |name, kind| {
+        visited = visit(name, kind);
+        visited.is_ok()
+    })?;
+    visited
 }
 
 /// The names in a directory opened for listing, in no order.

@@ -29,18 +29,20 @@ pub fn remove_all(directory: impl AsFd, name: impl AsRef<OsStr>) -> io::Result<(
 /// Empties `directory`, and says whether that moved anything into `top`.
 fn empty(top: &OwnedFd, directory: &OwnedFd, depth: usize) -> io::Result<bool> {
     let mut moved = false;
-    for (name, kind) in super::entries(directory)? {
+    let emptied = super::try_scan(directory, |name, kind| {
         if kind != FileType::Directory {
-            gone(fs::unlinkat(directory, &name, AtFlags::empty()))?;
+            gone(fs::unlinkat(directory, name, AtFlags::empty()))?;
         } else if depth == DEEPEST {
-            fs::renameat(directory, &name, top, super::temporary_name())?;
+            fs::renameat(directory, name, top, super::temporary_name())?;
             moved = true;
-        } else if let Some(child) = super::if_present(super::open_dir(directory, &name))? {
+        } else if let Some(child) = super::if_present(super::open_dir(directory, name))? {
             moved |= empty(top, &child, depth + 1)?;
-            gone(fs::unlinkat(directory, &name, AtFlags::REMOVEDIR))?;
+            gone(fs::unlinkat(directory, name, AtFlags::REMOVEDIR))?;
         }
-    }
-    Ok(moved)
+        Ok(())
+    });
+    // Someone else may remove the directory meanwhile.
+    super::if_present(emptied).map(|_| moved)
 }
 
 fn gone(removed: rustix::io::Result<()>) -> io::Result<()> {

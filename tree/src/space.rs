@@ -88,9 +88,14 @@ impl Supply {
         self.is_short() && taken > self.share()
     }
 
+    /// What is free above the floor.
+    pub fn spare(self) -> u64 {
+        self.free.saturating_sub(self.floor)
+    }
+
     /// What a session may take at once.
     pub fn room(self) -> u64 {
-        self.free.saturating_sub(self.floor).max(self.share())
+        self.spare().max(self.share())
     }
 
     fn lasts(self) -> Duration {

@@ -1,0 +1,100 @@
+//! The content of a member that is a file, which may have holes.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read};
+use std::os::unix::fs::FileExt;
+
+use isoexec_protocol::{Failure, Result};
+
+use super::{BLOCK_BYTES, MAX_HEADER_BYTES, Member, refusal};
+use crate::CHUNK_BYTES;
+
+pub enum Holes {
+    None,
+    /// The library fills them with zeros.
+    Filled,
+    /// In GNU's format 1.0, which the library does not know, the content opens with a map.
+    Mapped,
+}
+
+impl Member<'_> {
+    /// Refuses a map of holes that does not fit its file. This uses up the content.
+    pub fn check_holes(&mut self) -> Result<()> {
+        let is_mapped = matches!(self.holes, Holes::Mapped);
+        match is_mapped && read_map(&mut BufReader::new(&mut self.content), self.stored, self.size).is_none()
+        {
+            true => Err(self.damaged_map()),
+            false => Ok(()),
+        }
+    }
+
+    /// Writes a file's content, holes as holes.
+    pub fn write_to(&mut self, file: &File) -> io::Result<()> {
+        self.for_each_chunk(|offset, chunk| file.write_all_at(chunk, offset))?;
+        file.set_len(self.size)
+    }
+
+    /// Calls `visit` with each piece of a file's data and its offset, in order. What it leaves out is holes.
+    pub fn for_each_chunk(&mut self, mut visit: impl FnMut(u64, &[u8]) -> io::Result<()>) -> io::Result<()> {
+        let capacity = CHUNK_BYTES.min(self.size.try_into().unwrap_or(usize::MAX)).max(BLOCK_BYTES);
+        let mut content = BufReader::with_capacity(capacity, &mut self.content);
+        match self.holes {
+            Holes::None => pass_on(content, 0, visit),
+            // One read gives either part of a hole or part of the data.
+            Holes::Filled => pass_on(content, 0, |offset, chunk| {
+                let is_hole = chunk.iter().fold(0, |any, byte| any | byte) == 0;
+                if is_hole { Ok(()) } else { visit(offset, chunk) }
+            }),
+            Holes::Mapped => match read_map(&mut content, self.stored, self.size) {
+                Some(ranges) => ranges.into_iter().try_for_each(|(offset, length)| {
+                    pass_on((&mut content).take(length), offset, &mut visit)
+                }),
+                None => Err(io::Error::other(self.damaged_map())),
+            },
+        }
+    }
+
+    fn damaged_map(&self) -> Failure {
+        refusal(format_args!("has a sparse file whose map is damaged: {:?}", self.path))
+    }
+}
+
+fn pass_on(
+    mut data: impl BufRead,
+    mut offset: u64,
+    mut visit: impl FnMut(u64, &[u8]) -> io::Result<()>,
+) -> io::Result<()> {
+    while let chunk @ [_, ..] = data.fill_buf()? {
+        visit(offset, chunk)?;
+        let length = chunk.len();
+        offset += length as u64;
+        data.consume(length);
+    }
+    Ok(())
+}
+
+/// Decimal lines, padded to a block: a count, then that many offsets and lengths.
+///
+/// `None` unless they are in order, lie within `size` bytes, and have their data within the `stored` ones.
+fn read_map(content: &mut impl BufRead, stored: u64, size: u64) -> Option<Vec<(u64, u64)>> {
+    let mut map = content.take(MAX_HEADER_BYTES);
+    let mut number = || {
+        let mut line = String::new();
+        map.read_line(&mut line).ok()?;
+        line.trim_end().parse::<u64>().ok()
+    };
+    let mut ranges = Vec::new();
+    let mut end = 0;
+    let mut data_bytes = 0;
+    for _ in 0..number()? {
+        let offset = number().filter(|&offset| offset >= end)?;
+        let length = number()?;
+        end = offset.checked_add(length).filter(|&end| end <= size)?;
+        data_bytes += length;
+        ranges.extend((length > 0).then_some((offset, length)));
+    }
+    let padding = map.limit() % BLOCK_BYTES as u64;
+    let map_bytes = MAX_HEADER_BYTES - map.limit() + padding;
+    io::copy(&mut map.take(padding), &mut io::sink()).ok()?;
+    (i64::try_from(size).is_ok() && map_bytes + data_bytes <= stored).then_some(ranges)
+}
