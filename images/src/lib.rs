@@ -3,10 +3,12 @@
 //! This crate knows no HTTP routes and no namespaces. All of it blocks, and none of it trusts an image.
 
 mod digest;
+mod layer;
 mod name;
 pub mod oci;
 pub mod registry;
 mod store;
+mod stream;
 
 pub use crate::digest::Digest;
 pub use crate::name::{Name, Version};

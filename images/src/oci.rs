@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use isoexec_protocol::{Kind, Result};
+use isoexec_tree::Compression;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::Digest;
 
@@ -51,7 +52,13 @@ pub struct Manifest {
     pub media_type: Option<String>,
     pub config: Descriptor,
     /// Oldest first.
+    #[serde(deserialize_with = "or_empty")]
     pub layers: Vec<Descriptor>,
+}
+
+/// Go writes `null` for a list with nothing in it.
+fn or_empty<'de, D: Deserializer<'de>>(list: D) -> Result<Vec<Descriptor>, D::Error> {
+    Ok(Option::deserialize(list)?.unwrap_or_default())
 }
 
 /// How an image is to be run: the `config` of its configuration. Docker writes `null` for what is empty.
@@ -136,6 +143,15 @@ pub fn choose_platform(manifests: &[Descriptor]) -> Result<&Descriptor> {
             }
         })
     })
+}
+
+/// The media type of an OCI layer.
+pub(crate) fn layer_type(compression: Compression) -> &'static str {
+    match compression {
+        Compression::Gzip => "application/vnd.oci.image.layer.v1.tar+gzip",
+        Compression::Zstd => "application/vnd.oci.image.layer.v1.tar+zstd",
+        Compression::None | Compression::Other(_) => "application/vnd.oci.image.layer.v1.tar",
+    }
 }
 
 /// Reads a document, which `what` names in the error.

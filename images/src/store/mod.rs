@@ -1,14 +1,33 @@
 //! The store: images by their digests and names, with each layer unpacked once.
-#![allow(unused, clippy::todo)]
+//!
+//! `layout.rs` shows what lies where. Three rules let any number of processes share it:
+//!
+//! - Every piece is made as a *draft* under `work/`, and is renamed into place when it is whole and synced.
+//! - A piece stays while an image that has a name, a holder or a pin needs it, or an add's *lease* lists it.
+//! - Names and leases are written, and pieces taken out, under one lock, which is held only for that.
 
-use std::fs::File;
-use std::io::{Read, Write};
-use std::os::fd::OwnedFd;
+mod add;
+mod blueprint;
+mod collect;
+mod draft;
+mod evict;
+mod export;
+mod held;
+mod import;
+mod layout;
+mod names;
+mod room;
+#[cfg(test)]
+mod tests;
+mod writer;
+
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use isoexec_protocol::{Result, Time, Uuid};
+use isoexec_protocol::{Result, Time};
 use serde::{Deserialize, Serialize};
 
+pub use self::held::Held;
 use crate::oci::{Config, Descriptor};
 use crate::{Digest, Name};
 
@@ -52,12 +71,6 @@ pub struct Image {
     pub added_at: Time,
 }
 
-/// An image that stays in the store for as long as this value lives.
-#[derive(Debug)]
-pub struct Held {
-    image: Image,
-}
-
 /// Where the blobs of an image that is being added come from.
 pub trait Blobs: Sync {
     /// The store checks the size and the digest. An error that wraps a `Failure` is passed on as that.
@@ -85,102 +98,5 @@ impl Store {
     /// Touches nothing. A store that was never written is empty.
     pub fn under(upper_root: &Path) -> Self {
         Self { path: upper_root.join("images") }
-    }
-
-    /// Holds the image that has this name now, and counts that as a use. A name with a digest also finds an image
-    /// by its own digest, whatever it is called.
-    pub fn find(&self, name: &Name) -> Result<Option<Held>> {
-        todo!()
-    }
-
-    /// Fails with `Kind::NoImage` if it is not here.
-    pub fn hold(&self, digest: &Digest) -> Result<Held> {
-        todo!()
-    }
-
-    /// Every name with its image, in the order of the names.
-    pub fn list(&self) -> Result<Vec<(Name, Origin, Image)>> {
-        todo!()
-    }
-
-    /// The room that it takes on disk, with what is shared counted once.
-    pub fn size_bytes(&self) -> Result<u64> {
-        todo!()
-    }
-
-    /// Adds the image that `manifest` describes, asking `blobs` only for what the store lacks, and names it.
-    pub fn add(
-        &self,
-        (name, origin): (&Name, Origin),
-        manifest: &[u8],
-        blobs: &dyn Blobs,
-        limits: Limits,
-        progress: &(dyn Fn(Progress) + Sync),
-    ) -> Result<Held> {
-        todo!()
-    }
-
-    /// Adds an OCI archive, a `docker save` archive or a plain root tar, compressed or not. Without `name`, the
-    /// archive must have one. Returns the name that it got.
-    pub fn import(
-        &self,
-        name: Option<&Name>,
-        archive: &mut (dyn Read + Send),
-        limits: Limits,
-        progress: &(dyn Fn(Progress) + Sync),
-    ) -> Result<(Name, Held)> {
-        todo!()
-    }
-
-    /// Gives an image one more name, which any other loses.
-    pub fn tag(&self, image: &Held, name: &Name) -> Result<()> {
-        todo!()
-    }
-
-    /// Removes a name, and then whatever has no name and no user. Fails with `Kind::NoImage` if it is unknown.
-    pub fn remove(&self, name: &Name) -> Result<Pruned> {
-        todo!()
-    }
-
-    /// Removes the pulled images that nothing uses, and then does as [`Store::collect`].
-    pub fn prune(&self) -> Result<Pruned> {
-        todo!()
-    }
-
-    /// Removes whatever has no name and no user, and what killed processes left.
-    pub fn collect(&self) -> Result<Pruned> {
-        todo!()
-    }
-}
-
-impl Held {
-    /// What it is.
-    pub fn image(&self) -> &Image {
-        &self.image
-    }
-
-    /// The roots of its layers in overlayfs's form, oldest first and no two the same.
-    pub fn open_layers(&self) -> std::io::Result<Vec<OwnedFd>> {
-        todo!()
-    }
-
-    /// Keeps the image after this value has gone, for as long as the file `record` exists.
-    pub fn pin(&self, session: Uuid, record: &Path) -> std::io::Result<()> {
-        todo!()
-    }
-
-    /// The bytes of its manifest.
-    pub fn manifest(&self) -> Result<Vec<u8>> {
-        todo!()
-    }
-
-    /// A blob that its manifest names, as it came.
-    pub fn open_blob(&self, digest: &Digest) -> Result<File> {
-        todo!()
-    }
-
-    /// Writes it as an OCI archive.
-    pub fn export(&self, name: &Name, to: &mut dyn Write) -> Result<()> {
-        todo!()
     }
 }

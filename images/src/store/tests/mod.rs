@@ -1,0 +1,1 @@
+//! Tests of the store that need no privilege.
