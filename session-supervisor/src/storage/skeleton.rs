@@ -16,7 +16,7 @@ use crate::tree::{self, Attributes};
 /// them gets the attributes that it has in `base`, so that the session sees no difference.
 pub fn lay_out(entries: &[SkeletonEntry], layer: &OwnedFd, base: Option<&OwnedFd>) -> io::Result<()> {
     let paths: BTreeSet<&Path> = entries.iter().flat_map(|entry| entry.path().ancestors()).collect();
-    let mut parents = Vec::new();
+    let mut parents = vec![Path::new("")];
     for path in paths.into_iter().filter(|path| path.file_name().is_some()) {
         let (parent, name) = tree::open_parent(layer, path)?;
         match entries.iter().find(|entry| **entry.path() == *path) {

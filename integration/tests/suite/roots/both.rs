@@ -7,7 +7,7 @@ use isoexec_integration::{Gateway, Image, Session, Value, json, merged};
 use super::{BASH, container_root};
 use crate::checkpoints::{assert_marked, mark};
 use crate::fixtures::{
-    assert_fails, await_death, await_nothing_left, limited_to_2_mib, persisted, without_spares,
+    assert_fails, await_death, await_nothing_left, limited_to_2_mib, persisted, processes_of, without_spares,
 };
 use crate::trees::{Calls, layer};
 
@@ -59,9 +59,9 @@ fn checkpoints_and_forks_cover_all_of_it() {
     on_each_root(|gateway, fields| {
         let session = gateway.create(fields);
         mark(&session, "first");
-        let shell = session.sh("trap : USR1; trap -p USR1");
+        let processes = processes_of(&session);
         let first = session.checkpoint();
-        assert_eq!(session.sh("trap -p USR1"), shell, "the shell lives through a checkpoint");
+        assert_eq!(processes_of(&session), processes, "the shell lives through a checkpoint");
         mark(&session, "second");
         session.sh("sleep 1000 &");
         let (of_now, of_first) = (session.fork(), session.forks(json!({"checkpoint_id": first})).remove(0));
