@@ -181,7 +181,10 @@ fn writes_reach_the_real_workspace_only_in_rw() {
         for reply in every_write(&session, "src", "src/main.py") {
             reply.expect(200);
         }
-        assert_eq!(session.sh("echo src/*; cat src/moved"), "src/made src/moved src/new src/unpacked\noverwrotten");
+        assert_eq!(
+            session.sh("echo src/*; cat src/moved"),
+            "src/made src/moved src/new src/unpacked\noverwrotten"
+        );
         if mode["mode"] == "rw" {
             workspace.tree().assert_is(&session.tree(), "the workspace");
         } else {

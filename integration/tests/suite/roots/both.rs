@@ -14,7 +14,9 @@ use crate::trees::{Calls, layer};
 /// Runs a test with the create fields of an image, and then of the container's root.
 fn on_each_root(test: impl Fn(&Gateway, Value)) {
     let gateway = without_spares().start();
-    let image = Image::busybox().layer(BASH).layer("mkdir -p var/tmp run opt etc; echo old > etc/issue");
+    let image = Image::busybox()
+        .layer(BASH)
+        .layer("mkdir -p var/tmp run opt etc bin; cp /usr/bin/printenv bin; echo old > etc/issue");
     gateway.import("test", image.archive());
     for fields in [merged(container_root(), json!({"image": "test"})), container_root()] {
         println!("-- {fields}");
