@@ -76,7 +76,8 @@ impl Network {
             .timeout_connect(Some(CONNECT_TIMEOUT))
             .timeout_per_write(Some(SILENCE_TIMEOUT))
             .build();
-        let connector = ConnectProxyConnector::default()
+        let connector = proxy::ForwardingConnector
+            .chain(ConnectProxyConnector::default())
             .chain(TcpConnector::default())
             .chain(TlsConnector::new(&settings.authorities)?);
         Ok(Self {

@@ -221,3 +221,38 @@ impl Transport for TlsTransport {
         true
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    /// What `openssl req -x509` makes for `r.test`. It lasts for one day.
+    const SELF_SIGNED: &str = "-----BEGIN CERTIFICATE-----
+MIIBPzCB8qADAgECAhRM1O639M1Ifa8gAlQcNNmHlj8xYDAFBgMrZXAwDDEKMAgG
+A1UEAwwBcjAeFw0yNjEyMjkyMDAxMDNaFw0yNjEyMzAyMDAxMDNaMAwxCjAIBgNV
+BAMMAXIwKjAFBgMrZXADIQAqM7PtuWy2w9SucSOv5N/6T6DOyNfM1Q/jEFSCtp3/
+0qNmMGQwHQYDVR0OBBYEFNYxajhXu3wiV7lsxljurgPYIGuHMB8GA1UdIwQYMBaA
+FNYxajhXu3wiV7lsxljurgPYIGuHMA8GA1UdEwEB/wQFMAMBAf8wEQYDVR0RBAow
+CIIGci50ZXN0MAUGAytlcANBAA3KkUXo7yxYcxBN5wZZYi0qOdSpony2tsFKnubY
+idIPXvcq+HIAWXb7zfjHtwPUCSSZowgwwjV5emLlDKuP6Qc=
+-----END CERTIFICATE-----";
+    const WITHIN_ITS_DAY: u64 = 1_798_578_063;
+
+    #[test]
+    fn a_self_signed_certificate_is_trusted_if_given_for_its_own_name_and_dates() {
+        let certificate = CertificateDer::from_pem_slice(SELF_SIGNED.as_bytes()).unwrap();
+        let trusts = |given: &[CertificateDer<'static>], name: &str, seconds| {
+            let algorithms = TlsConnector::new(&[]).unwrap().verifier.algorithms;
+            let verifier = Verifier { given: given.to_vec(), roots: OnceLock::new(), algorithms };
+            let now = UnixTime::since_unix_epoch(Duration::from_secs(seconds));
+            verifier.verify_server_cert(&certificate, &[], &name.try_into().unwrap(), &[], now).is_ok()
+        };
+        let given = [certificate.clone()];
+        assert!(trusts(&given, "r.test", WITHIN_ITS_DAY));
+        assert!(!trusts(&[], "r.test", WITHIN_ITS_DAY));
+        assert!(!trusts(&given, "other.test", WITHIN_ITS_DAY));
+        assert!(!trusts(&given, "r.test", WITHIN_ITS_DAY + 86_400));
+    }
+}
