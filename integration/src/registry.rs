@@ -9,13 +9,11 @@ use tempfile::TempDir;
 
 use crate::{Image, digest, eventually_some, host, merged};
 
-/// Makes the authority `ca.pem`, and a certificate that it has signed.
-const CERTIFICATES: &str = "
-    new='openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2'
-    $new -subj /CN=authority -keyout ca.key -out ca.pem
-    $new -subj /CN=registry -keyout server.key -out server.pem -CA ca.pem -CAkey ca.key \
-        -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1,DNS:localhost,DNS:registry.test
-";
+/// The start of a command that makes a key and its certificate.
+const NEW_CERTIFICATE: &str = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2";
+/// Its options for the registry's own.
+const FOR_SERVER: &str = "-subj /CN=registry -keyout server.key -out server.pem \
+    -addext subjectAltName=IP:127.0.0.1,DNS:localhost,DNS:registry.test";
 
 /// A registry with its own port and directory. Dropping it ends it.
 pub struct Registry {
@@ -49,8 +47,22 @@ impl Registry {
     /// Starts one that speaks TLS as `127.0.0.1`, `localhost` and `registry.test`. See [`authority`](Self::authority).
     #[track_caller]
     pub fn with_tls() -> Self {
+        Self::with_certificates(&format!(
+            "{NEW_CERTIFICATE} -subj /CN=authority -keyout ca.key -out ca.pem
+            {NEW_CERTIFICATE} {FOR_SERVER} -CA ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE"
+        ))
+    }
+
+    /// As [`with_tls`](Self::with_tls), with a certificate that is its own authority.
+    #[track_caller]
+    pub fn self_signed() -> Self {
+        Self::with_certificates(&format!("{NEW_CERTIFICATE} {FOR_SERVER}; cp server.pem ca.pem"))
+    }
+
+    #[track_caller]
+    fn with_certificates(script: &str) -> Self {
         let directory = tempfile::tempdir().unwrap();
-        host::sh(&directory, CERTIFICATES);
+        host::sh(&directory, script);
         Self::launch(directory, json!({"http": {"tls": {"certificate": "server.pem", "key": "server.key"}}}))
     }
 
