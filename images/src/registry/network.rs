@@ -209,8 +209,12 @@ impl Network {
             _ => false,
         };
         let route = proxy.map(|proxy| format!(" through the proxy {}:{}", proxy.host(), proxy.port()));
-        let message =
-            format!("no answer from {}{}: {}", authority(url), route.unwrap_or_default(), describe(error));
+        let message = format!(
+            "the request to {}{} failed: {}",
+            authority(url),
+            route.unwrap_or_default(),
+            describe(error)
+        );
         let failure = Kind::Registry.because(message);
         if may_pass { Fault::Passing(failure, None) } else { Fault::Lasting(failure) }
     }

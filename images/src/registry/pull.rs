@@ -28,8 +28,15 @@ pub fn pull(
     progress: &(dyn Fn(Progress) + Sync),
 ) -> Result<Held> {
     let pull_from = |repository: Repository| {
-        let manifest = find_manifest(&repository, name.version())?;
-        store.add((name, Origin::Pulled), &manifest, &repository, limits, progress)
+        let added = find_manifest(&repository, name.version())
+            .and_then(|manifest| store.add((name, Origin::Pulled), &manifest, &repository, limits, progress));
+        // What is invalid here came from the registry, and not from our caller.
+        added.map_err(|failure| match failure.kind {
+            Kind::Invalid => {
+                Kind::Registry.because(format!("{} sent no usable image: {failure}", repository.host()))
+            }
+            _ => failure,
+        })
     };
     // A mirror is asked for a repository without its host, so it can stand for one registry only. Were it asked for
     // others, whoever owns `team/app` on Docker Hub could supply `registry.example/team/app`.
@@ -37,9 +44,7 @@ pub fn pull(
     let mut passed_over = String::new();
     for mirror in mirrors {
         match Repository::mirrored(name, mirror.clone(), settings).and_then(pull_from) {
-            Err(failure)
-                if matches!(failure.kind, Kind::Registry | Kind::NoImage | Kind::Denied | Kind::Invalid) =>
-            {
+            Err(failure) if matches!(failure.kind, Kind::Registry | Kind::NoImage | Kind::Denied) => {
                 passed_over += &format!("; nor from the mirror {mirror}: {failure}");
             }
             outcome => return outcome,
@@ -62,8 +67,7 @@ fn find_manifest(repository: &Repository, version: &Version) -> Result<Vec<u8>> 
     let mut version = version.clone();
     for _ in 0..=MAX_INDEX_DEPTH {
         let (reply, document) = retry(|| fetch(repository, &version))?;
-        let outline: Outline = oci::parse("its manifest", &document)
-            .map_err(|why| reply.failure(&format!("sent no image: {why}")))?;
+        let outline: Outline = oci::parse("its manifest", &document)?;
         // This comes first because the digest of a signed manifest of schema 1 is not that of its bytes.
         if outline.schema_version == 1 {
             return Err(

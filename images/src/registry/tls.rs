@@ -45,24 +45,23 @@ pub fn read_authorities(files: &[PathBuf]) -> Result<Vec<CertificateDer<'static>
 struct Verifier {
     given: Vec<CertificateDer<'static>>,
     /// Read when the first certificate comes, which by plain HTTP is never.
-    roots: OnceLock<RootCertStore>,
+    system: OnceLock<Vec<CertificateDer<'static>>>,
     algorithms: WebPkiSupportedAlgorithms,
 }
 
 impl Verifier {
-    fn roots(&self) -> &RootCertStore {
-        self.roots.get_or_init(|| {
-            let mut roots = RootCertStore::empty();
-            roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-            roots.add_parsable_certificates(self.given.iter().cloned());
-            roots
-        })
+    fn system(&self) -> &[CertificateDer<'static>] {
+        self.system.get_or_init(|| rustls_native_certs::load_native_certs().certs)
+    }
+
+    fn trusted(&self) -> impl Iterator<Item = CertificateDer<'_>> {
+        self.given.iter().chain(self.system()).map(|certificate| certificate[..].into())
     }
 
     /// Why a certificate was refused, and the remedy.
     fn explain(&self, error: &CertificateError) -> String {
         match error {
-            CertificateError::UnknownIssuer if self.roots().len() <= self.given.len() => {
+            CertificateError::UnknownIssuer if self.system().is_empty() => {
                 "its certificate is from an unknown authority, and this system has no certificate authorities: \
                  install ca-certificates, or give --registry-ca"
                     .into()
@@ -87,17 +86,19 @@ impl ServerCertVerifier for Verifier {
         _ocsp_response: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(self.trusted());
         let parsed = ParsedCertificate::try_from(certificate)?;
         match verify_server_cert_signed_by_trust_anchor(
             &parsed,
-            self.roots(),
+            &roots,
             intermediates,
             now,
             self.algorithms.all,
         ) {
             // This is how webpki refuses an authority's certificate as a server's, after it has checked the dates.
             Err(rustls::Error::InvalidCertificate(CertificateError::Other(_)))
-                if self.given.contains(certificate) => {}
+                if self.trusted().any(|trusted| trusted == *certificate) => {}
             verdict => verdict?,
         }
         verify_server_name(&parsed, name)?;
@@ -143,7 +144,7 @@ impl TlsConnector {
         let provider = ring::default_provider();
         let verifier = Arc::new(Verifier {
             given: read_authorities(authorities)?,
-            roots: OnceLock::new(),
+            system: OnceLock::new(),
             algorithms: provider.signature_verification_algorithms,
         });
         let config = ClientConfig::builder_with_provider(provider.into())
@@ -245,7 +246,7 @@ idIPXvcq+HIAWXb7zfjHtwPUCSSZowgwwjV5emLlDKuP6Qc=
         let certificate = CertificateDer::from_pem_slice(SELF_SIGNED.as_bytes()).unwrap();
         let trusts = |given: &[CertificateDer<'static>], name: &str, seconds| {
             let algorithms = TlsConnector::new(&[]).unwrap().verifier.algorithms;
-            let verifier = Verifier { given: given.to_vec(), roots: OnceLock::new(), algorithms };
+            let verifier = Verifier { given: given.to_vec(), system: OnceLock::new(), algorithms };
             let now = UnixTime::since_unix_epoch(Duration::from_secs(seconds));
             verifier.verify_server_cert(&certificate, &[], &name.try_into().unwrap(), &[], now).is_ok()
         };

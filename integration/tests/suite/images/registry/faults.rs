@@ -1,6 +1,9 @@
 //! Registries that are busy, that break off, and that send the wrong bytes.
 
+use std::net::{Ipv4Addr, SocketAddrV4};
+
 use isoexec_integration::host;
+use rustix::net::{AddressFamily, SocketType};
 
 use super::scripted::Answer;
 use super::*;
@@ -119,4 +122,15 @@ fn a_failed_pull_leaves_the_store_as_it_was() {
         let message = pull(&gateway, &server.name()).expect_error(REGISTRY_ERROR, &[&server.host()]);
         assert_eq!(state(), before, "{message}");
     }
+}
+
+#[test]
+fn a_registry_that_is_not_there_is_not_waited_for() {
+    // A socket that is bound keeps its port from other tests, and refuses connections until it listens.
+    let socket = rustix::net::socket(AddressFamily::INET, SocketType::STREAM, None).unwrap();
+    rustix::net::bind(&socket, &SocketAddrV4::new(Ipv4Addr::LOCALHOST, 0)).unwrap();
+    let host = SocketAddrV4::try_from(rustix::net::getsockname(&socket).unwrap()).unwrap().to_string();
+    let message =
+        pull(&builder().start(), &format!("{host}/app")).expect_error(REGISTRY_ERROR, &[&host, "refused"]);
+    assert!(!message.contains("tried"), "{message}");
 }

@@ -26,7 +26,7 @@ fn an_index_leads_to_the_image_for_this_machine() {
     gateway.request("GET", "/images").query("name", name(&format!("@{inner}"))).send().expect(200);
 
     server.put("foreign", index(&[("s390x", &foreign)]));
-    pull(&gateway, &name(":foreign")).expect_error(INVALID, &["linux/s390x", THIS_ARCHITECTURE]);
+    pull(&gateway, &name(":foreign")).expect_error(REGISTRY_ERROR, &["linux/s390x", THIS_ARCHITECTURE]);
     (0..5).fold(inner, |digest, _| server.put("deep", index(&[(THIS_ARCHITECTURE, &digest)])));
     pull(&gateway, &name(":deep")).expect_error(REGISTRY_ERROR, &["deep"]);
 }
@@ -59,7 +59,7 @@ fn what_is_no_usable_manifest_is_refused_at_once() {
     let padded = merged(json!({"schemaVersion": 2}), json!({"padding": " ".repeat(4 << 20)}));
     for (body, cause) in [
         (json!({"schemaVersion": 1, "fsLayers": []}).to_string(), "schema 1"),
-        ("<html>Please sign in</html>".into(), "sent no image"),
+        ("<html>Please sign in</html>".into(), "its manifest is not valid"),
         (padded.to_string(), "more than 4194304 bytes"),
     ] {
         server.script(move |_, _| Answer::new(200, &*body));

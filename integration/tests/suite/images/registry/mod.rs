@@ -66,7 +66,6 @@ impl Outcome {
 const NO_IMAGE: &str = "IMAGE_NOT_FOUND";
 const DENIED: &str = "PERMISSION_DENIED";
 const REGISTRY_ERROR: &str = "REGISTRY_ERROR";
-const INVALID: &str = "INVALID_REQUEST_BODY";
 
 #[track_caller]
 fn transfer(gateway: &Gateway, route: &str, body: Value) -> Outcome {

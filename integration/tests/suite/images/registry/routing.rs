@@ -81,6 +81,19 @@ fn each_scheme_has_its_proxy_and_no_proxy_goes_round_it() {
 }
 
 #[test]
+fn a_forwarded_connection_carries_one_request_after_another() {
+    // Go's server takes a request for a whole URL as its own, so the registry can stand in for the proxy too.
+    let registry = Registry::start();
+    let gateway = with_hosts("").env("http_proxy", format!("127.0.0.1:{}", registry.port()));
+    let gateway = gateway
+        .args(["--insecure-registry", "plain.test"])
+        .env("HTTPS_PROXY", format!("127.0.0.1:{}", registry.port()))
+        .start();
+    gateway.import("plain.test/app:1", image(&"large ".repeat(100)).archive());
+    assert_eq!(push(&gateway, "plain.test/app:1").digest(), registry.digest("app:1"));
+}
+
+#[test]
 fn plain_http_and_certificates_go_by_the_name() {
     let (server, expected) = serving("named");
     let secure = Registry::self_signed();
