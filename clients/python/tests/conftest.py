@@ -19,7 +19,11 @@ class Driven:
 
     def __getattr__(self, name):
         member = getattr(self._target, name)
-        return (lambda *args, **kwargs: self._settle(member(*args, **kwargs))) if callable(member) else member
+        return (
+            (lambda *args, **kwargs: self._settle(member(*args, **kwargs)))
+            if callable(member)
+            else self._settle(member)
+        )
 
     def __enter__(self):
         return self._settle(self._target.__aenter__())
@@ -32,7 +36,7 @@ class Driven:
             value = self._runner.run(value)
         if isinstance(value, list):
             return [self._settle(item) for item in value]
-        is_async = isinstance(value, isoexec.AsyncClient | isoexec.AsyncSession)
+        is_async = isinstance(value, isoexec.AsyncClient | isoexec.AsyncSession | isoexec.AsyncImages)
         return Driven(value, self._runner) if is_async else value
 
 

@@ -18,12 +18,14 @@ def blocking(client: isoexec.Client) -> None:
     with client.create("/w", share_net=False) as session:
         assert_type(session.run("true", timeout_seconds=1), isoexec.RunResult)
         assert_type(session.fork(2), list[isoexec.Session])
-        session.run("true", timeout=1)  # type: ignore[call-arg]
+        assert_type(client.images.list(), list[isoexec.Image])
+        session.run("true", seconds=1)  # type: ignore[call-arg]
 
 async def awaited(client: isoexec.AsyncClient) -> None:
     async with await client.create("/w") as session:
         assert_type(await session.read("file"), bytes)
         assert_type(await session.fork(2), list[isoexec.AsyncSession])
+        assert_type(await client.images.pull("name"), isoexec.NamedImage)
         session.checkpoint()  # type: ignore[unused-coroutine]
 """
 

@@ -5,8 +5,10 @@ coroutine over it finishes in its first step and needs neither an event loop nor
 """
 
 import asyncio
+import threading
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from concurrent.futures import Future
 from functools import update_wrapper
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, cast, overload
 
@@ -36,6 +38,24 @@ class BlockingIo:
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
 
+    async def wait(self, future: Future[R]) -> R:
+        return future.result()
+
+    async def work(self, blocking: Callable[[], R]) -> R:
+        return blocking()
+
+    def body(self, pieces: AsyncIterator[bytes]) -> Iterator[bytes]:
+        async def take() -> bytes | None:
+            return await anext(pieces, None)
+
+        while (piece := _finish(take())) is not None:
+            yield piece
+
+    def spawn(self, coroutine: Coroutine[Any, Any, None]) -> Callable[[], object]:
+        """Runs `coroutine` beside the caller. The result cancels a task; a thread must end itself."""
+        threading.Thread(target=_finish, args=(coroutine,), daemon=True).start()
+        return lambda: None
+
 
 class AsyncIo:
     def __init__(self, **options: Any) -> None:
@@ -56,6 +76,18 @@ class AsyncIo:
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
 
+    async def wait(self, future: Future[R]) -> R:
+        return await asyncio.wrap_future(future)
+
+    async def work(self, blocking: Callable[[], R]) -> R:
+        return await asyncio.to_thread(blocking)
+
+    def body(self, pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+        return pieces
+
+    def spawn(self, coroutine: Coroutine[Any, Any, None]) -> Callable[[], object]:
+        return asyncio.create_task(coroutine).cancel
+
 
 Io = BlockingIo | AsyncIo
 
@@ -69,13 +101,21 @@ def _finish(coroutine: Coroutine[Any, Any, R]) -> R:
     raise TypeError("a callback of the blocking client cannot await; use AsyncClient")
 
 
+class BlockingCalls:
+    """Makes a class's operations plain methods."""
+
+
+class AwaitedCalls:
+    """Leaves a class's operations as coroutines."""
+
+
 class _Resource:
     async def _release(self) -> None:
         raise NotImplementedError
 
 
-class Blocking(_Resource):
-    """Makes a class's operations plain methods, and the class a context manager."""
+class Blocking(_Resource, BlockingCalls):
+    """Also makes the class a context manager."""
 
     def __enter__(self) -> Self:
         return self
@@ -84,8 +124,8 @@ class Blocking(_Resource):
         _finish(self._release())
 
 
-class Awaited(_Resource):
-    """Leaves a class's operations as coroutines, and makes the class an async context manager."""
+class Awaited(_Resource, AwaitedCalls):
+    """Also makes the class an async context manager."""
 
     async def __aenter__(self) -> Self:
         return self
@@ -95,17 +135,17 @@ class Awaited(_Resource):
 
 
 class operation(Generic[P, R]):
-    """Marks a coroutine method that blocks on a `Blocking` object. Type checkers see both forms."""
+    """Marks a coroutine method that blocks on a `BlockingCalls` object. Type checkers see both forms."""
 
     def __init__(self, method: Callable[Concatenate[Any, P], Coroutine[Any, Any, R]]) -> None:
         self._method = method
 
     @overload
-    def __get__(self, instance: Blocking, owner: object) -> Callable[P, R]: ...
+    def __get__(self, instance: BlockingCalls, owner: object) -> Callable[P, R]: ...
     @overload
-    def __get__(self, instance: Awaited, owner: object) -> Callable[P, Coroutine[Any, Any, R]]: ...
+    def __get__(self, instance: AwaitedCalls, owner: object) -> Callable[P, Coroutine[Any, Any, R]]: ...
     def __get__(self, instance: object, owner: object) -> object:
         bound = self._method.__get__(instance, cast(type, owner))
-        if isinstance(instance, Blocking):
+        if isinstance(instance, BlockingCalls):
             return update_wrapper(lambda *args, **kwargs: _finish(bound(*args, **kwargs)), bound)
         return bound

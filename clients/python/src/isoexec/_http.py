@@ -4,7 +4,7 @@ import json
 import os
 import time
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from types import SimpleNamespace
 from typing import IO, Any
 from urllib.parse import urlencode
@@ -12,10 +12,14 @@ from urllib.parse import urlencode
 import httpx
 
 from ._flavours import Io
+from ._streams import Pieces, Producer
 from .errors import ConnectionLost, _from_response
+from .models import Source
 
 # A commit, checkpoint, rollback or fork may wait ten minutes for a busy session.
 TIMEOUT = httpx.Timeout(660, connect=10)
+# For a call that takes as long as an image, an archive or a program does. The gateway bounds each wait in it.
+UNTIMED = httpx.Timeout(None, connect=10)
 
 
 class Backoff:
@@ -97,6 +101,12 @@ class Http:
                 if not (self._has_answered and (unsent or repeatable)):
                     raise
                 await backoff.pause_or_raise(error)
+
+    async def upload(self, route: str, source: Source | Producer, **options: Any) -> httpx.Response:
+        """Posts a body of any size. If `source` raises, the request is cut off, and so changes nothing."""
+        with closing(Pieces(self.io, source)) as pieces:
+            content = self.io.body(aiter(pieces))
+            return await self.call("POST", route, content=content, timeout=UNTIMED, **options)
 
 
 def _query_value(value: object) -> object:

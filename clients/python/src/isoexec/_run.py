@@ -1,44 +1,20 @@
 """Following a run to its end, over as many connections as that takes."""
 
 import inspect
-import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
 import httpx
 
+from ._events import STREAM_TIMEOUT, EventParser
 from ._http import Backoff, Http
+from ._input import feed
+from ._streams import Pieces
 from .errors import ApiError, ConnectionLost, IsoexecError, Unavailable
 from .models import Output, RunResult
 
-# The gateway pings every 3 s, so this much silence is a dead connection.
-_STREAM_TIMEOUT = httpx.Timeout(30, connect=10)
 _INTERRUPT_TIMEOUT = 5
-
-
-class EventParser:
-    """Server-sent events from one connection. An event that the connection cut short never comes out.
-
-    httpx's own line reader will not do: it also splits at characters such as U+2028, which JSON leaves bare.
-    """
-
-    def __init__(self) -> None:
-        self._pending = bytearray()
-        self._fields: dict[bytes, bytes] = {}
-
-    def feed(self, chunk: bytes) -> Iterator[tuple[bytes | None, dict[str, Any]]]:
-        self._pending += chunk
-        if b"\n" not in chunk:
-            return
-        *lines, self._pending = self._pending.split(b"\n")
-        for line in lines:
-            name, colon, value = bytes(line).partition(b":")
-            if colon:
-                self._fields[name] = value.strip()
-            elif b"data" in self._fields:
-                fields, self._fields = self._fields, {}
-                yield fields.get(b"id"), json.loads(fields[b"data"])
 
 
 class Run:
@@ -51,6 +27,7 @@ class Run:
         request: Mapping[str, Any],
         on_output: Callable[[Output], object] | None,
         capture: bool,
+        stdin: Pieces | None,
     ) -> None:
         self._http, self._request, self._on_output, self._capture = http, request, on_output, capture
         self._start_route = f"{session_route}/run"
@@ -61,6 +38,9 @@ class Run:
         self._output: dict[str, list[str]] = {"stdout": [], "stderr": []}
         self._truncated = False
         self._callback_error: Exception | None = None
+        self._stdin = stdin
+        self._cancel_feeding: Callable[[], object] | None = None
+        self._is_followed = True
 
     async def finish(self) -> RunResult:
         try:
@@ -73,9 +53,26 @@ class Run:
         except BaseException:  # Ctrl-C or a cancelled task.
             await self._interrupt(_INTERRUPT_TIMEOUT if self._accepted else 0)
             raise
+        finally:
+            self._stop_feeding()
         if self._callback_error:
             raise self._callback_error
         return result
+
+    async def _feed(self, stdin: Pieces) -> None:
+        try:
+            await feed(self._http, self._route, stdin)
+        except Exception as error:
+            # The program must not take what it has had for all of its input.
+            if self._is_followed:
+                self._callback_error = self._callback_error or error
+                await self._interrupt()
+
+    def _stop_feeding(self) -> None:
+        self._is_followed = False
+        if self._stdin and self._cancel_feeding:
+            self._cancel_feeding()
+            self._stdin.close()
 
     async def _follow_until_over(self) -> RunResult:
         while True:
@@ -95,8 +92,10 @@ class Run:
         method, route, body = resume if self._accepted else ("POST", self._start_route, self._request)
         headers = {b"Last-Event-ID": self._last_event_id} if self._last_event_id else {}
         parser, result = EventParser(), None
-        async with self._http.open(method, route, body, headers=headers, timeout=_STREAM_TIMEOUT) as response:
+        async with self._http.open(method, route, body, headers=headers, timeout=STREAM_TIMEOUT) as response:
             self._accepted = True
+            if self._stdin and not self._cancel_feeding:
+                self._cancel_feeding = self._http.io.spawn(self._feed(self._stdin))
             if self._callback_error:  # The gateway may have been away when it was first told.
                 await self._interrupt()
             # Reading to the end of the body lets the connection be used again.
@@ -120,7 +119,8 @@ class Run:
                 self._truncated = True
             case "execution_complete":
                 output = {stream: "".join(texts) for stream, texts in self._output.items()}
-                return RunResult._parse({**event, **output, "truncated": self._truncated})
+                truncated = self._truncated or event.get("truncated", False)
+                return RunResult._parse({**event, **output, "truncated": truncated})
         return None
 
     async def _notify(self, output: Output) -> None:

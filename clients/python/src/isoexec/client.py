@@ -10,8 +10,9 @@ from typing import Any, Generic, Literal, Unpack
 import httpx
 
 from ._flavours import AsyncIo, Awaited, Blocking, BlockingIo, Io, operation
-from ._http import TIMEOUT, Http
+from ._http import TIMEOUT, UNTIMED, Http
 from .errors import ConnectionLost
+from .images import AsyncImages, Images
 from .models import SessionInfo, SessionOptions, StrPath
 from .session import AsyncSession, S, Session
 
@@ -72,16 +73,23 @@ class _Client(Generic[S]):
     @operation
     async def create(
         self,
-        workspace: StrPath,
+        workspace: StrPath | None = None,
         *,
         mode: Literal["overlay", "rw", "ro"] = "overlay",
         persist: bool | Mapping[str, Any] | None = None,
         own: bool | None = None,
         **options: Unpack[SessionOptions],
     ) -> S:
-        """Creates a session over `workspace`, an absolute path on the gateway's machine."""
-        body = {"workspace": {"path": workspace, "mode": mode, "persist": persist, "own": own}, **options}
-        created = (await self._http.call("POST", "session", body)).json()
+        """Creates a session on an `image`, over `workspace`, or both.
+
+        `workspace` is an absolute path on the gateway's machine; `/` makes that machine's root copy-on-write.
+        """
+        first = {"path": workspace, "mode": mode, "persist": persist, "own": own}
+        if workspace is None and (mode, persist, own) != ("overlay", None, None):
+            raise ValueError("mode, persist and own describe the workspace, and none is given")
+        body = {"workspace": None if workspace is None else first, **options}
+        timeout = UNTIMED if options.get("image") else TIMEOUT
+        created = (await self._http.call("POST", "session", body, timeout=timeout)).json()
         return self._session(self._http, created["session_id"], created["warnings"])
 
     @operation
@@ -100,9 +108,19 @@ class Client(_Client[Session], Blocking):
     _io = BlockingIo
     _session = Session
 
+    @property
+    def images(self) -> Images:
+        """The gateway's image store."""
+        return Images(self._http)
+
 
 class AsyncClient(_Client[AsyncSession], Awaited):
     """The asyncio client. Tasks of one event loop may share one."""
 
     _io = AsyncIo
     _session = AsyncSession
+
+    @property
+    def images(self) -> AsyncImages:
+        """The gateway's image store."""
+        return AsyncImages(self._http)

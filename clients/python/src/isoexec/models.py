@@ -1,20 +1,37 @@
 """Requests and replies. Fields mean what they do in the HTTP API."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterable, Iterable, Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields
 from datetime import datetime
 from os import PathLike
-from typing import Any, Literal, Self, TypedDict
+from typing import IO, Any, Literal, Self, TypedDict
 
 from .errors import RunFailed
 
 StrPath = str | PathLike[str]
+Source = (
+    str
+    | bytes
+    | IO[bytes]
+    | IO[str]
+    | Iterable[bytes]
+    | Iterable[str]
+    | AsyncIterable[bytes]
+    | AsyncIterable[str]
+)
+"""Data of any size. A file is read from where it stands. Only `AsyncClient` takes an async iterable."""
 Reason = Literal["exited", "timeout", "interrupted", "out_of_memory", "upper_limit", "session_ended"]
 
 
 class SessionOptions(TypedDict, total=False):
     """The fields of a new session, beside its first workspace."""
 
+    image: str
+    pull: Literal["missing", "always", "never"]
+    entrypoint: bool
+    user: str
+    cwd: StrPath
+    envs: Mapping[str, str]
     profile: Literal["strict", "balanced"]
     overlays: Sequence[Mapping[str, Any]]
     extra_writable: Sequence[StrPath]
@@ -35,8 +52,14 @@ class RunOptions(TypedDict, total=False):
 
     envs: Mapping[str, str]
     cwd: StrPath
-    timeout_seconds: int
-    stdin: str
+    argv: Sequence[StrPath]
+    """A program and its arguments, in place of code."""
+    fresh: bool
+    user: str
+    timeout: float
+    """Short for `timeout_seconds`."""
+    timeout_seconds: float
+    max_output_bytes: int
     merge_stderr: bool
 
 
@@ -67,7 +90,7 @@ class RunResult(_Reply):
     stdout: str
     stderr: str
     truncated: bool
-    """The session dropped some output while the client was away."""
+    """Some output was dropped: past `max_output_bytes`, or while the client was away."""
     usage: Mapping[str, int]
     warnings: list[str] = field(default_factory=list)
     """What the session could not keep of the shell's state."""
@@ -161,3 +184,45 @@ class Commit(_Reply):
 class Checkpoint(_Reply):
     checkpoint_id: str
     created_at: datetime
+
+
+@dataclass(frozen=True)
+class NamedImage(_Reply):
+    name: str
+    """In its shortest spelling, with its tag."""
+    digest: str
+
+
+@dataclass(frozen=True)
+class Image(NamedImage):
+    size_bytes: int
+    layers: list[str]
+    config: Mapping[str, Any]
+    """How it is to be run: `Env`, `User`, `WorkingDir` and their like."""
+    sessions: int
+    """How many live sessions run on it."""
+    origin: Literal["pulled", "kept"]
+    added_at: datetime
+
+
+@dataclass(frozen=True)
+class Progress(_Reply):
+    """How far the transfer of one blob has come."""
+
+    digest: str
+    done_bytes: int
+    total_bytes: int
+
+
+@dataclass(frozen=True)
+class Removed(_Reply):
+    names: list[str]
+    freed_bytes: int
+
+
+class RegistryAuth(TypedDict, total=False):
+    """`username` and `password`, or else a bearer `token`."""
+
+    username: str
+    password: str
+    token: str

@@ -1,50 +1,44 @@
-"""A session: runs, files, artifacts and checkpoints."""
+"""A session: runs, artifacts and checkpoints."""
 
 import os
 import uuid
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import IO, Any, Generic, Literal, TypeVar, Unpack, cast
 from urllib.parse import quote
 
-import httpx
-
+from ._files import FileCalls
 from ._flavours import Awaited, Blocking, operation
-from ._http import Http, of_unknown_length, to_json
+from ._http import TIMEOUT, UNTIMED, Http
+from ._input import check_unfed, feed, input_fields
 from ._run import Run
-from .errors import SessionNotFound
+from ._streams import Pieces
+from .errors import IsoexecError, SessionNotFound
 from .models import (
     Change,
     Checkpoint,
     Commit,
-    FileInfo,
     Log,
     Output,
     RunOptions,
     RunResult,
     RunStatus,
     SessionInfo,
+    Source,
     StrPath,
 )
 
 S = TypeVar("S", bound="_Session[Any]")
 
 
-class _Session(Generic[S]):
+class _Session(FileCalls, Generic[S]):
     def __init__(self, http: Http, session_id: str, warnings: Sequence[str] = ()) -> None:
+        super().__init__(http, f"session/{quote(session_id, safe='')}")
         self.id = session_id
         self.warnings = list(warnings)
-        self._http = http
-        self._route = f"session/{quote(session_id, safe='')}"
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.id}>"
-
-    async def _call(self, method: str, route: str, body: object = None, **options: Any) -> httpx.Response:
-        return await self._http.call(method, f"{self._route}/{route}", body, **options)
-
-    async def _get(self, route: str, **query: object) -> Any:
-        return (await self._call("GET", route, query=query)).json()
 
     async def _release(self, purge: bool = False) -> None:
         with suppress(SessionNotFound):
@@ -65,26 +59,49 @@ class _Session(Generic[S]):
     @operation
     async def run(
         self,
-        code: str,
+        code: str | None = None,
         *,
+        stdin: Source | None = None,
         on_output: Callable[[Output], object] | None = None,
         capture: bool = True,
         run_id: str | None = None,
         **options: Unpack[RunOptions],
     ) -> RunResult:
-        """Runs shell code at most once, resuming after a dropped connection or a restart of the gateway.
+        """Runs shell code, or `argv`, at most once. It resumes after a dropped connection or a restart.
 
         `on_output` gets the output as it comes; `capture=False` keeps it out of the result. Ctrl-C,
         cancellation or an exception from `on_output` kills the run. A known `run_id` attaches to its run.
+        `stdin` may have any size, and is sent while the output is read.
         """
-        request = {"code": code, "run_id": run_id or str(uuid.uuid4()), **options}
-        return await Run(self._http, self._route, request, on_output, capture).finish()
+        request = {**_run_fields(code, options), **input_fields(stdin), "run_id": run_id or str(uuid.uuid4())}
+        pieces = Pieces(self._http.io, stdin) if stdin is not None and "stdin_open" in request else None
+        if pieces and run_id:
+            await check_unfed(self._http, f"{self._route}/runs/{run_id}")
+        return await Run(self._http, self._route, request, on_output, capture, pieces).finish()
 
     @operation
-    async def start(self, code: str, *, stdin_open: bool = False, **options: Unpack[RunOptions]) -> str:
-        """Starts a background run and returns its id."""
-        request = {"code": code, "background": True, "stdin_open": stdin_open, **options}
-        return str((await self._call("POST", "run", request)).json()["run_id"])
+    async def start(
+        self,
+        code: str | None = None,
+        *,
+        stdin: Source | None = None,
+        stdin_open: bool = False,
+        **options: Unpack[RunOptions],
+    ) -> str:
+        """Starts a background run and returns its id. A large `stdin` is fed to the run before that."""
+        fields = input_fields(stdin)
+        request = {**_run_fields(code, options), "background": True, "stdin_open": stdin_open, **fields}
+        run_id = str((await self._call("POST", "run", request)).json()["run_id"])
+        if stdin is not None and "stdin_open" in fields:
+            try:
+                with closing(Pieces(self._http.io, stdin)) as pieces:
+                    await feed(self._http, f"{self._route}/runs/{run_id}", pieces, close=not stdin_open)
+            except BaseException:
+                # No one else knows the run's id.
+                with suppress(IsoexecError):
+                    await self._call("POST", f"runs/{run_id}/interrupt")
+                raise
+        return run_id
 
     @operation
     async def status(self, run_id: str) -> RunStatus:
@@ -92,9 +109,12 @@ class _Session(Generic[S]):
         return RunStatus._parse(await self._get(f"runs/{run_id}"))
 
     @operation
-    async def logs(self, run_id: str, cursor: int = 0) -> Log:
-        """What a background run has written from byte `cursor` on."""
-        reply = await self._call("GET", f"runs/{run_id}/logs", query={"cursor": cursor})
+    async def logs(self, run_id: str, cursor: int = 0, *, wait: float | None = None) -> Log:
+        """What a background run has written from byte `cursor` on. If nothing, waits up to `wait` seconds."""
+        query = {"cursor": cursor, "wait": wait}
+        reply = await self._call(
+            "GET", f"runs/{run_id}/logs", query=query, timeout=UNTIMED if wait else TIMEOUT
+        )
         skipped = int(reply.headers.get("EXECD-ISOLATED-LOG-SKIPPED", 0))
         return Log(reply.content, int(reply.headers["EXECD-ISOLATED-TAIL-CURSOR"]), skipped)
 
@@ -107,69 +127,6 @@ class _Session(Generic[S]):
     async def interrupt(self, run_id: str, signal: int | str = "SIGKILL") -> None:
         """Signals all that a run started."""
         await self._call("POST", f"runs/{run_id}/interrupt", {"signal": signal})
-
-    # Files. A relative path starts at the workspace.
-
-    @operation
-    async def read(self, path: StrPath) -> bytes:
-        """The content of a file."""
-        return (await self._call("GET", "files/download", query={"path": path})).content
-
-    @operation
-    async def download(self, path: StrPath, into: IO[bytes]) -> None:
-        """Copies a file out without holding it in memory."""
-        await self._call("GET", "files/download", query={"path": path}, into=into)
-
-    @operation
-    async def write(self, path: StrPath, data: bytes | str | IO[bytes], *, mode: int | None = None) -> None:
-        """Writes a file whole and makes its parents. A file object is streamed from its start."""
-        metadata = to_json({"path": path, "mode": _wire_mode(mode)})
-        content = data.encode() if isinstance(data, str) else data
-        parts = [("metadata", ("metadata", metadata)), ("file", ("file", of_unknown_length(content)))]
-        await self._call("POST", "files/upload", files=parts)
-
-    @operation
-    async def stat(self, path: StrPath) -> FileInfo:
-        """Describes a path. A last link is not followed."""
-        (found,) = (await self._get("files/info", path=path)).values()
-        return FileInfo._parse(found)
-
-    @operation
-    async def listdir(self, path: StrPath = ".", *, depth: int = 1) -> list[FileInfo]:
-        """The entries of a directory, depth first in name order."""
-        return [FileInfo._parse(f) for f in await self._get("directories/list", path=path, depth=depth)]
-
-    @operation
-    async def search(self, pattern: str, path: StrPath = ".") -> list[FileInfo]:
-        """The files below `path` that match a glob. One without `/` matches base names."""
-        return [FileInfo._parse(f) for f in await self._get("files/search", path=path, pattern=pattern)]
-
-    @operation
-    async def replace(self, path: StrPath, old: str, new: str) -> int:
-        """Replaces every occurrence of a text, and returns how many there were."""
-        reply = await self._call("POST", "files/replace", {os.fspath(path): {"old": old, "new": new}})
-        (counts,) = reply.json().values()
-        return int(counts["replacedCount"])
-
-    @operation
-    async def mkdir(self, path: StrPath, *, mode: int | None = None) -> None:
-        """Like `mkdir -p`."""
-        await self._call("POST", "directories", {os.fspath(path): {"mode": _wire_mode(mode)}})
-
-    @operation
-    async def move(self, source: StrPath, destination: StrPath) -> None:
-        """Renames within one mount, replacing `destination`."""
-        await self._call("POST", "files/mv", [{"src": source, "dest": destination}])
-
-    @operation
-    async def chmod(self, path: StrPath, mode: int) -> None:
-        """Sets permission bits, such as `0o755`."""
-        await self._call("POST", "files/permissions", {os.fspath(path): {"mode": _wire_mode(mode)}})
-
-    @operation
-    async def remove(self, path: StrPath, *, recursive: bool = False) -> None:
-        """Like `rm -f`, or `rm -rf`."""
-        await self._call("DELETE", "directories" if recursive else "files", query={"path": path})
 
     # Artifacts. `workspace` picks one of several overlays, `paths` takes only those and what lies beneath
     # them, and `exclude` holds globs for what to leave out.
@@ -290,8 +247,12 @@ def _selection(
     return {"path": selected, "exclude": _listed(exclude) or None, "workspace": workspace}
 
 
-def _wire_mode(mode: int | None) -> int | None:
-    """The API writes `0o644` as the decimal number 644."""
-    if mode == 0:
-        raise ValueError("the API takes mode 0 for no mode; run chmod in the session instead")
-    return None if mode is None else int(f"{mode:o}")
+def _run_fields(code: str | None, options: RunOptions) -> dict[str, object]:
+    fields: dict[str, object] = {"code": code, **options}
+    if (code is None) == (fields.get("argv") is None):
+        raise TypeError("a run takes either code or argv")
+    if "timeout" in fields:
+        if "timeout_seconds" in fields:
+            raise TypeError("timeout is short for timeout_seconds; give one")
+        fields["timeout_seconds"] = fields.pop("timeout")
+    return fields

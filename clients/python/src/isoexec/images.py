@@ -1,0 +1,127 @@
+"""The gateway's image store."""
+
+import inspect
+import os
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO
+
+from ._events import STREAM_TIMEOUT, EventParser
+from ._flavours import AwaitedCalls, BlockingCalls, operation
+from ._http import UNTIMED, Http
+from .errors import ConnectionLost, _from_event
+from .models import Image, NamedImage, Progress, RegistryAuth, Removed, StrPath
+
+OnProgress = Callable[[Progress], object]
+
+
+class _Images:
+    """Names follow Docker's rules, so `python:3.12` is Docker Hub's."""
+
+    def __init__(self, http: Http) -> None:
+        self._http = http
+
+    @operation
+    async def list(self) -> list[Image]:
+        """Every name in the store, with its image."""
+        return [Image._parse(image) for image in (await self._http.call("GET", "images")).json()["images"]]
+
+    @operation
+    async def get(self, name: str) -> Image:
+        """Describes a stored image, or raises `ImageNotFound`."""
+        (image,) = (await self._http.call("GET", "images", query={"name": name})).json()["images"]
+        return Image._parse(image)
+
+    @operation
+    async def pull(
+        self, name: str, *, auth: RegistryAuth | None = None, on_progress: OnProgress | None = None
+    ) -> NamedImage:
+        """Fetches an image from its registry. Without `auth`, the gateway uses Docker's `config.json`."""
+        return await self._transfer("images/pull", name, auth, on_progress)
+
+    @operation
+    async def push(
+        self, name: str, *, auth: RegistryAuth | None = None, on_progress: OnProgress | None = None
+    ) -> NamedImage:
+        """Sends a stored image to the registry that its name names."""
+        return await self._transfer("images/push", name, auth, on_progress)
+
+    async def _transfer(
+        self, route: str, name: str, auth: RegistryAuth | None, on_progress: OnProgress | None
+    ) -> NamedImage:
+        parser = EventParser()
+        body = {"name": name, "auth": auth}
+        async with self._http.open("POST", route, body, timeout=STREAM_TIMEOUT) as response:
+            async for chunk in self._http.io.chunks(response):
+                for _, event in parser.feed(chunk):
+                    match event["type"]:
+                        case "progress" if on_progress:
+                            if inspect.isawaitable(pending := on_progress(Progress._parse(event))):
+                                await pending
+                        case "complete":
+                            return NamedImage._parse(event)
+                        case "error":
+                            raise _from_event(event)
+        raise ConnectionLost(f"POST {route}: the stream ended before the transfer")
+
+    @operation
+    async def import_(self, source: StrPath | IO[bytes], name: str | None = None) -> NamedImage:
+        """Adds an OCI archive, a `docker save` archive or a plain root tar, from a local path or a file.
+
+        Without `name`, the image gets the one that the archive has.
+        """
+        if isinstance(source, str | os.PathLike):
+            with open(source, "rb") as file:
+                return await self._import(file, name)
+        return await self._import(source, name)
+
+    async def _import(self, file: IO[bytes], name: str | None) -> NamedImage:
+        return NamedImage._parse(
+            (await self._http.upload("images/import", file, query={"name": name})).json()
+        )
+
+    @operation
+    async def export(self, name: str, into: StrPath | IO[bytes]) -> None:
+        """Writes an image as an OCI archive. A local path gets it whole or not at all."""
+        if not isinstance(into, str | os.PathLike):
+            return await self._export(name, into)
+        target = Path(into)
+        if target.exists() and not target.is_file():  # A device or a FIFO must not be replaced.
+            with target.open("wb") as file:
+                return await self._export(name, file)
+        target = target.resolve()
+        draft = target.with_name(f".isoexec-{uuid.uuid4().hex}")
+        try:
+            with draft.open("xb") as file:
+                await self._export(name, file)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    async def _export(self, name: str, into: IO[bytes]) -> None:
+        await self._http.call("GET", "images/export", query={"name": name}, into=into, timeout=UNTIMED)
+
+    @operation
+    async def tag(self, source: str, name: str) -> NamedImage:
+        """Gives the image `source` one more name, which any other image loses."""
+        reply = await self._http.call("POST", "images/tag", {"source": source, "name": name})
+        return NamedImage._parse(reply.json())
+
+    @operation
+    async def remove(self, name: str) -> Removed:
+        """Removes a name, and the image if that was its last."""
+        return Removed._parse((await self._http.call("DELETE", "images", query={"name": name})).json())
+
+    @operation
+    async def prune(self) -> Removed:
+        """Removes the pulled images that no session uses."""
+        return Removed._parse((await self._http.call("POST", "images/prune")).json())
+
+
+class Images(_Images, BlockingCalls):
+    """The images of a `Client`."""
+
+
+class AsyncImages(_Images, AwaitedCalls):
+    """The images of an `AsyncClient`."""
