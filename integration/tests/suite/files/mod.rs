@@ -9,6 +9,7 @@ mod mounts;
 mod private;
 mod reading;
 mod rights;
+mod roots;
 mod uploads;
 mod users;
 mod watchers;
