@@ -31,6 +31,7 @@ def test_a_directory_goes_in_and_comes_out_the_same(session, tmp_path):
     session.upload_directory(source, "made/here")
     assert session.run(DESCRIBE, cwd="made/here").check().stdout == sh(source, DESCRIBE)
     assert session.stat("made/here/twin").owner == "root"
+    session.run("cp -p --sparse=always holes new; mv new holes", cwd="made/here").check()
     for _ in range(2):
         session.download_directory("made/here", copy)
         assert sh(copy, DESCRIBE) == sh(source, DESCRIBE)

@@ -248,7 +248,7 @@ def _selection(
 
 
 def _run_fields(code: str | None, options: RunOptions) -> dict[str, object]:
-    fields: dict[str, object] = {"code": code, **options}
+    fields: dict[str, object] = {**options} if code is None else {"code": code, **options}
     if (code is None) == (fields.get("argv") is None):
         raise TypeError("a run takes either code or argv")
     if "timeout" in fields:

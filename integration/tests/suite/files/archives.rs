@@ -46,6 +46,17 @@ fn gnu_tar_unpacks_a_download_to_the_same_tree() {
 }
 
 #[test]
+fn line_breaks_in_names_and_attributes_survive() {
+    let gateway = Gateway::start();
+    let source = workspace_with(&gateway, r"put $'é\n'; xattr $'é\n' user.a $'1\n2'");
+    let session = gateway.session_with(on_disk());
+    session.unpack(".", &source.output(&format!("{TAR} --format=posix -c ."))).expect(200);
+    let unpacked = gateway.workspace();
+    untar(&gateway, &session.pack(".").expect(200).bytes, &unpacked);
+    assert_eq!(unpacked.edit(r"getfattr --only-values -n user.a $'é\n'"), "1\n2");
+}
+
+#[test]
 fn an_upload_merges_as_gnu_tar_does() {
     let gateway = Gateway::start();
     let source = workspace_with(&gateway, SOURCE);

@@ -110,8 +110,11 @@ fn the_kernels_directories_are_refused() {
 #[test]
 fn a_walk_from_the_root_does_not_enter_the_kernels_directories() {
     let gateway = Gateway::start();
-    let session =
-        on_image(&gateway, Image::busybox().layer("mkdir -p opt/proc; touch opt/proc/file"), json!({}));
+    let session = on_image(
+        &gateway,
+        Image::busybox().layer("mkdir -p opt/proc; touch opt/proc/file; ln -s opt/proc proc; ln -s /etc dev"),
+        json!({}),
+    );
     session.sh("ln -s / /top");
     let paths = |reply: Reply| -> Vec<String> {
         reply.expect(200).json().as_array().unwrap().iter().map(|info| text(&info["path"]).into()).collect()
@@ -137,6 +140,7 @@ fn a_walk_from_the_root_does_not_enter_the_kernels_directories() {
 fn the_root_and_mount_points_are_neither_removed_nor_moved() {
     let gateway = Gateway::start();
     let workspace = workspace_with(&gateway, "put file");
+    let parent = workspace.parent().unwrap().to_str().unwrap();
     let image = Image::busybox().layer("mkdir -p opt/secret; touch opt/beside opt/secret/key");
     let session =
         on_image(&gateway, image, json!({"workspace": {"path": workspace}, "hide": ["/opt/secret"]}));
@@ -150,7 +154,7 @@ fn the_root_and_mount_points_are_neither_removed_nor_moved() {
             session.rename(point, "/new/name"),
         ]);
     }
-    assert_invalid(["/etc", "/opt"].map(|holder| session.on_path("DELETE", "/directories", holder)));
+    assert_invalid([parent, "/opt"].map(|holder| session.on_path("DELETE", "/directories", holder)));
     assert_is_a_directory([
         session.on_path("DELETE", "/files", "/"),
         session.upload("/.", "x"),
