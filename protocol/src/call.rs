@@ -1,6 +1,7 @@
 //! Each request together with the type of what answers it.
 
 use std::marker::PhantomData;
+use std::time::Duration;
 
 use uuid::Uuid;
 
@@ -136,8 +137,8 @@ calls! {
     list_runs() -> Vec<RunStatus> = Request::Run(RunRequest::List);
     /// Signals all that a run started.
     interrupt(id: Uuid, signal: i32) -> () = Request::Run(RunRequest::Interrupt { id, signal });
-    /// Reads a background run's log, which follows the answer as data.
-    read_log(id: Uuid, cursor: u64) -> LogSpan = Request::Run(RunRequest::Log { id, cursor });
+    /// Reads a background run's log, which follows the answer as data. It may `wait` for there to be any.
+    read_log(id: Uuid, cursor: u64, wait: Duration) -> LogSpan = Request::Run(RunRequest::Log { id, cursor, wait });
     /// Feeds a run with the data that follows the request.
     write_input(id: Uuid, close: bool) -> () = Request::Run(RunRequest::Input { id, close });
 

@@ -60,10 +60,19 @@ fn follow_in(root: impl AsFd, path: &Path, flags: OFlags) -> io::Result<OwnedFd>
 }
 
 /// Reads a file of settings, as a process whose root is `root` would. `None` if there is no such file.
+///
+/// Whoever controls the root decides where `path` leads, so a device, a FIFO or anything in `/proc` counts as no file.
 pub fn read_text(root: impl AsFd, path: &str) -> io::Result<Option<String>> {
     const MAX_BYTES: u64 = 16 << 20;
-    let opened = follow_in(root, Path::new(path), OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY);
-    let Some(file) = super::if_present(opened)? else { return Ok(None) };
+    let Some(found) = super::if_present(follow_in(root, Path::new(path), OFlags::PATH))? else {
+        return Ok(None);
+    };
+    if !super::Meta::of(&found)?.is_file() || fs::fstatfs(&found)?.f_type == fs::PROC_SUPER_MAGIC {
+        return Ok(None);
+    }
+    // A lease on the file would otherwise hold the open up.
+    let file =
+        fs::open(super::path_of(&found), OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?;
     let mut bytes = Vec::with_capacity(4096);
     std::fs::File::from(file).take(MAX_BYTES).read_to_end(&mut bytes)?;
     Ok(Some(String::from_utf8_lossy(&bytes).into_owned()))

@@ -32,7 +32,7 @@ pub const PING_AFTER: Duration = Duration::from_secs(3);
 pub struct Usage {
     cpu_ms: u64,
     wall_ms: u64,
-    /// Known for background runs: that of the largest process.
+    /// Known for background and fresh runs: that of the largest process.
     #[serde(skip_serializing_if = "Option::is_none")]
     peak_memory_bytes: Option<u64>,
 }
@@ -66,6 +66,8 @@ struct Completion {
     usage: Usage,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     warnings: Vec<String>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    truncated: bool,
 }
 
 /// How a client puts the texts of output events together.
@@ -158,6 +160,7 @@ impl EventStream {
             started_at: Time::now(),
             state: RunState::Queued,
             log_truncated: false,
+            truncated: false,
         };
         Self::new(api, session, run, None, Joining::AsTheyAre)
     }
@@ -210,7 +213,14 @@ impl EventStream {
                     self.last_id = to;
                     push_event(&mut out, Some(to), "gap", &json!({"from": from, "to": to}));
                 }
-                Ok(Ok(Frame::Message(RunEvent::Finished { next_id, started_at, outcome, warnings }))) => {
+                Ok(Ok(Frame::Message(RunEvent::Finished {
+                    next_id,
+                    started_at,
+                    outcome,
+                    warnings,
+                    truncated,
+                }))) => {
+                    self.run.truncated = truncated;
                     link.finish();
                     self.push_end(&mut out, next_id, started_at, outcome, warnings);
                     return (out, None);
@@ -277,6 +287,7 @@ impl EventStream {
             reason: reason.name(),
             usage: usage.into(),
             warnings: warnings.into_iter().map(abridged).collect(),
+            truncated: self.run.truncated,
         };
         self.had_last_event = id <= self.last_id;
         push_event(out, Some(id), "execution_complete", &completion);

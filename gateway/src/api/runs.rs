@@ -1,105 +1,24 @@
 //! Starting, watching and stopping runs.
 
-use std::collections::BTreeMap;
 use std::str::FromStr;
+use std::time::Duration;
 
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use isoexec_protocol::{self as protocol, Kind, LogSpan, Reason, RunSpec, RunState, Uuid, call};
-use isoexec_supervisor::shell_text::is_variable_name;
 use nix::sys::signal::Signal;
-use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::error::{Result, invalid};
 use super::events::{Event, EventStream, Joining, Usage};
-use super::spec::seconds;
+use super::run_spec::NewRun;
 use super::wire::{Ids, Json, Query, Timestamp, relay_in, relay_out};
 use super::{Binary, Shared};
 
-pub const MAX_TEXT_BYTES: usize = 8 << 20;
-/// The kernel passes a program no longer string than 128 KiB, name included.
-const MAX_ENV_VALUE_BYTES: usize = 127 << 10;
-
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-pub struct NewRun {
-    /// Shell text.
-    code: String,
-    /// For this run only.
-    envs: Option<BTreeMap<String, Option<String>>>,
-    /// For this run only. A relative one starts at the workspace.
-    cwd: Option<String>,
-    /// Zero is none.
-    timeout_seconds: Option<u64>,
-    stdin: Option<String>,
-    output: Option<Output>,
-    merge_stderr: Option<bool>,
-    /// Makes the run durable: it survives its connection, and the same id never runs twice.
-    run_id: Option<Uuid>,
-    background: Option<bool>,
-    /// Keeps a background run's input open for the `stdin` route.
-    stdin_open: Option<bool>,
-    /// Ignored.
-    #[serde(rename = "hooks")]
-    #[schema(value_type = Option<Object>)]
-    _hooks: Option<IgnoredAny>,
-}
-
-#[derive(PartialEq, Deserialize, ToSchema)]
-#[serde(rename_all = "lowercase")]
-enum Output {
-    Text,
-    Raw,
-}
-
-impl NewRun {
-    fn into_spec(self, merge_by_default: bool) -> Result<RunSpec> {
-        for (field, text) in [("code", Some(&self.code)), ("stdin", self.stdin.as_ref())] {
-            if text.is_some_and(|text| text.len() > MAX_TEXT_BYTES) {
-                return Err(Kind::TooLarge
-                    .because(format!("{field}: is over the limit of 8 MiB; upload it as a file"))
-                    .into());
-            }
-        }
-        let envs: Vec<_> =
-            self.envs.into_iter().flatten().filter_map(|(name, value)| Some((name, value?))).collect();
-        let background = self.background.unwrap_or(false);
-        if self.code.is_empty() {
-            return Err(invalid("code", "is empty"));
-        } else if self.code.contains('\0') {
-            return Err(invalid("code", "holds a NUL"));
-        } else if self.cwd.as_ref().is_some_and(|cwd| cwd.contains('\0') || cwd.len() >= 4096) {
-            return Err(invalid("cwd", "holds a NUL, or is too long"));
-        } else if let Some((name, _)) =
-            envs.iter().find(|(name, _)| !is_variable_name(name.as_bytes()) || name.len() > 1000)
-        {
-            return Err(invalid("envs", format_args!("{name:?} is not a variable name")));
-        } else if let Some((name, _)) =
-            envs.iter().find(|(_, value)| value.contains('\0') || value.len() > MAX_ENV_VALUE_BYTES)
-        {
-            return Err(invalid(format_args!("envs.{name}"), "holds a NUL, or is over 127 KiB"));
-        } else if self.stdin_open == Some(true) && !background {
-            return Err(invalid("stdin_open", "needs background"));
-        }
-        Ok(RunSpec {
-            id: self.run_id.unwrap_or_else(isoexec_protocol::new_id),
-            durable: self.run_id.is_some(),
-            background,
-            code: self.code,
-            cwd: self.cwd.filter(|cwd| !cwd.is_empty()),
-            envs,
-            timeout_seconds: seconds("timeout_seconds", self.timeout_seconds)?,
-            stdin: self.stdin.map(String::into_bytes),
-            stdin_open: self.stdin_open.unwrap_or(false),
-            raw: self.output == Some(Output::Raw),
-            merge_stderr: self.merge_stderr.unwrap_or(merge_by_default),
-        })
-    }
-}
+const MAX_LOG_WAIT: Duration = Duration::from_secs(600);
 
 #[derive(Serialize, ToSchema)]
 pub struct StartedRun {
@@ -119,6 +38,8 @@ pub struct RunStatus {
     background: bool,
     started_at: Timestamp,
     log_truncated: bool,
+    /// Whether output past `max_output_bytes` was dropped.
+    truncated: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     finished_at: Option<Timestamp>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -149,6 +70,7 @@ impl RunStatus {
             background: status.background,
             started_at: Timestamp(status.started_at),
             log_truncated: status.log_truncated,
+            truncated: status.truncated,
             finished_at: outcome.map(|outcome| Timestamp(outcome.finished_at)),
             exit_code: outcome.filter(|_| !is_lost).map(|outcome| outcome.exit_code),
             error: is_lost.then_some("session terminated"),
@@ -197,7 +119,7 @@ fn last_event_id(headers: &HeaderMap) -> Result<u64> {
     parsed.ok_or_else(|| invalid("Last-Event-ID", "is not the id of an event"))
 }
 
-/// Run shell code
+/// Run shell code or a program
 #[utoipa::path(
     post, path = "/session/{session_id}/run", operation_id = "run", request_body = NewRun,
     params(("Last-Event-ID" = Option<u64>, Header, description = "When attaching to a durable run, the last event received")),
@@ -283,7 +205,10 @@ pub async fn events(State(api): Shared, Ids([session, id]): Ids<2>, headers: Hea
 /// Read a background run's log
 #[utoipa::path(
     get, path = "/session/{session_id}/runs/{run_id}/logs",
-    params(("cursor" = Option<u64>, Query, description = "A byte offset")),
+    params(
+        ("cursor" = Option<u64>, Query, description = "A byte offset"),
+        ("wait" = Option<f64>, Query, minimum = 0, maximum = 600, description = "Seconds to wait for output past the cursor, or for the run's end"),
+    ),
     responses((status = 200, body = String, content_type = "text/plain", headers(
         ("EXECD-ISOLATED-TAIL-CURSOR" = u64, description = "The next cursor"),
         ("EXECD-ISOLATED-LOG-SKIPPED" = u64, description = "How many bytes after the cursor are no longer kept"),
@@ -291,8 +216,11 @@ pub async fn events(State(api): Shared, Ids([session, id]): Ids<2>, headers: Hea
 )]
 pub async fn logs(State(api): Shared, Ids([session, id]): Ids<2>, query: Query) -> Result<Response> {
     let cursor = query.number("cursor")?.unwrap_or(0);
+    let wait = Duration::try_from_secs_f64(query.get("wait", "a number of seconds")?.unwrap_or(0.0));
+    let wait = wait.ok().filter(|wait| *wait <= MAX_LOG_WAIT);
+    let wait = wait.ok_or_else(|| invalid("wait", "must be from 0 to 600 seconds"))?;
     let mut link = api.sessions.link(session).await?;
-    let LogSpan { next_cursor, skipped } = link.call(call::read_log(id, cursor)).await?;
+    let LogSpan { next_cursor, skipped } = link.call(call::read_log(id, cursor, wait)).await?;
     let mut response =
         ([(header::CONTENT_TYPE, "text/plain; charset=utf-8")], relay_out(link)).into_response();
     response.headers_mut().insert("execd-isolated-tail-cursor", next_cursor.into());
@@ -302,7 +230,7 @@ pub async fn logs(State(api): Shared, Ids([session, id]): Ids<2>, query: Query) 
     Ok(response)
 }
 
-/// Write to a background run's input
+/// Write to the input of a run that was started with `stdin_open`
 #[utoipa::path(
     post, path = "/session/{session_id}/runs/{run_id}/stdin",
     params(("close" = Option<bool>, Query, description = "End the input after this")),

@@ -6,6 +6,7 @@ mod checkpoints;
 mod doctor;
 mod finder;
 mod images;
+mod input;
 mod keeping;
 mod output;
 mod run;
@@ -43,12 +44,7 @@ enum Command {
     /// Run one command in a session of its own
     Run(run::RunFlags),
     /// Run a command in a session
-    Exec {
-        id: String,
-        /// Shell text, or a program and its arguments
-        #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
-        command: Vec<String>,
-    },
+    Exec(run::ExecFlags),
     /// List live and retained sessions
     Ls,
     /// Show a session's spec, processes, queue and usage
@@ -155,7 +151,7 @@ fn execute(Cli { runtime_dir, json, command }: Cli) -> Result<ExitCode> {
             let (isolation, published) = resolved.map_err(refused)?;
             block_on(images::execute(isolation, published, command, output))
         }
-        Command::Exec { id, command } => return block_on(run::exec(&service, &id, &command)),
+        Command::Exec(flags) => return block_on(run::exec(&service, flags)),
         Command::Ls => block_on(sessions::list(&service, output)),
         Command::Inspect { id } => block_on(sessions::inspect(&service, &id, output)),
         Command::Logs { id, run } => block_on(sessions::logs(&service, &id, run.as_deref(), output)),

@@ -1,14 +1,14 @@
 //! `run` and `exec`.
 
-use std::io::{self, Read, Write};
-use std::os::unix::fs::FileTypeExt;
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
 use clap::{Args, ValueEnum};
 use isoexec_protocol::{
-    self as protocol, Context, Create, Filter, Kind, Preparation, Reason, Result, RunSpec, Stream, new_id,
+    self as protocol, Context, Create, Failure, Filter, Kind, Preparation, Reason, Result, RunSpec, Stream,
+    Uuid, call, new_id,
 };
 use isoexec_supervisor::shell_text::push_quoted;
 use signal_hook::consts::{SIGINT, SIGTERM};
@@ -16,8 +16,8 @@ use signal_hook::flag::register_conditional_shutdown;
 
 use super::artifacts::{CommitPolicy, Selection};
 use super::finder::resolve;
+use super::input;
 use super::keeping::{Changes, NotKept, check_writable};
-use crate::api::MAX_TEXT_BYTES;
 use crate::plain::plain_spec;
 use crate::probe::{Feature, Findings};
 use crate::service::Sessions;
@@ -50,8 +50,25 @@ pub struct Options {
     selection: Selection,
     #[command(flatten)]
     policy: CommitPolicy,
+    /// Run as this user
+    #[arg(short, long, value_name = "NAME|UID[:GID]")]
+    user: Option<String>,
     /// Shell text, or a program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct ExecFlags {
+    id: String,
+    /// Run in a new process, which neither sees nor changes the state of the session's shell
+    #[arg(long)]
+    fresh: bool,
+    /// Run as this user; implies --fresh
+    #[arg(short, long, value_name = "NAME|UID[:GID]")]
+    user: Option<String>,
+    /// Shell text, or a program and its arguments
+    #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
     command: Vec<String>,
 }
 
@@ -64,7 +81,7 @@ enum Mode {
 
 pub async fn run(isolation: Isolation, options: Options) -> Result<ExitCode> {
     exit_on_signals()?;
-    let Options { workspace, mode, diff, commit, selection, policy, command } = options;
+    let Options { workspace, mode, diff, commit, selection, policy, user, command } = options;
     let filter = Filter::from(selection);
     if mode != Mode::Overlay && (commit || diff.is_some()) {
         return Err(Kind::Invalid.because("--diff and --commit need --mode overlay"));
@@ -85,7 +102,7 @@ pub async fn run(isolation: Isolation, options: Options) -> Result<ExitCode> {
         Mode::Ro => (protocol::Mode::Ro, Feature::Isolation),
     };
     let workspace = workspace.canonicalize().cannot(format_args!("find the workspace {workspace:?}"))?;
-    let run = run_spec(&command)?;
+    let run = run_spec(command, false, user);
     let findings = Findings::assume(&isolation)?.verify(&[Feature::Persist]).await?;
     findings.require(needs, needs.name())?;
     if let Err(failure) = crate::peers::register(&findings.host, false).await {
@@ -98,8 +115,9 @@ pub async fn run(isolation: Isolation, options: Options) -> Result<ExitCode> {
     let work = async {
         let warnings = session.create(Create { spec, parent: None, is_lenient: true }).await?.warnings;
         warnings.iter().for_each(|warning| eprintln!("isoexec: {warning}"));
-        let code = stream(&mut session.link, run).await?;
         let sessions = Sessions::standalone(findings.host.runtime_dir.clone(), None);
+        session.link.call(call::start_run(run.clone(), 0)).await?;
+        let code = stream(&sessions, session.id, &mut session.link, &run).await?;
         let changes = Changes { sessions: &sessions, session: session.id };
         let request = (commit && code == 0).then(|| policy.request(filter.clone()));
         if let Err(NotKept { failure, needs_session }) = changes.keep(diff.as_deref(), filter, request).await
@@ -118,11 +136,26 @@ pub async fn run(isolation: Isolation, options: Options) -> Result<ExitCode> {
     code
 }
 
-pub async fn exec(sessions: &Sessions, prefix: &str, command: &[String]) -> Result<ExitCode> {
+pub async fn exec(
+    sessions: &Sessions,
+    ExecFlags { id, fresh, user, command }: ExecFlags,
+) -> Result<ExitCode> {
     exit_on_signals()?;
-    let run = run_spec(command)?;
-    let mut link = sessions.link(resolve(sessions, prefix).await?).await?;
-    stream(&mut link, run).await.map(Into::into)
+    let mut run = run_spec(command, fresh, user);
+    let session = resolve(sessions, &id).await?;
+    let start = async |run: &RunSpec| {
+        let mut link = sessions.link(session).await?;
+        link.call(call::start_run(run.clone(), 0)).await.map(|_| link)
+    };
+    let mut link = match start(&run).await {
+        // A supervisor of the first release takes input only with the request.
+        Err(failure) if failure.kind == Kind::Conflict && run.is_stdin_open() && !run.fresh => {
+            run = RunSpec { stdin: Some(input::read_whole()?), foreground_stdin_open: false, ..run };
+            start(&run).await?
+        }
+        started => started?,
+    };
+    stream(sessions, session, &mut link, &run).await.map(Into::into)
 }
 
 /// Ends this process at once, even in a blocked write, with the code that a shell would give. The run ends with its
@@ -135,20 +168,31 @@ fn exit_on_signals() -> Result<()> {
     })
 }
 
-fn run_spec(command: &[String]) -> Result<RunSpec> {
-    let code = match command {
-        [text] => text.clone(),
+fn run_spec(command: Vec<String>, fresh: bool, user: Option<String>) -> RunSpec {
+    let fresh = fresh || user.is_some();
+    let (code, argv) = match &command[..] {
+        [text] => (text.clone(), Vec::new()),
+        _ if fresh => (String::new(), command),
         words => {
             let mut code = Vec::new();
             for word in words {
                 push_quoted(&mut code, word.as_bytes());
                 code.push(b' ');
             }
-            String::from_utf8_lossy(&code).into_owned()
+            (String::from_utf8_lossy(&code).into_owned(), Vec::new())
         }
     };
-    let merge_stderr = outputs_are_one();
-    Ok(RunSpec { id: new_id(), code, stdin: piped_input()?, raw: true, merge_stderr, ..RunSpec::default() })
+    RunSpec {
+        id: new_id(),
+        code,
+        argv,
+        fresh,
+        user,
+        foreground_stdin_open: input::is_piped(),
+        raw: true,
+        merge_stderr: outputs_are_one(),
+        ..RunSpec::default()
+    }
 }
 
 /// Whether standard output and error lead to one place. Two pipes from the run would then lose their order.
@@ -157,19 +201,8 @@ fn outputs_are_one() -> bool {
     identity(rustix::stdio::stdout()).is_some_and(|out| Some(out) == identity(rustix::stdio::stderr()))
 }
 
-fn piped_input() -> Result<Option<Vec<u8>>> {
-    if !std::fs::metadata("/proc/self/fd/0").is_ok_and(|input| input.is_file() || input.file_type().is_fifo())
-    {
-        return Ok(None);
-    }
-    let mut input = Vec::new();
-    match io::stdin().take(MAX_TEXT_BYTES as u64 + 1).read_to_end(&mut input).cannot("read standard input")? {
-        0..=MAX_TEXT_BYTES => Ok(Some(input)),
-        _ => Err(Kind::TooLarge.because("standard input is over 8 MiB; put it in a file")),
-    }
-}
-
-async fn stream(link: &mut Link, run: RunSpec) -> Result<u8> {
+/// Connects the standard streams to `run`, which `link` has started, and returns its exit code.
+async fn stream(sessions: &Sessions, session: Uuid, link: &mut Link, run: &RunSpec) -> Result<u8> {
     let write = |stream, bytes: &[u8]| match stream {
         Stream::Stdout => io::stdout()
             .write_all(bytes)
@@ -177,7 +210,19 @@ async fn stream(link: &mut Link, run: RunSpec) -> Result<u8> {
             .cannot("write to standard output"),
         Stream::Stderr => io::stderr().write_all(bytes).cannot("write to standard error"),
     };
-    let outcome = link.run(run, write).await?;
+    let feed = async {
+        match input::forward(sessions, session, run.id).await {
+            // The run or its session has stopped reading, and the run's own end says the rest.
+            Err(Failure { kind: Kind::Conflict | Kind::NoSession | Kind::Dead, .. }) => Ok(()),
+            fed => fed,
+        }
+    };
+    let outcome = tokio::select! {
+        biased;
+        outcome = link.follow_run(write) => outcome?,
+        // The run must not go on as if it had all of its input.
+        Err(failure) = feed, if run.is_stdin_open() => return Err(failure),
+    };
     if outcome.reason != Reason::Exited {
         eprintln!("isoexec: the run ended: {}", outcome.reason.name());
     }

@@ -185,7 +185,8 @@ pub async fn logs(sessions: &Sessions, prefix: &str, run: Option<&str>, output: 
     // A log is its first part and its last, with a gap if it grew too long.
     let mut cursor = 0;
     for _ in 0..2 {
-        let LogSpan { next_cursor, skipped } = link.call(call::read_log(id, cursor)).await?;
+        let LogSpan { next_cursor, skipped } =
+            link.call(call::read_log(id, cursor, std::time::Duration::ZERO)).await?;
         cursor = next_cursor;
         if skipped > 0 {
             eprintln!("isoexec: {skipped} bytes of the log were dropped here");

@@ -64,9 +64,17 @@ impl Link {
     pub async fn run(
         &mut self,
         run: RunSpec,
-        mut output: impl FnMut(Stream, &[u8]) -> Result<()>,
+        output: impl FnMut(Stream, &[u8]) -> Result<()>,
     ) -> Result<Outcome> {
         self.call(call::start_run(run, 0)).await?;
+        self.follow_run(output).await
+    }
+
+    /// The same for a run that this connection has started.
+    pub async fn follow_run(
+        &mut self,
+        mut output: impl FnMut(Stream, &[u8]) -> Result<()>,
+    ) -> Result<Outcome> {
         let mut announced = Stream::Stdout;
         loop {
             match self.run_event().await? {

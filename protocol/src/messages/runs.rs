@@ -1,5 +1,7 @@
 //! Messages about runs.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -7,13 +9,30 @@ use crate::{Time, appended};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum RunRequest {
-    Start { run: Box<RunSpec>, after: u64 },
-    Follow { id: Uuid, after: u64 },
+    Start {
+        run: Box<RunSpec>,
+        after: u64,
+    },
+    Follow {
+        id: Uuid,
+        after: u64,
+    },
     Status(Uuid),
     List,
-    Interrupt { id: Uuid, signal: i32 },
-    Log { id: Uuid, cursor: u64 },
-    Input { id: Uuid, close: bool },
+    Interrupt {
+        id: Uuid,
+        signal: i32,
+    },
+    Log {
+        id: Uuid,
+        cursor: u64,
+        #[serde(default, with = "appended::log_wait")]
+        wait: Duration,
+    },
+    Input {
+        id: Uuid,
+        close: bool,
+    },
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -29,10 +48,51 @@ pub struct RunSpec {
     /// `None` is the session's default, and zero is no limit.
     pub timeout_seconds: Option<u64>,
     pub stdin: Option<Vec<u8>>,
+    /// For a background run. [`RunSpec::is_stdin_open`] answers for any.
     pub stdin_open: bool,
     /// Whether output is passed on as it arrives, and not in whole lines.
     pub raw: bool,
     pub merge_stderr: bool,
+    /// Whether it is a new process from the session's plan. It must be set with `argv` and with `user`.
+    #[serde(default, with = "appended::fresh")]
+    pub fresh: bool,
+    /// Unless empty, a program and its arguments, in place of `code`.
+    #[serde(default, with = "appended::argv")]
+    pub argv: Vec<String>,
+    /// A name or `uid[:gid]` of the session's root.
+    #[serde(default, with = "appended::run_user")]
+    pub user: Option<String>,
+    /// For both streams together.
+    #[serde(default, with = "appended::max_output_bytes")]
+    pub max_output_bytes: Option<u64>,
+    /// In place of `timeout_seconds`, where that cannot say it.
+    #[serde(default, with = "appended::fractional_timeout")]
+    pub fractional_timeout: Option<Duration>,
+    /// In place of `stdin_open`, which the first release ignores on any but a background run. This it refuses.
+    #[serde(default, with = "appended::foreground_stdin_open")]
+    pub foreground_stdin_open: bool,
+}
+
+impl RunSpec {
+    /// Whether it has a process of its own, and so takes no turn in the session's shell.
+    pub fn is_job(&self) -> bool {
+        self.background || self.fresh
+    }
+
+    /// Whether requests may add to its input.
+    pub fn is_stdin_open(&self) -> bool {
+        self.stdin_open || self.foreground_stdin_open
+    }
+
+    /// Whether it reads anything but `/dev/null`.
+    pub fn has_input(&self) -> bool {
+        self.stdin.is_some() || self.is_stdin_open()
+    }
+
+    /// `None` is the session's default, and zero is no limit.
+    pub fn timeout(&self) -> Option<Duration> {
+        self.fractional_timeout.or(self.timeout_seconds.map(Duration::from_secs))
+    }
 }
 
 /// Announces a stretch of a log as data, which `Reply::Done` follows.
@@ -60,6 +120,9 @@ pub enum RunEvent {
         /// What the caller should know beyond the outcome, such as state that could not be saved.
         #[serde(default, with = "appended::warnings")]
         warnings: Vec<String>,
+        /// Whether output past `max_output_bytes` was dropped.
+        #[serde(default, with = "appended::stream_truncated")]
+        truncated: bool,
     },
 }
 
@@ -78,6 +141,9 @@ pub struct RunStatus {
     pub started_at: Time,
     pub state: RunState,
     pub log_truncated: bool,
+    /// Whether output past `max_output_bytes` was dropped.
+    #[serde(default, with = "appended::run_truncated")]
+    pub truncated: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -98,6 +164,10 @@ pub struct Outcome {
 impl Outcome {
     /// What a shell reports for SIGKILL.
     pub const KILLED: u8 = 137;
+    /// What it reports for a command that cannot be executed.
+    pub const CANNOT_START: u8 = 126;
+    /// What it reports for a command that is not there.
+    pub const NOT_FOUND: u8 = 127;
 
     /// The outcome of a run that was ended just now, with nothing known of its use.
     pub fn killed(reason: Reason) -> Self {

@@ -51,6 +51,7 @@ pub enum Step {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Spawn {
+    /// One with no slash is looked for along the `PATH` of `environment`.
     pub program: BytePath,
     pub arguments: Vec<String>,
     /// Each as `NAME=value`.
@@ -61,8 +62,15 @@ pub struct Spawn {
     pub tag: u64,
     /// Whether the directory of the session's cgroup comes with the call.
     pub in_cgroup: bool,
-    /// A job comes with its input and its output. The main shell has neither, and is PID 2 if it can be.
-    pub is_job: bool,
+    /// A job comes with its three standard streams. The main shell has none, and is PID 2 if it can be.
+    pub job: Option<JobStart>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct JobStart {
+    pub directory: BytePath,
+    /// Whether the job starts in `directory` even if its user could not go there, as under Docker.
+    pub enters_as_root: bool,
 }
 
 /// How a spawned process ended.

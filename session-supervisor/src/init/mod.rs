@@ -7,6 +7,7 @@
 
 mod attach;
 mod dev;
+mod exec;
 pub mod messages;
 mod network;
 mod signal;

@@ -22,7 +22,8 @@ pub struct ShellPlan {
     /// The names of the daemon's variables that a `deny` policy removed.
     #[serde(default)]
     pub env_removed: Vec<String>,
-    pub program: BytePath,
+    /// The shell. `None` for an image that has none, where only `argv` runs.
+    pub program: Option<BytePath>,
     pub dialect: Dialect,
     /// A writable root, and the private directories.
     pub volumes: Vec<VolumePlan>,
@@ -42,7 +43,11 @@ impl ShellPlan {
         let (container, root) = (&*sources.root, sources.session_root());
         let account = Account::resolve(host, root, shape, daemon.value("HOME"))?;
         let (environment, env_removed) = daemon.passed(shape, &account);
-        let (program, dialect) = find_shell(root, &environment)?;
+        let (program, dialect) = match find_shell(root, &environment) {
+            Some((program, dialect)) => (Some(program.into()), dialect),
+            None if shape.image().is_some() => (None, Dialect::Posix),
+            None => return Err(Kind::Unavailable.because("the image has neither bash nor sh")),
+        };
         let cwd = shape.cwd.as_deref();
         let usual = || private::resolve(host, container, shape.profile, &account);
         let Private { volumes, binds } = match &shape.root {
@@ -53,20 +58,11 @@ impl ShellPlan {
             Some(asked) => super::root::on_container(host, container, asked, cwd, usual()?)?,
         };
         let shape = shape.clone();
-        Ok(Self {
-            shape,
-            rights: account.rights,
-            environment,
-            env_removed,
-            program: program.into(),
-            dialect,
-            volumes,
-            binds,
-        })
+        Ok(Self { shape, rights: account.rights, environment, env_removed, program, dialect, volumes, binds })
     }
 }
 
-fn find_shell(root: &Root, environment: &Environment) -> Result<(PathBuf, Dialect)> {
+fn find_shell(root: &Root, environment: &Environment) -> Option<(PathBuf, Dialect)> {
     let is_executable = |path: &PathBuf| {
         root.follow(path, OFlags::PATH).is_ok_and(|file| {
             Meta::of(&file).is_ok_and(|meta| meta.is_file())
@@ -79,10 +75,7 @@ fn find_shell(root: &Root, environment: &Environment) -> Result<(PathBuf, Dialec
         let mut candidates = directories.filter(|path| path.is_absolute()).map(|path| path.join(name));
         Some((candidates.find(is_executable)?, dialect))
     };
-    [("bash", Dialect::Bash), ("sh", Dialect::Posix)]
-        .into_iter()
-        .find_map(find)
-        .ok_or_else(|| Kind::Unavailable.because("the image has neither bash nor sh"))
+    [("bash", Dialect::Bash), ("sh", Dialect::Posix)].into_iter().find_map(find)
 }
 
 #[cfg(test)]
@@ -110,7 +103,7 @@ mod tests {
         );
         let plan =
             resolve(&script, &Environment::default().with("USER", "daemon").with("HOME", "/root"), uid);
-        assert_eq!((&*plan.program, plan.dialect), (Path::new("/bin/sh"), Dialect::Posix));
+        assert_eq!((plan.program.as_deref(), plan.dialect), (Some(Path::new("/bin/sh")), Dialect::Posix));
         assert_eq!(plan.environment.value("USER").unwrap(), "me");
         assert_eq!(plan.environment.value("HOME").unwrap(), "/data/me");
         let home = plan.volumes.iter().find(|volume| volume.id == VolumeId::Home).unwrap();

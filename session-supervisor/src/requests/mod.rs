@@ -8,6 +8,7 @@ mod guards;
 mod isolation;
 mod masks;
 mod memory;
+mod run_io;
 mod runs;
 
 use std::rc::Rc;

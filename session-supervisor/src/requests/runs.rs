@@ -3,25 +3,17 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use isoexec_protocol::{
-    Context, Failure, Kind, LogSpan, Outcome, Reason, Reply, Result, RunRequest, RunSpec, Stream, Uuid,
-};
-use tokio::net::unix::pipe::Sender;
+use isoexec_protocol::{Failure, Kind, Outcome, Reason, Reply, Result, RunRequest, RunSpec, Stream};
 use tokio::task::spawn_local;
 use tokio::time::timeout;
 
-use super::{isolation, masks};
+use super::{isolation, masks, run_io};
 use crate::client::Client;
 use crate::log::{self, OrLog};
 use crate::quota;
 use crate::run::{Admission, Job, Output, Run};
 use crate::session::Session;
-use crate::transfer::STALL_TIMEOUT;
-use crate::tree::CHUNK_BYTES;
 
-/// What a shell gives for a command that cannot be executed.
-const CANNOT_START: u8 = 126;
-const MAX_LOG_READ_BYTES: u64 = 16 << 20;
 /// For a run that was sent SIGKILL to be over.
 const KILL_TIMEOUT: Duration = Duration::from_secs(60);
 const OVERLAP_WARNING: &str =
@@ -52,8 +44,8 @@ pub async fn serve(session: &Rc<Session>, request: RunRequest, client: &mut Clie
             }
             Ok(Reply::Done)
         }
-        RunRequest::Log { id, cursor } => send_log(&*find(id)?, id, cursor, client).await,
-        RunRequest::Input { id, close } => receive_input(&*find(id)?, id, close, client).await,
+        RunRequest::Log { id, cursor, wait } => run_io::send_log(&*find(id)?, cursor, wait, client).await,
+        RunRequest::Input { id, close } => run_io::receive_input(&*find(id)?, close, client).await,
     }
 }
 
@@ -67,7 +59,10 @@ async fn start(session: &Rc<Session>, spec: RunSpec) -> Result<Rc<Run>> {
     // A request that came before starts nothing, so it is answered even if the session cannot catch up.
     let is_known = spec.durable && session.runs.borrow().get(spec.id).is_ok();
     // A run that must wait its turn is answered at once, and catches up when that comes.
-    let catches_up = !is_known && (spec.background || !session.gate.is_turn_taken());
+    let catches_up = !is_known && (spec.is_job() || !session.gate.is_turn_taken());
+    if let (Ok(live), []) = (session.live(), &spec.argv[..]) {
+        live.runner.launcher.shell_program()?;
+    }
     if catches_up {
         isolation::catch_up(session).await?;
     }
@@ -75,23 +70,46 @@ async fn start(session: &Rc<Session>, spec: RunSpec) -> Result<Rc<Run>> {
         Admission::New(run) => run,
         Admission::Known(run) => return Ok(run),
     };
-    if !spec.background {
+    if !spec.is_job() {
         spawn_local(foreground(session.clone(), run.clone(), spec, catches_up));
         return Ok(run);
     }
-    let started = async {
-        let _share = session.gate.share().await;
-        session.unpaused().await;
-        run.start();
-        let undone = isolation::commits_undone(session);
-        session.live()?.runner.start_job(&run, &spec).await.map(|job| (job, undone))
-    };
-    let (job, undone) = started.await.inspect_err(|_| {
+    let started = Box::pin(start_job(session, &run, &spec)).await.inspect_err(|_| {
         run.finish(Outcome::killed(Reason::SessionEnded));
         session.runs.borrow_mut().withdraw(&run);
     })?;
-    spawn_local(background(session.clone(), run.clone(), spec, job, undone));
+    match started {
+        Some((job, undone)) => {
+            spawn_local(watch_job(session.clone(), run.clone(), spec, job, undone));
+        }
+        None => finish_unstarted(session, &run),
+    }
     Ok(run)
+}
+
+/// Gives the job with [`isolation::commits_undone`] as it was then, or `None` for a run that was stopped first.
+///
+/// A job holds the gate only while it starts. From then on it is among the processes that a checkpoint or a diff holds
+/// still, and that a commit or a rollback kills.
+async fn start_job(session: &Session, run: &Run, spec: &RunSpec) -> Result<Option<(Job, usize)>> {
+    let _share = session.gate.share().await;
+    session.unpaused().await;
+    let live = session.live()?;
+    let actor = spec.user.as_deref().map(|user| live.act_as(user)).transpose()?;
+    if run.stopped_for.get().is_some() {
+        return Ok(None);
+    }
+    run.start();
+    let undone = isolation::commits_undone(session);
+    Ok(Some((live.runner.start_job(spec, actor).await?, undone)))
+}
+
+/// How long the run may take; zero is for ever.
+fn time_limit(session: &Session, spec: &RunSpec) -> Duration {
+    match spec.background {
+        true => Duration::ZERO,
+        false => spec.timeout().unwrap_or(Duration::from_secs(session.plan.spec.run_timeout_seconds)),
+    }
 }
 
 async fn foreground(session: Rc<Session>, run: Rc<Run>, spec: RunSpec, has_caught_up: bool) {
@@ -115,15 +133,10 @@ async fn foreground(session: Rc<Session>, run: Rc<Run>, spec: RunSpec, has_caugh
     };
     session.unpaused().await;
     let (Some(mut turn), Ok(live)) = (turn, session.live()) else {
-        return finish(
-            &session,
-            &run,
-            Outcome::killed(run.stopped_for.get().unwrap_or(Reason::SessionEnded)),
-        );
+        return finish_unstarted(&session, &run);
     };
     run.start();
-    let limit = Duration::from_secs(spec.timeout_seconds.unwrap_or(session.plan.spec.run_timeout_seconds));
-    let outcome = live.runner.execute(&mut turn, &run, &spec, limit).await;
+    let outcome = live.runner.execute(&mut turn, &run, &spec, time_limit(&session, &spec)).await;
     let outcome = outcome.unwrap_or_else(|failure| cannot_start(&run, &failure));
     if isolation::is_behind(&session) {
         run.warn(OVERLAP_WARNING.into());
@@ -143,37 +156,25 @@ async fn foreground(session: Rc<Session>, run: Rc<Run>, spec: RunSpec, has_caugh
 
 fn cannot_start(run: &Run, failure: &Failure) -> Outcome {
     run.push(Stream::Stderr, format!("isoexec: {failure}\n").into_bytes());
-    Outcome { exit_code: CANNOT_START, ..Outcome::killed(Reason::Exited) }
+    Outcome { exit_code: Outcome::CANNOT_START, ..Outcome::killed(Reason::Exited) }
 }
 
 /// `undone` is what [`isolation::commits_undone`] gave when the job started.
-async fn background(session: Rc<Session>, run: Rc<Run>, spec: RunSpec, job: Job, undone: usize) {
+async fn watch_job(session: Rc<Session>, run: Rc<Run>, spec: RunSpec, job: Job, undone: usize) {
     let _busy = session.activity.hold();
-    let feed = async {
-        let mut input = run.input.lock().await;
-        if let (Some(pipe), Some(stdin)) = (&*input, &spec.stdin) {
-            // A run need not read its input.
-            let _ = write_all(pipe, stdin).await;
-        }
-        input.take_if(|_| !spec.stdin_open);
-        drop(input);
-        std::future::pending().await
-    };
     let outcome = match session.live() {
-        Ok(live) => tokio::select! {
-            biased;
-            never = feed => never,
-            outcome = live.runner.watch_job(&run, job) => outcome,
-        },
+        Ok(live) => live.runner.watch_job(&run, &spec, job, time_limit(&session, &spec)).await,
         Err(_) => Outcome::killed(Reason::SessionEnded),
     };
-    // A background run holds no guard, so the session may have caught up since its last process went.
+    // A job holds no guard, so the session may have caught up since its last process went.
     if isolation::is_behind(&session) || isolation::commits_undone(&session) > undone {
-        // A background run has no `warnings`, so its log tells.
-        run.push(Stream::Stderr, format!("isoexec: warning: {OVERLAP_WARNING}\n").into_bytes());
+        match spec.background {
+            // A background run has no `warnings`, so its log tells.
+            true => run.push(Stream::Stderr, format!("isoexec: warning: {OVERLAP_WARNING}\n").into_bytes()),
+            false => run.warn(OVERLAP_WARNING.into()),
+        }
     }
     finish(&session, &run, judged(&session, outcome).await);
-    run.input.lock().await.take();
 }
 
 /// The outcome in the light of what has become of the session.
@@ -189,6 +190,10 @@ async fn judged(session: &Session, outcome: Outcome) -> Outcome {
     }
 }
 
+fn finish_unstarted(session: &Session, run: &Rc<Run>) {
+    finish(session, run, Outcome::killed(run.stopped_for.get().unwrap_or(Reason::SessionEnded)));
+}
+
 fn finish(session: &Session, run: &Rc<Run>, outcome: Outcome) {
     let Outcome { exit_code, reason, finished_at, usage } = outcome;
     run.finish(outcome);
@@ -196,54 +201,4 @@ fn finish(session: &Session, run: &Rc<Run>, outcome: Outcome) {
     session.runs.borrow_mut().retire(run, usage.cpu_ms);
     let id = run.status().id;
     log::event(format!("run {id}: {} with code {exit_code} after {} ms", reason.name(), usage.wall_ms));
-}
-
-async fn send_log(run: &Run, id: Uuid, cursor: u64, client: &Client) -> Result<Reply> {
-    if !run.status().background {
-        return Err(Kind::Invalid.because(format!("run {id} has no log; only a background run has")));
-    }
-    let span = run.with_spool(|spool| spool.span(cursor)).unwrap_or(cursor..cursor);
-    let channel = client.channel()?;
-    let end = span.end.min(span.start.saturating_add(MAX_LOG_READ_BYTES));
-    channel.send(&Reply::Log(LogSpan { next_cursor: end, skipped: span.start - cursor })).await?;
-    let mut offset = span.start;
-    while offset < end {
-        let read =
-            run.with_spool(|spool| spool.read(offset, (end - offset).min(CHUNK_BYTES as u64))).transpose();
-        let Some((_, bytes)) =
-            read.cannot("read the log")?.filter(|(from, bytes)| *from == offset && !bytes.is_empty())
-        else {
-            return Err(Kind::Conflict.because("that part of the log was dropped while it was read"));
-        };
-        channel.send_data(&bytes).await?;
-        offset += bytes.len() as u64;
-    }
-    Ok(Reply::Done)
-}
-
-async fn receive_input(run: &Run, id: Uuid, close: bool, client: &mut Client) -> Result<Reply> {
-    let stalled = |_| Kind::Conflict.because(format!("run {id} does not read its input"));
-    let closed =
-        || Kind::Conflict.because(format!("the input of run {id} is not open; start it with stdin_open"));
-    let mut input = timeout(STALL_TIMEOUT, run.input.lock()).await.map_err(stalled)?;
-    let pipe = input.as_ref().filter(|_| !run.is_finished()).ok_or_else(closed)?;
-    loop {
-        let bytes = client.channel_mut()?.receive_data().await?;
-        if bytes.is_empty() {
-            input.take_if(|_| close);
-            return Ok(Reply::Done);
-        }
-        timeout(STALL_TIMEOUT, write_all(pipe, &bytes)).await.map_err(stalled)?.map_err(|_| closed())?;
-    }
-}
-
-async fn write_all(pipe: &Sender, mut bytes: &[u8]) -> std::io::Result<()> {
-    while !bytes.is_empty() {
-        pipe.writable().await?;
-        match pipe.try_write(bytes) {
-            Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => {}
-            written => bytes = &bytes[written?..],
-        }
-    }
-    Ok(())
 }

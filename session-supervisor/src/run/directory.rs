@@ -15,7 +15,7 @@ pub struct HeldDirectory(OwnedFd);
 
 impl HeldDirectory {
     pub fn open(sandbox: &Sandbox, path: &[u8]) -> Option<Self> {
-        root_of(sandbox)?.follow(OsStr::from_bytes(path), OFlags::PATH | OFlags::DIRECTORY).ok().map(Self)
+        open(sandbox, path).map(Self)
     }
 
     /// The path that it has now, if `path` no longer leads to it and another does.
@@ -30,6 +30,11 @@ impl HeldDirectory {
         let now = root_of(sandbox)?.place_of(&self.0).ok()?.into_os_string().into_vec();
         leads_here(&now).then(|| now.clone())
     }
+}
+
+/// The directory that `path` names in the session.
+pub fn open(sandbox: &Sandbox, path: &[u8]) -> Option<OwnedFd> {
+    root_of(sandbox)?.follow(OsStr::from_bytes(path), OFlags::PATH | OFlags::DIRECTORY).ok()
 }
 
 fn root_of(sandbox: &Sandbox) -> Option<Root> {

@@ -1,14 +1,16 @@
 //! Carrying out a run in the main shell.
 
+use std::pin::pin;
 use std::time::Duration;
 
 use isoexec_protocol::{Context, Kind, Outcome, Reason, Result, RunSpec, Stream, Usage};
 use rustix::fs::OFlags;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use super::dump::{Dump, Extent};
+use super::input::{self, Fifo};
 use super::leftovers;
-use super::lines::Lines;
+use super::outlet::Outlet;
 use super::reports::Report;
 use super::script::Script;
 use super::shell::Shell;
@@ -31,34 +33,6 @@ impl Main {
     }
 }
 
-/// One of a run's two streams, on its way from the pipe to the record.
-struct Outlet<'a> {
-    run: &'a Run,
-    stream: Stream,
-    is_raw: bool,
-    tap: Tap,
-    lines: Lines,
-}
-
-impl Outlet<'_> {
-    fn pump(&mut self) {
-        self.tap.take(&mut self.lines.buffer);
-        while let Some(event) = if self.is_raw { self.lines.rest() } else { self.lines.next_event() } {
-            self.run.push(self.stream, event);
-        }
-    }
-
-    /// Passes on all that the run wrote, whether or not its reader has room: it is at most a pipe's worth.
-    async fn close(mut self, is_coming: impl Fn() -> bool) -> Option<Tap> {
-        self.pump();
-        let tap = self.tap.finish(&mut self.lines.buffer, is_coming).await;
-        while let Some(event) = self.lines.next_event().or_else(|| self.lines.rest()) {
-            self.run.push(self.stream, event);
-        }
-        tap
-    }
-}
-
 impl Runner {
     /// Runs `spec` to its end and saves the state. Fails only if it could not be started.
     /// [`Runner::settle`] must follow.
@@ -75,6 +49,8 @@ impl Runner {
         main.open_taps(&self.launcher)?;
         let tag = self.foreground_tag.get() - 1;
         let command = self.prepare(main, tag, spec)?;
+        let fifo = spec.is_stdin_open().then(|| Fifo::make(&self.launcher, "stdin"));
+        let fifo = fifo.transpose().cannot("make a FIFO")?;
         main.warnings.drain(..).for_each(|text| run.warn(text));
         let (Some(shell), [Some(out), Some(err)]) = (&mut main.shell, std::mem::take(&mut main.taps)) else {
             return Err(Kind::Internal.because("the shell has gone"));
@@ -84,11 +60,11 @@ impl Runner {
         shell.prepare_to_save(&self.launcher)?;
         shell.start_run(&self.launcher, &command)?;
 
-        let outlet = |stream, tap| Outlet { run, stream, is_raw: spec.raw, tap, lines: Lines::default() };
-        let mut out = outlet(Stream::Stdout, out);
-        let mut err = outlet(Stream::Stderr, err);
-        let mut deadline = std::pin::pin!(sleep(limit));
-        let mut may_time_out = !limit.is_zero();
+        let mut out = Outlet::new(run, spec, Stream::Stdout, out);
+        let mut err = Outlet::new(run, spec, Stream::Stderr, err);
+        let first = spec.stdin.as_deref().unwrap_or_default();
+        let mut feeding = pin!(input::alongside(fifo.map(|fifo| Box::pin(fifo.feed(&run.input, first)))));
+        let mut timing = pin!(run.stop_after(limit));
         let mut killed_cpu_ms = 0;
         let mut dump = None;
         let mut is_dumping = false;
@@ -106,10 +82,8 @@ impl Runner {
                 () = out.tap.ready(), if has_room => out.pump(),
                 () = err.tap.ready(), if has_room => err.pump(),
                 () = run.until(Run::has_room), if !has_room => {}
-                () = &mut deadline, if may_time_out => {
-                    may_time_out = false;
-                    run.stop(libc::SIGKILL, Reason::Timeout);
-                }
+                () = &mut feeding => {}
+                () = &mut timing => {}
                 signal = run.next_signal() => {
                     let call = Call::Signal { shell: shell.pid(), tags: 0..=tag, signal };
                     match self.launcher.sandbox.call(call).await {
@@ -153,7 +127,7 @@ impl Runner {
     fn prepare(&self, main: &Main, tag: u64, spec: &RunSpec) -> Result<Vec<u8>> {
         let launcher = &self.launcher;
         launcher.write("run", spec.code.as_bytes())?;
-        if let Some(stdin) = &spec.stdin {
+        if let Some(stdin) = spec.stdin.as_ref().filter(|_| !spec.is_stdin_open()) {
             launcher.write("stdin", stdin)?;
         }
         let setup = Script::setup(launcher.plan.dialect, spec, &self.state(), &self.workspace);
@@ -169,7 +143,7 @@ impl Runner {
 
     /// What follows a run, off its caller's path: removing what was for that run alone, and may be secret.
     pub async fn settle(&self, main: &mut Main, spec: &RunSpec) {
-        if spec.stdin.is_some() {
+        if spec.has_input() {
             self.launcher.remove("stdin");
         }
         self.launcher.remove("setup");

@@ -10,10 +10,11 @@ use isoexec_protocol::{Context, Kind, Result};
 use tokio::net::unix::pipe::Receiver;
 use tokio::time::timeout;
 
-use super::background::open_pipe;
+use super::job::open_pipe;
 use super::launcher::Launcher;
 use super::script::{OURS, Script};
 use super::shell::REPORT_TIMEOUT;
+use crate::plan::Environment;
 use crate::tree;
 
 /// A misprinted function may spill its text into commands, so the shell that reads it can start no program,
@@ -125,7 +126,8 @@ async fn output_of(launcher: &Launcher, script: &str, tag: u64, most: usize) -> 
     let (reader, writer) = open_pipe().cannot("make a pipe")?;
     let reader = Receiver::from_owned_fd(reader).cannot("watch a pipe")?;
     let input = tree::open_file(launcher.sandbox.root(), "dev/null").cannot("open /dev/null")?;
-    let mut process = launcher.spawn_in(Vec::new(), script, tag, &[input.as_fd(), writer.as_fd()]).await?;
+    let request = launcher.shell_job(script, &Environment::default(), tag)?;
+    let mut process = launcher.spawn(request, &[input.as_fd(), writer.as_fd(), writer.as_fd()]).await?;
     drop(writer);
     let finish = async {
         let read = read_up_to(reader, most).await;

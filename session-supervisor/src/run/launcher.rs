@@ -1,4 +1,4 @@
-//! Starting shells, and the directory through which they are driven.
+//! Starting processes, and the directory through which shells are driven.
 //!
 //! That directory is `/dev/shell`. The session sees it read-only, which still lets it open the FIFOs there, so
 //! nothing that a run removes or fills can take it away.
@@ -10,13 +10,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use isoexec_protocol::{Context, Host, Result};
+use isoexec_protocol::{BytePath, Context, Host, Kind, Result};
 use rustix::fs::{self, FileType, Mode, OFlags};
 
 use crate::cgroup::Cgroup;
-use crate::init::messages::{Call, Spawn};
+use crate::init::messages::{Call, JobStart, Spawn};
 use crate::log::OrLog;
-use crate::plan::{Dialect, ShellPlan};
+use crate::plan::{Dialect, Environment, ShellPlan};
 use crate::sandbox::{Sandbox, Spawned};
 use crate::tag::Carrier;
 use crate::tree;
@@ -79,48 +79,64 @@ impl Launcher {
         self.write(name, code.collect::<Vec<_>>().join("\n").as_bytes())
     }
 
-    /// Starts a shell that reads `script` from the control directory. A job has its input and output in `stdio`.
-    pub async fn spawn(&self, script: &str, tag: u64, stdio: &[BorrowedFd<'_>]) -> Result<Spawned> {
-        let pair = |(name, value): (&OsString, &OsString)| [name.as_bytes(), b"=", value.as_bytes()].concat();
-        let mut environment: Vec<_> = self.plan.environment.iter().map(pair).collect();
-        if self.plan.dialect == Dialect::Bash
-            && stdio.is_empty()
-            && self.plan.environment.value("SHELL").is_none()
-        {
-            // Without it bash loads libc's user database as it starts. The prelude takes the export back.
-            environment.extend([
-                [b"SHELL=", self.plan.program.as_os_str().as_bytes()].concat(),
-                b"__isoexec_lent=SHELL".to_vec(),
-            ]);
-        }
-        self.spawn_in(environment, script, tag, stdio).await
+    /// Fails if the session has no shell.
+    pub fn shell_program(&self) -> Result<&BytePath> {
+        let none = || Kind::Invalid.because("code: the image has no shell, neither bash nor sh; use `argv`");
+        self.plan.program.as_ref().ok_or_else(none)
     }
 
-    /// The same with just this `environment`.
-    pub async fn spawn_in(
-        &self,
-        environment: Vec<Vec<u8>>,
-        script: &str,
-        tag: u64,
-        stdio: &[BorrowedFd<'_>],
-    ) -> Result<Spawned> {
+    /// How to start the main shell, which reads `script` from the control directory.
+    pub fn main_shell(&self, script: &str, tag: u64) -> Result<Spawn> {
+        let mut request = self.shell(script, &self.plan.environment, tag)?;
+        if self.plan.dialect == Dialect::Bash && self.plan.environment.value("SHELL").is_none() {
+            // Without it bash loads libc's user database as it starts. The prelude takes the export back.
+            let shell = [b"SHELL=", request.program.as_bytes()].concat();
+            request.environment.extend([shell, b"__isoexec_lent=SHELL".to_vec()]);
+        }
+        Ok(request)
+    }
+
+    /// How to start any other shell.
+    pub fn shell_job(&self, script: &str, environment: &Environment, tag: u64) -> Result<Spawn> {
+        let job = JobStart { directory: "/".into(), enters_as_root: false };
+        Ok(Spawn { job: Some(job), ..self.shell(script, environment, tag)? })
+    }
+
+    fn shell(&self, script: &str, environment: &Environment, tag: u64) -> Result<Spawn> {
+        let program = self.shell_program()?;
         // By its whole path, or bash would look for itself along `PATH`.
-        let mut arguments = vec![self.plan.program.to_string_lossy().into_owned()];
+        let mut arguments = vec![program.to_string_lossy().into_owned()];
         if self.plan.dialect == Dialect::Bash {
             arguments.extend(["--noprofile".into(), "--norc".into()]);
         }
         arguments.push(format!("{CONTROL}/{script}"));
-        let request = Spawn {
-            program: self.plan.program.clone(),
+        Ok(self.request(program.clone(), arguments, environment, tag))
+    }
+
+    /// How to start `program` with the session's rights and limits.
+    pub fn request(
+        &self,
+        program: BytePath,
+        arguments: Vec<String>,
+        environment: &Environment,
+        tag: u64,
+    ) -> Spawn {
+        let pair = |(name, value): (&OsString, &OsString)| [name.as_bytes(), b"=", value.as_bytes()].concat();
+        Spawn {
+            program,
             arguments,
-            environment,
+            environment: environment.iter().map(pair).collect(),
             rights: self.plan.rights.clone(),
             seccomp: self.host.seccomp.clone(),
             open_files: self.host.open_files,
             tag,
             in_cgroup: self.cgroup.is_some(),
-            is_job: !stdio.is_empty(),
-        };
+            job: None,
+        }
+    }
+
+    /// Starts a process. A job has its standard streams in `stdio`.
+    pub async fn spawn(&self, request: Spawn, stdio: &[BorrowedFd<'_>]) -> Result<Spawned> {
         let fds: Vec<_> = self.cgroup.iter().map(AsFd::as_fd).chain(stdio.iter().copied()).collect();
         self.sandbox.spawn(request, &fds).await
     }

@@ -2,17 +2,23 @@
 //!
 //! Foreground runs take turns in one long-lived shell, which sources each at top level. After every run the
 //! shell dumps its state; a shell that is lost, a background run and a fork all start from the last whole dump.
+//! A fresh run starts from the plan alone, and is all that a session with no shell has.
 //! Nothing is ever inferred from a run's text. Each run's processes inherit a tag, by which they are found and killed
 //! (see `crate::tag`).
 
 mod background;
+mod cap;
 mod directory;
 mod dump;
 mod foreground;
+mod fresh;
 mod functions;
+mod input;
+mod job;
 mod launcher;
 mod leftovers;
 mod lines;
+mod outlet;
 mod record;
 mod registry;
 mod reports;
@@ -28,9 +34,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use isoexec_protocol::{Context, Kind, Outcome, Reason, Result, ShellState, Time, Usage};
+use rustix::fs::{Access, AtFlags, accessat};
 
-pub use self::background::Job;
 use self::directory::HeldDirectory;
+pub use self::job::Job;
 pub use self::launcher::Launcher;
 use self::launcher::NOWHERE;
 pub use self::record::{Output, Run};
@@ -39,8 +46,9 @@ use self::saving::LastDump;
 use self::script::Script;
 use self::shell::Shell;
 use self::tap::Tap;
+use crate::threads::on_thread;
 
-/// Foreground tags fall from here, since a shell can only lower its limit. Background tags rise from here.
+/// Foreground tags fall from here, since a shell can only lower its limit. Jobs' tags rise from here.
 /// Any number is high enough if no session has that many runs.
 const FIRST_TAG: u64 = 1 << 40;
 
@@ -52,7 +60,7 @@ pub struct Runner {
     directory: RefCell<Option<HeldDirectory>>,
     workspace: PathBuf,
     foreground_tag: Cell<u64>,
-    background_tag: Cell<u64>,
+    job_tag: Cell<u64>,
 }
 
 /// What foreground runs use in turn.
@@ -80,17 +88,20 @@ impl Main {
 }
 
 impl Runner {
-    /// Starts a shell that will wait for its workspace.
+    /// Starts a shell, if the plan has one, that will wait for its workspace.
     pub async fn start(launcher: Launcher) -> Result<(Self, Main)> {
-        let mut main = Main { shell: Some(Shell::start(&launcher, FIRST_TAG).await?), ..Main::default() };
-        main.open_taps(&launcher)?;
+        let mut main = Main::default();
+        if launcher.plan.program.is_some() {
+            main.shell = Some(Shell::start(&launcher, FIRST_TAG).await?);
+            main.open_taps(&launcher)?;
+        }
         let runner = Self {
             launcher,
             directory: RefCell::default(),
             state: RefCell::default(),
             workspace: "/".into(),
             foreground_tag: Cell::new(FIRST_TAG),
-            background_tag: Cell::new(FIRST_TAG),
+            job_tag: Cell::new(FIRST_TAG),
         };
         Ok((runner, main))
     }
@@ -117,8 +128,32 @@ impl Runner {
         self.workspace = workspace.into();
         match main.shell_pid() {
             Some(_) => self.enter(main, is_fork).await,
-            None => self.replace_shell(main).await,
+            None if self.has_shell() => self.replace_shell(main).await,
+            None => self.may_write_workspace().await,
         }
+    }
+
+    fn has_shell(&self) -> bool {
+        self.launcher.plan.program.is_some()
+    }
+
+    /// How many processes the session has when nothing runs.
+    pub fn idle_processes(&self) -> usize {
+        self.has_shell().into()
+    }
+
+    /// What a shell would have said.
+    async fn may_write_workspace(&self) -> Result<bool> {
+        let Some(workspace) = directory::open(&self.launcher.sandbox, self.workspace.as_os_str().as_bytes())
+        else {
+            return Ok(false);
+        };
+        let rights = self.launcher.plan.rights.clone();
+        on_thread(move || {
+            rights.assume_for_files().cannot("take on the session's rights")?;
+            Ok(accessat(workspace, ".", Access::WRITE_OK, AtFlags::empty()).is_ok())
+        })
+        .await
     }
 
     /// The state after the last foreground run, with the directory under the name that it has now.
@@ -138,7 +173,7 @@ impl Runner {
 
     /// Has the shell look its directory up again. One that does not is replaced.
     pub async fn reenter(&self, main: &mut Main) -> Result<()> {
-        if self.enter(main, false).await.is_ok() {
+        if !self.has_shell() || self.enter(main, false).await.is_ok() {
             return Ok(());
         }
         self.replace_shell(main).await.map(drop)
@@ -149,7 +184,10 @@ impl Runner {
         self.directory.take();
         self.state.replace(state);
         main.warnings.clear();
-        self.replace_shell(main).await.map(drop)
+        if self.has_shell() {
+            self.replace_shell(main).await?;
+        }
+        Ok(())
     }
 
     async fn replace_shell(&self, main: &mut Main) -> Result<bool> {

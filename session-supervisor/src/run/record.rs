@@ -4,15 +4,18 @@ use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::io;
 use std::rc::Rc;
+use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 use isoexec_protocol::{
     AsyncChannel, ChannelError, Context, FIRST_EVENT_ID, Outcome, Reason, Reply, Result, RunEvent, RunSpec,
     RunState, RunStatus, Stream, Time,
 };
-use tokio::net::unix::pipe;
-use tokio::sync::{Mutex, Notify};
+use tokio::sync::Notify;
 
+use super::cap::OutputCap;
+use super::input::Input;
+use super::registry::Lane;
 use super::spool::Spool;
 use crate::init::messages::Exit;
 
@@ -36,10 +39,12 @@ pub enum Output {
 
 pub struct Run {
     status: Cell<RunStatus>,
+    pub lane: Lane,
     pub admitted_at: Time,
     /// A digest of the request, for a run whose id the caller chose.
     pub fingerprint: Option<[u8; 32]>,
     pub output: RefCell<Output>,
+    cap: Cell<OutputCap>,
     next_id: Cell<u64>,
     /// The readers' offsets. Only the latest holds the run back, since an earlier one may be a connection that died
     /// unnoticed.
@@ -47,7 +52,7 @@ pub struct Run {
     /// A signal that is yet to be sent, and why the run was first told to stop.
     signal: Cell<Option<i32>>,
     pub stopped_for: Cell<Option<Reason>>,
-    pub input: Mutex<Option<pipe::Sender>>,
+    pub input: Input,
     warnings: RefCell<Vec<String>>,
     changed: Notify,
 }
@@ -62,17 +67,20 @@ impl Run {
             started_at: Time::now(),
             state: RunState::Queued,
             log_truncated: false,
+            truncated: false,
         };
         Self {
             status: Cell::new(status),
+            lane: Lane::of(spec),
             admitted_at: status.started_at,
             fingerprint,
             output: RefCell::new(output),
+            cap: Cell::new(OutputCap::new(spec.max_output_bytes, !raw)),
             next_id: Cell::new(FIRST_EVENT_ID + 1),
             readers: RefCell::default(),
             signal: Cell::new(None),
             stopped_for: Cell::new(None),
-            input: Mutex::new(None),
+            input: if spec.is_stdin_open() { Input::open() } else { Input::default() },
             warnings: RefCell::default(),
             changed: Notify::new(),
         }
@@ -80,7 +88,7 @@ impl Run {
 
     pub fn status(&self) -> RunStatus {
         let log_truncated = self.with_spool(|spool| spool.kept_bytes() < spool.end).unwrap_or(false);
-        RunStatus { log_truncated, ..self.status.get() }
+        RunStatus { log_truncated, truncated: self.cap.get().is_exceeded, ..self.status.get() }
     }
 
     pub fn is_finished(&self) -> bool {
@@ -115,6 +123,7 @@ impl Run {
 
     pub fn finish(&self, outcome: Outcome) {
         self.with_spool(Spool::close);
+        self.input.end();
         self.status.set(RunStatus { state: RunState::Finished(outcome), ..self.status.get() });
         self.changed.notify_waiters();
     }
@@ -126,6 +135,15 @@ impl Run {
             self.stopped_for.set(Some(reason));
             self.changed.notify_waiters();
         }
+    }
+
+    /// Has the run killed once `limit` has passed, unless that is zero. Never resolves.
+    pub async fn stop_after(&self, limit: Duration) {
+        if !limit.is_zero() {
+            tokio::time::sleep(limit).await;
+            self.stop(libc::SIGKILL, Reason::Timeout);
+        }
+        std::future::pending().await
     }
 
     /// The code of a run whose shell ended so.
@@ -150,6 +168,16 @@ impl Run {
                 self.readers.borrow().last().is_none_or(|offset| spool.end <= offset.get() + MAX_LEAD_BYTES)
             }
             Output::Nowhere | Output::Log(_) => true,
+        }
+    }
+
+    /// Passes on what the run wrote, as far as its caller wants it.
+    pub fn push_output(&self, stream: Stream, mut bytes: Vec<u8>) {
+        let mut cap = self.cap.get();
+        bytes.truncate(cap.admit(&bytes));
+        self.cap.set(cap);
+        if !bytes.is_empty() {
+            self.push(stream, bytes);
         }
     }
 
@@ -194,7 +222,14 @@ impl Run {
                     client.send(&gap(wanted, next_id)).await?;
                 }
                 let warnings = self.warnings.borrow().clone();
-                return Ok(Reply::Event(RunEvent::Finished { next_id, started_at, outcome, warnings }));
+                let truncated = self.cap.get().is_exceeded;
+                return Ok(Reply::Event(RunEvent::Finished {
+                    next_id,
+                    started_at,
+                    outcome,
+                    warnings,
+                    truncated,
+                }));
             }
             tokio::select! {
                 () = self.until(|run| run.is_finished() || run.next_id.get() != next_id) => {}

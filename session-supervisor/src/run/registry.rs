@@ -12,6 +12,7 @@ use crate::layers::LayerStore;
 
 const MAX_QUEUED: usize = 256;
 const MAX_BACKGROUND: usize = 64;
+const MAX_FRESH: usize = 64;
 /// Finished runs that someone may come back for, and others.
 const MAX_KEPT: usize = 10_000;
 const MAX_PLAIN: usize = 100;
@@ -31,6 +32,24 @@ pub struct Registry {
     spools: Option<Rc<Shelf>>,
     pub total: u64,
     pub cpu_ms: u64,
+}
+
+/// The bound that an unfinished run counts against.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Lane {
+    Shell,
+    Fresh,
+    Background,
+}
+
+impl Lane {
+    pub fn of(spec: &RunSpec) -> Self {
+        match spec {
+            RunSpec { background: true, .. } => Self::Background,
+            RunSpec { fresh: true, .. } => Self::Fresh,
+            _ => Self::Shell,
+        }
+    }
 }
 
 pub enum Admission {
@@ -70,13 +89,15 @@ impl Registry {
                 }
             };
         }
-        let (most, what) =
-            if spec.background { (MAX_BACKGROUND, "background") } else { (MAX_QUEUED, "queued") };
-        // One foreground run is not in the queue.
-        let running = usize::from(!spec.background);
-        if self.unfinished.iter().filter(|run| run.status().background == spec.background).count()
-            >= most + running
-        {
+        let lane = Lane::of(spec);
+        let (most, what) = match lane {
+            Lane::Shell => (MAX_QUEUED, "queued"),
+            Lane::Fresh => (MAX_FRESH, "fresh"),
+            Lane::Background => (MAX_BACKGROUND, "background"),
+        };
+        // The run that has the shell is not in the queue.
+        let running = usize::from(lane == Lane::Shell);
+        if self.unfinished.iter().filter(|run| run.lane == lane).count() >= most + running {
             return Err(
                 Kind::TooMany.because(format!("a session may have {most} {what} runs; wait for one to end"))
             );

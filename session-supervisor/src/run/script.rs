@@ -88,12 +88,12 @@ impl Script {
 
     /// What the main shell needs before `spec`, if anything: its input, its settings and how to take them back.
     pub fn setup(dialect: Dialect, spec: &RunSpec, state: &ShellState, workspace: &Path) -> Option<Self> {
-        if spec.envs.is_empty() && spec.cwd.is_none() && spec.stdin.is_none() {
+        if spec.envs.is_empty() && spec.cwd.is_none() && !spec.has_input() {
             return None;
         }
         let mut script = Self::new(dialect);
         script.raw("__isoexec_undo=").word(Self::undo(dialect, spec, state).text).raw("${__isoexec_undo-}\n");
-        if spec.stdin.is_some() {
+        if spec.has_input() {
             script.raw("\\command exec </dev/shell/stdin\n");
         }
         script.settings(spec, workspace);

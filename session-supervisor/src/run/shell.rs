@@ -55,7 +55,7 @@ impl Shell {
             .and_then(|fifo| Watched::new(fifo, Interest::WRITABLE))
             .cannot("make a FIFO")?;
         let reports = Reports::open(launcher).cannot("make a FIFO")?;
-        let process = launcher.spawn("commands", tag, &[]).await?;
+        let process = launcher.spawn(launcher.main_shell("commands", tag)?, &[]).await?;
         let commands = Some(commands);
         let stat = launcher.sandbox.procfs.open_stat(process.pid).cannot("watch the shell")?;
         let shell = Self {

@@ -122,6 +122,6 @@ impl Tap {
 }
 
 /// Opens a writing end of the pipe that `reader` is open on.
-fn open_writer(reader: &OwnedFd) -> io::Result<OwnedFd> {
+pub fn open_writer(reader: &OwnedFd) -> io::Result<OwnedFd> {
     Ok(rustix::fs::open(tree::path_of(reader), OFlags::WRONLY | OFlags::CLOEXEC, rustix::fs::Mode::empty())?)
 }

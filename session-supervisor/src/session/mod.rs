@@ -138,7 +138,8 @@ impl Session {
     /// Whether it is active, and has a request under way or any process but its shell.
     pub fn is_at_work(&self) -> bool {
         self.live().is_ok_and(|live| {
-            self.activity.is_busy() || live.sandbox().procfs.pids().is_ok_and(|pids| pids.len() > 1)
+            self.activity.is_busy()
+                || live.sandbox().procfs.pids().is_ok_and(|pids| pids.len() > live.runner.idle_processes())
         })
     }
 

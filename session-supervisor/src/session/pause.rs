@@ -21,8 +21,9 @@ impl Session {
         let mut pause = Pause { stopped: None, has_writers: false, _lock: self.pause.lock().await };
         let Ok(live) = self.live() else { return Ok(pause) };
         let processes = live.sandbox().procfs.pids().cannot("list the session's processes")?;
-        pause.has_writers =
-            processes.len() > 1 || self.gate.is_turn_taken() || !self.runs.borrow().unfinished().is_empty();
+        pause.has_writers = processes.len() > live.runner.idle_processes()
+            || self.gate.is_turn_taken()
+            || !self.runs.borrow().unfinished().is_empty();
         if pause.has_writers {
             pause.stopped = Some(live);
             if let Err(failure) = live.freeze(None).await {

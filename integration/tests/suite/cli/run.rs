@@ -100,8 +100,33 @@ fn bytes_pass_through_standard_input_and_output() {
     child.stdin.take().unwrap().write_all(b"piped").unwrap();
     assert_eq!(child.wait_with_output().unwrap().stdout, b"5\n");
 
-    fs::write(&input, vec![b'x'; (8 << 20) + 1]).unwrap();
-    assert_fails(project.run(&["--", "cat"]).stdin(File::open(&input).unwrap()), "input");
+    fs::write(&input, vec![b'x'; 20 << 20]).unwrap();
+    assert_eq!(host::output(project.run(&["--", "wc -c"]).stdin(File::open(&input).unwrap())), "20971520\n");
+}
+
+#[test]
+fn the_command_may_end_before_its_input_does() {
+    let project = Project::new();
+    let mut endless = Command::new("yes").stdout(Stdio::piped()).spawn().unwrap();
+    assert_eq!(
+        host::output(project.run(&["--", "head -n 2"]).stdin(endless.stdout.take().unwrap())),
+        "y\ny\n"
+    );
+    endless.wait().unwrap();
+
+    let (silent, _writer) = std::io::pipe().unwrap();
+    assert_eq!(
+        outcome(project.run(&["--", "exit 3"]).stdin(silent)),
+        (Some(3), String::new(), String::new())
+    );
+    project.assert_no_trace();
+}
+
+#[test]
+fn the_user_can_be_chosen() {
+    let project = Project::new();
+    assert_eq!(host::output(&mut project.run(&["--user", "nobody", "--", "id", "-un"])), "nobody\n");
+    assert_fails(&mut project.run(&["--user", "no-such-user", "--", "true"]), "no-such-user");
 }
 
 #[test]

@@ -87,6 +87,8 @@ fn exec_shares_the_sessions_shell() {
     assert_eq!(found, (Some(5), "yes\n".into(), "warning\n".into()));
     assert_eq!(orphan.sh("echo $NEXT"), "too\n");
     assert_eq!(orphan.ok("exec", &["--", "echo", "$KEPT", "a  b"]), "$KEPT a  b\n");
+    assert_eq!(orphan.ok("exec", &["--fresh", "--", "echo ${KEPT-unseen}"]), "unseen\n");
+    assert_eq!(orphan.ok("exec", &["--user", "nobody", "id", "-un"]), "nobody\n");
 }
 
 #[test]

@@ -46,6 +46,8 @@ fn assert_runs_work(customise: &str) {
         (json!({"code": "exec 3>&1 4>&1 5>&- 6>&- 7>&- 8>&- 9>&-; echo three >&3"}), 0, "three\n"),
         (json!({"code": "set -x; trap 'echo bye' EXIT; exit 4"}), 4, "bye\n"),
         (json!({"code": "exec sh -c 'exit 7'"}), 7, ""),
+        (json!({"code": "cd /; echo $0 ${plain-unseen}; exit 5", "fresh": true}), 5, "/bin/sh unseen\n"),
+        (json!({"code": "head -n 1", "stdin": "open\n", "stdin_open": true}), 0, "open\n"),
         (json!({"code": "kill -9 $$"}), 137, ""),
         (json!({"code": "setsid sleep 1001 & while :; do sleep 1; done", "timeout_seconds": 1}), 137, ""),
     ];

@@ -2,7 +2,7 @@
 
 use isoexec_integration::{Reply, Session, eventually, json};
 
-use crate::fixtures::one_session;
+use crate::fixtures::{AWAIT_GATE, interrupt, one_session, open_gate};
 
 fn feed(session: &Session, run_id: &str, query: &str, bytes: &[u8]) -> Reply {
     session.request("POST", &format!("/runs/{run_id}/stdin{query}")).body(bytes).send()
@@ -74,5 +74,62 @@ fn stdin_that_is_not_open_is_a_conflict() {
     session.wait_for(&finished);
     for run in [never_open, closed, finished] {
         feed(&session, &run, "", b"late").expect_error(409, "CONFLICT");
+    }
+}
+
+#[test]
+fn base64_carries_any_bytes_to_any_run() {
+    let (_gateway, session) = one_session();
+    for fresh in [false, true] {
+        let body = json!({"code": "cat", "stdin_base64": "AP+A\r\nDQo=\n", "output": "raw", "fresh": fresh});
+        assert_eq!(session.run_with(body).bytes("stdout"), b"\0\xff\x80\r\n");
+    }
+}
+
+#[test]
+fn open_stdin_streams_through_a_run_of_either_kind() {
+    let (_gateway, session) = one_session();
+    let bytes: Vec<u8> = (0..=250).cycle().take(9 << 20).collect();
+    for fresh in [false, true] {
+        let body =
+            json!({"code": "cat", "stdin": "first", "stdin_open": true, "output": "raw", "fresh": fresh});
+        let mut stream = session.stream(body);
+        let id = stream.run_id();
+        let run = std::thread::scope(|scope| {
+            scope.spawn(|| feed(&session, &id, "?close=true", &bytes).expect(200));
+            stream.finish()
+        });
+        assert!(run.bytes("stdout") == [b"first", &bytes[..]].concat());
+    }
+    assert_eq!(session.sh("cat; readlink /proc/self/fd/0"), "/dev/null\n");
+}
+
+#[test]
+fn a_queued_run_takes_input_and_can_open_it_again_after_its_end() {
+    let (_gateway, session) = one_session();
+    let _ahead = session.stream(json!({"code": AWAIT_GATE}));
+    let mut stream = session.stream(json!({"code": "cat /dev/stdin; cat /dev/stdin", "stdin_open": true}));
+    let id = stream.run_id();
+    feed(&session, &id, "", b"one ").expect(200);
+    feed(&session, &id, "?close=true", b"two").expect(200);
+    assert_eq!(session.run_status(&id)["state"], "queued");
+    open_gate(&session);
+    assert_eq!(stream.finish().success(), "one two");
+}
+
+#[test]
+fn a_write_waits_for_a_run_that_does_not_read_until_that_ends() {
+    let (_gateway, session) = one_session();
+    for fresh in [false, true] {
+        let code = "head -c 1; echo; sleep 1000";
+        let mut stream = session.stream(json!({"code": code, "stdin_open": true, "fresh": fresh}));
+        let id = stream.run_id();
+        std::thread::scope(|scope| {
+            let write = scope.spawn(|| feed(&session, &id, "", &vec![b'x'; 2 << 20]));
+            stream.until_output("x");
+            assert!(!write.is_finished());
+            interrupt(&session, &id, json!({})).expect(200);
+            write.join().unwrap().expect_error(409, "CONFLICT");
+        });
     }
 }

@@ -191,7 +191,16 @@ fn a_bad_run_field_is_named_and_nothing_runs() {
         (json!({"cwd": "a\0b"}), "cwd"),
         (json!({"output": "binary"}), "output"),
         (json!({"run_id": "seven"}), "run_id"),
-        (json!({"stdin_open": true}), "stdin_open"),
+        (json!({"timeout_seconds": -0.5}), "timeout_seconds"),
+        (json!({"argv": ["touch", "ran"]}), "argv"),
+        (json!({"code": null, "argv": []}), "argv"),
+        (json!({"code": null, "argv": [""]}), "argv"),
+        (json!({"code": null, "argv": ["touch", "ran\0"]}), "argv"),
+        (json!({"user": ""}), "user"),
+        (json!({"user": "root", "fresh": false}), "fresh"),
+        (json!({"stdin_base64": "not base64!"}), "stdin_base64"),
+        (json!({"stdin_base64": "", "stdin": ""}), "stdin_base64"),
+        (json!({"max_output_bytes": -1}), "max_output_bytes"),
     ];
     let send = |fields| session.post("/run", merged(json!({"code": "touch ran"}), fields));
     assert_refused("INVALID_REQUEST_BODY", cases, send);

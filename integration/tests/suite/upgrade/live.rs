@@ -225,6 +225,24 @@ fn a_default_commit_spares_the_host_s_edit() {
 
 #[test]
 #[ignore = "needs a released executable, so only `make test-upgrade` runs it"]
+fn runs_are_served_as_before_and_new_fields_are_a_conflict() {
+    on_each_old_session(|gateway, OldSession { session, .. }| {
+        assert_eq!(session.run_with(json!({"code": "say", "timeout_seconds": 60.0})).success(), "now\n");
+        let input = gateway.root().join("input");
+        std::fs::write(&input, "piped").unwrap();
+        let mut exec = gateway.command();
+        exec.args(["exec", &session.id, "cat"]).stdin(std::fs::File::open(input).unwrap());
+        assert_eq!(isoexec_integration::host::output(&mut exec), "piped");
+        let fields = json!({"fresh": true, "user": "root", "stdin_open": true, "max_output_bytes": 0, "timeout_seconds": 0.5});
+        for (name, value) in fields.as_object().unwrap() {
+            let refused = session.post("/run", json!({"code": "say", name: value}));
+            refused.expect_error_naming(409, "CONFLICT", "earlier release");
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs a released executable, so only `make test-upgrade` runs it"]
 fn the_command_line_sees_and_ends_sessions() {
     on_each_old_session(|gateway, OldSession { session, workspace, checkpoint }| {
         let supervisor = session.supervisor_pid();

@@ -1,0 +1,39 @@
+//! One of a run's streams, on its way from the pipe to the record.
+
+use isoexec_protocol::{RunSpec, Stream};
+
+use super::Run;
+use super::lines::Lines;
+use super::tap::Tap;
+
+pub struct Outlet<'a> {
+    run: &'a Run,
+    stream: Stream,
+    /// Whether output is held back until its line is whole.
+    is_by_line: bool,
+    pub tap: Tap,
+    lines: Lines,
+}
+
+impl<'a> Outlet<'a> {
+    pub fn new(run: &'a Run, spec: &RunSpec, stream: Stream, tap: Tap) -> Self {
+        Self { run, stream, is_by_line: !spec.raw && !spec.background, tap, lines: Lines::default() }
+    }
+
+    pub fn pump(&mut self) {
+        self.tap.take(&mut self.lines.buffer);
+        while let Some(event) = if self.is_by_line { self.lines.next_event() } else { self.lines.rest() } {
+            self.run.push_output(self.stream, event);
+        }
+    }
+
+    /// Passes on all that the run wrote, whether or not its reader has room: it is at most a pipe's worth.
+    pub async fn close(mut self, is_coming: impl Fn() -> bool) -> Option<Tap> {
+        self.pump();
+        let tap = self.tap.finish(&mut self.lines.buffer, is_coming).await;
+        while let Some(event) = self.lines.next_event().or_else(|| self.lines.rest()) {
+            self.run.push_output(self.stream, event);
+        }
+        tap
+    }
+}
