@@ -26,7 +26,7 @@ use serde::{Deserialize, Serialize};
 use url::Url;
 
 use self::hosts::Hosts;
-use crate::{Held, Limits, Name, Progress, Store};
+use crate::{Blobs, Held, Limits, Name, Origin, Progress, Store};
 
 /// What the operator has decided about registries.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -92,7 +92,10 @@ pub fn pull(
     limits: Limits,
     progress: &(dyn Fn(Progress) + Sync),
 ) -> Result<Held> {
-    pull::pull(store, name, (settings, credentials), limits, progress).map_err(failure_to("pull", name))
+    let add = |manifest: &[u8], blobs: &dyn Blobs| {
+        store.add((name, Origin::Pulled), manifest, blobs, limits, progress)
+    };
+    pull::pull(name, (settings, credentials), add).map_err(failure_to("pull", name))
 }
 
 /// Sends `image` to the registry of `name`, but for the blobs that it has.

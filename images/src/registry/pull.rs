@@ -9,7 +9,7 @@ use super::repository::{Access, Repository};
 use super::retry::{Fault, retry};
 use super::{Credentials, Settings};
 use crate::oci::{self, Descriptor};
-use crate::{Digest, Held, Limits, Name, Origin, Progress, Store, Version};
+use crate::{Blobs, Digest, Held, Name, Version};
 
 const ACCEPTED_TYPES: [&str; 4] = [
     oci::MANIFEST_TYPE,
@@ -20,16 +20,15 @@ const ACCEPTED_TYPES: [&str; 4] = [
 /// An index may list another.
 const MAX_INDEX_DEPTH: usize = 4;
 
+/// Gives `add` the manifest and the blobs of each source in turn, until that works.
 pub fn pull(
-    store: &Store,
     name: &Name,
     (settings, credentials): (&Settings, Option<&Credentials>),
-    limits: Limits,
-    progress: &(dyn Fn(Progress) + Sync),
+    add: impl Fn(&[u8], &dyn Blobs) -> Result<Held>,
 ) -> Result<Held> {
     let pull_from = |repository: Repository| {
-        let added = find_manifest(&repository, name.version())
-            .and_then(|manifest| store.add((name, Origin::Pulled), &manifest, &repository, limits, progress));
+        let added =
+            find_manifest(&repository, name.version()).and_then(|manifest| add(&manifest, &repository));
         // What is invalid here came from the registry, and not from our caller.
         added.map_err(|failure| match failure.kind {
             Kind::Invalid => {
