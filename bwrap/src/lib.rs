@@ -3,7 +3,7 @@
 mod base_mounts;
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, Read};
 use std::os::fd::OwnedFd;
 
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
@@ -18,19 +18,24 @@ const EXECUTABLE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/bwrap"));
 
 /// Extracts bubblewrap into sealed memory, which runs even where no directory is both writable and executable.
 pub fn extract() -> io::Result<OwnedFd> {
-    let copy = copy_to_memory()?;
+    sealed_copy("bwrap", EXECUTABLE)
+}
+
+/// The same for any executable.
+pub fn sealed_copy(name: &str, executable: impl Read) -> io::Result<OwnedFd> {
+    let copy = copy_to_memory(name, executable)?;
     seal(&copy)?;
     Ok(copy.into())
 }
 
-fn copy_to_memory() -> io::Result<File> {
+fn copy_to_memory(name: &str, mut executable: impl Read) -> io::Result<File> {
     let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-    let mut copy = File::from(match memfd_create("bwrap", flags | MemfdFlags::EXEC) {
+    let mut copy = File::from(match memfd_create(name, flags | MemfdFlags::EXEC) {
         // Before Linux 6.3 the flag is unknown and every memfd is executable.
-        Err(Errno::INVAL) => memfd_create("bwrap", flags)?,
+        Err(Errno::INVAL) => memfd_create(name, flags)?,
         made => made?,
     });
-    copy.write_all(EXECUTABLE)?;
+    io::copy(&mut executable, &mut copy)?;
     Ok(copy)
 }
 
@@ -58,7 +63,7 @@ mod tests {
 
     #[test]
     fn a_copy_is_sealed_even_while_the_kernel_holds_a_page_of_it() {
-        let copy = copy_to_memory().unwrap();
+        let copy = copy_to_memory("bwrap", EXECUTABLE).unwrap();
         let (_reader, holder) = pipe().unwrap();
         splice(&copy, Some(&mut 0), &holder, None, 1, SpliceFlags::empty()).unwrap();
         seal(&copy).unwrap();

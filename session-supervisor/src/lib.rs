@@ -8,6 +8,7 @@ mod cgroup;
 mod client;
 mod commits;
 mod database;
+mod executable;
 mod files;
 mod fork;
 mod id_map;
@@ -44,5 +45,6 @@ mod view;
 
 use isoexec_tree as tree;
 
+pub use crate::executable::read_only_executable;
 pub use crate::init::main as init;
 pub use crate::server::main as supervise;

@@ -135,8 +135,9 @@ impl Launcher {
         let bwrap =
             (is_spare && self.host.isolator == IsolatorKind::Bwrap).then(|| self.bwrap()).transpose()?;
         let (ours, theirs) = UnixStream::pair().cannot("make a socket pair")?;
+        let executable = isoexec_supervisor::read_only_executable().cannot("open this executable")?;
         // Setting more than this, such as the directory, would make `spawn` copy the whole gateway with `fork`.
-        let mut command = Command::new("/proc/self/exe");
+        let mut command = Command::new(executable);
         command.arg0("isoexec").arg("supervise").arg(id.to_string()).env_remove("EXECD_ACCESS_TOKEN");
         command.env_remove("ISOEXEC_METRICS_TOKEN");
         command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null());

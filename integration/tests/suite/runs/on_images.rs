@@ -82,5 +82,5 @@ fn a_session_with_no_shell_runs_programs_and_can_be_checkpointed() {
     session.rollback(Some(&checkpoint));
     assert_eq!(session.wait_for(&job)["reason"], "interrupted");
     assert_eq!(run(&session, &["ls", "/root"]), "then\n");
-    assert!(session.changes().contains(&"added root/then".into()));
+    assert_eq!(session.changes(), ["added root/then"]);
 }
