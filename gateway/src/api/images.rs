@@ -11,7 +11,7 @@ use isoexec_images::Name;
 use isoexec_images::registry::Credentials;
 use isoexec_protocol::Failure;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::time::timeout;
 use utoipa::ToSchema;
 
@@ -36,7 +36,8 @@ pub struct ImageTransfer {
     /// By Docker's rules, so that `python:3.12` is Docker Hub's.
     name: String,
     /// By default, what Docker's `config.json` has for the registry.
-    auth: Option<RegistryAuth>,
+    #[schema(value_type = Option<RegistryAuth>)]
+    auth: Option<Value>,
 }
 
 /// `username` and `password`, or else `token`.
@@ -56,8 +57,10 @@ impl ImageTransfer {
 }
 
 impl RegistryAuth {
-    fn checked(self) -> Result<Credentials> {
-        let Self { username, password, token } = self;
+    /// The parser's own errors would quote a misplaced secret, and clients log errors.
+    fn checked(auth: Value) -> Result<Credentials> {
+        let malformed = || invalid("auth", "takes the strings username and password, or else token");
+        let Self { username, password, token } = serde_json::from_value(auth).map_err(|_| malformed())?;
         if [&username, &password, &token].into_iter().flatten().any(|text| text.len() > MAX_SECRET_BYTES) {
             return Err(invalid("auth", "a value is over 32 KiB"));
         }
@@ -73,7 +76,7 @@ impl RegistryAuth {
                 Err(invalid("auth.token", "must be printable ASCII without spaces"))
             }
             (None, None, Some(token)) => Ok(Credentials::Token(token.into())),
-            _ => Err(invalid("auth", "takes username and password, or else token")),
+            _ => Err(malformed()),
         }
     }
 }

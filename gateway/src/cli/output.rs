@@ -16,11 +16,23 @@ impl Output {
     /// Prints `value` as JSON, or else the text.
     pub fn show(self, value: &impl Serialize, text: impl FnOnce() -> String) -> Result<()> {
         print(if self.json {
-            serde_json::to_string_pretty(value).cannot("write JSON")? + "\n"
+            printable_json(&serde_json::to_string_pretty(value).cannot("write JSON")?) + "\n"
         } else {
             text()
         })
     }
+}
+
+/// JSON may hold the control characters from U+007F to U+009F as they are, and terminals act on some.
+fn printable_json(json: &str) -> String {
+    let mut safe = String::with_capacity(json.len());
+    for letter in json.chars() {
+        match letter {
+            '\u{7f}'..='\u{9f}' => safe += &format!("\\u{:04x}", u32::from(letter)),
+            _ => safe.push(letter),
+        }
+    }
+    safe
 }
 
 /// A reader that has seen enough, as `head` does, is no failure.

@@ -46,8 +46,9 @@ impl Images {
             self.store.hold(&named.digest).map(|held| (named, held))
         });
         worker.end().await;
-        // Another image may have lost its name to this one.
-        self.collect_soon().await;
+        if added.is_err() {
+            self.collect_soon().await;
+        }
         added
     }
 

@@ -149,6 +149,10 @@ impl Images {
         }
     }
 
+    fn was_ever_written(&self) -> bool {
+        self.store().is_ok() && self.setup.upper_root.join("images").exists()
+    }
+
     fn find(&self, name: &Name) -> Result<Held> {
         self.store()?.find(name)?.ok_or_else(|| unknown(name))
     }
@@ -193,7 +197,6 @@ impl Images {
         let held = self.find(source)?;
         let named = Named { name, digest: held.image().digest.clone() };
         self.chore(Task::Tag(named.clone())).await?;
-        self.collect_soon().await;
         Ok(named)
     }
 
@@ -244,12 +247,14 @@ impl Images {
 
     /// Brings the gauges up to date. Other processes change the store too, so they are not kept current.
     pub fn measure(&self) -> Result<()> {
-        let Ok(store) = self.store() else { return Ok(()) };
+        if !self.was_ever_written() {
+            return Ok(());
+        }
         let mut digests = self.digests(|_, _| true)?;
         digests.sort_unstable();
         digests.dedup();
         self.metrics.images.set(digests.len().try_into().unwrap_or(0));
-        self.metrics.image_store_bytes.set(store.size_bytes()?.try_into().unwrap_or(0));
+        self.metrics.image_store_bytes.set(self.store.size_bytes()?.try_into().unwrap_or(0));
         Ok(())
     }
 }

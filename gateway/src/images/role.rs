@@ -4,16 +4,18 @@
 //! gateway. The gateway or the command line starts and reaps it, and learns its result from its last [`Report`].
 
 use std::collections::HashMap;
+use std::fs::File;
 use std::io::{self, BufWriter, Read, Write};
+use std::path::Path;
 use std::process::ExitCode;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use isoexec_images::{Digest, Held, Name, Progress, Store, registry};
+use isoexec_images::{Digest, Held, Name, Progress, Pruned, Store, registry};
 use isoexec_protocol::{Channel, Context, Kind, Result, is_pending};
 use rustix::event::PollFlags;
-use rustix::fs::Mode;
+use rustix::fs::{FlockOperation, Mode, flock};
 use rustix::process::{Signal, set_parent_process_death_signal};
 
 use super::job::{Job, Named, Outcome, Report, Task};
@@ -55,6 +57,8 @@ fn prepare() -> Result<()> {
         return Err(Kind::Unavailable.because("the parent has ended already"));
     }
     rustix::thread::set_name(c"isoexec-image").cannot("take a name")?;
+    // The parent's directory may be one that a session writes to.
+    rustix::process::chdir("/").cannot("leave the parent's directory")?;
     rustix::process::umask(Mode::WGRP | Mode::WOTH);
     std::fs::write("/proc/self/oom_score_adj", "1000").cannot("set oom_score_adj")
 }
@@ -68,7 +72,10 @@ fn work(job: Job, incoming: &mut Channel, reporter: &Reporter, added: &mut Optio
         Outcome { added: Some(Named { name, digest }), ..Outcome::default() }
     };
     let nothing = |()| Outcome::default();
-    let removed = |pruned| Outcome { pruned, added: None };
+    let remove = |removal: &dyn Fn() -> Result<Pruned>| {
+        let _turn = lock_removals(&setup.upper_root)?;
+        Ok(Outcome { pruned: removal()?, added: None })
+    };
     match task {
         Task::Pull(name, credentials) => {
             let access = (&setup.registries, credentials.as_ref());
@@ -89,10 +96,17 @@ fn work(job: Job, incoming: &mut Channel, reporter: &Reporter, added: &mut Optio
             export(&store.hold(&digest)?, &name, &mut lock(&reporter.channel)).map(nothing)
         }
         Task::Tag(Named { name, digest }) => store.tag(&store.hold(&digest)?, &name).map(nothing),
-        Task::Remove(name) => store.remove(&name).map(removed),
-        Task::Prune => store.prune().map(removed),
-        Task::Collect => store.collect().map(removed),
+        Task::Remove(name) => remove(&|| store.remove(&name)),
+        Task::Prune => remove(&|| store.prune()),
+        Task::Collect => remove(&|| store.collect()),
     }
+}
+
+/// Removals take turns. Otherwise a collect could take over what an `rm` had freed, which would then end before the
+/// room was back, and count none of it.
+fn lock_removals(upper_root: &Path) -> Result<File> {
+    let directory = File::open(upper_root).cannot(format_args!("open {upper_root:?}"))?;
+    flock(&directory, FlockOperation::LockExclusive).cannot("wait for other removals").map(|()| directory)
 }
 
 fn export(image: &Held, name: &Name, channel: &mut Channel) -> Result<()> {

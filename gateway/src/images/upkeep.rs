@@ -14,8 +14,11 @@ use crate::supervisors::Table;
 
 /// For more reasons to collect to be served in one pass.
 const LITTER_DELAY: Duration = Duration::from_millis(200);
-/// A gateway is not told when a retained session or `isoexec run` lets go of an image, or of a `docker login`.
-const SWEEP_PAUSE: Duration = Duration::from_secs(30);
+/// For what a gateway is not told of: a retained session or `isoexec run` that lets go of an image, and a spare
+/// whose image loses its name.
+const SWEEP_PAUSE: Duration = Duration::from_secs(60);
+/// Between two looks for a `config.json` that a `docker login` has made.
+const LOGIN_PAUSE: Duration = Duration::from_secs(10);
 const RETRY_AFTER: Duration = Duration::from_secs(5);
 
 impl Images {
@@ -24,17 +27,28 @@ impl Images {
         let Some(table) = self.table.as_ref().filter(|_| self.store().is_ok()) else {
             return std::future::pending().await;
         };
-        tokio::join!(self.sweep(), self.follow_sessions(table), self.serve(command_line));
+        tokio::join!(
+            self.sweep(),
+            self.follow_sessions(table),
+            self.serve(command_line),
+            self.watch_for_login()
+        );
     }
 
     async fn sweep(&self) {
         loop {
-            self.hide_docker_config().await;
             if !self.collect().await {
                 sleep(RETRY_AFTER).await;
             }
             timeout(SWEEP_PAUSE, self.litter.notified()).await.ok();
             sleep(LITTER_DELAY).await;
+        }
+    }
+
+    async fn watch_for_login(&self) {
+        loop {
+            sleep(LOGIN_PAUSE).await;
+            self.hide_docker_config().await;
         }
     }
 
@@ -75,7 +89,7 @@ impl Images {
     async fn collect(&self) -> bool {
         let collect = async {
             // A gateway that has never had an image starts no worker.
-            if self.setup.upper_root.join("images").exists() {
+            if self.was_ever_written() {
                 self.dismiss_spares_but_for(self.digests(|_, _| true)?).await;
                 self.chore(Task::Collect).await?;
             }

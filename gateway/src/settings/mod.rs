@@ -282,6 +282,7 @@ impl ServeFlags {
         };
         let log_file = non_empty(&self.log_file).or_else(|| file.log_file.clone());
         let mut isolation = self.isolation.over(&file, runtime_dir);
+        isolation.registries.check().map_err(|failure| Error::Invalid(failure.message))?;
         isolation.private_files.extend(log_file.clone());
         Ok(Settings {
             isolation,

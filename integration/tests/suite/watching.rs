@@ -87,7 +87,7 @@ fn the_log_goes_to_its_file_at_its_level() {
 }
 
 /// The samples by name, summed over their labels.
-fn metrics(gateway: &Gateway) -> BTreeMap<String, f64> {
+pub fn metrics(gateway: &Gateway) -> BTreeMap<String, f64> {
     let mut sums = BTreeMap::new();
     for line in gateway.get("/metrics").expect(200).text().lines().filter(|line| !line.starts_with('#')) {
         let name = line.split(['{', ' ']).next().unwrap().strip_prefix("isoexec_").expect(line);

@@ -61,14 +61,14 @@ pub fn ls(gateway: &Gateway) -> Vec<Value> {
 }
 
 /// The exit code, standard output and standard error.
-fn outcome(command: &mut Command) -> (Option<i32>, String, String) {
+pub fn outcome(command: &mut Command) -> (Option<i32>, String, String) {
     let Output { status, stdout, stderr } = command.output().unwrap();
     (status.code(), String::from_utf8_lossy(&stdout).into(), String::from_utf8_lossy(&stderr).into())
 }
 
 /// Asserts status 1 and one line on standard error that names `culprit`.
 #[track_caller]
-fn assert_fails(command: &mut Command, culprit: &str) {
+pub fn assert_fails(command: &mut Command, culprit: &str) {
     let (code, stdout, stderr) = outcome(command);
     assert_eq!((code, &*stdout, stderr.lines().count()), (Some(1), "", 1), "{command:?}: {stderr}");
     assert!(stderr.contains(culprit), "{culprit:?} is not named: {stderr}");

@@ -7,7 +7,7 @@ use isoexec_integration::{Gateway, Value, host};
 use super::outcome;
 use crate::fixtures::{await_no_state, without_spares};
 
-const SUBCOMMANDS: &str = "serve run exec ls inspect logs kill rm changes diff commit checkpoint rollback fork doctor completions man openapi";
+const SUBCOMMANDS: &str = "serve run exec ls inspect logs kill rm changes diff commit checkpoint rollback fork image doctor completions man openapi";
 
 fn isoexec(args: &[&str]) -> Command {
     let mut command = Command::new(host::executable());
