@@ -1,7 +1,6 @@
 """A run's standard input: in its request if it is small, and otherwise fed to it while it runs."""
 
 import base64
-from contextlib import suppress
 
 from ._http import UNTIMED, Http
 from ._streams import Pieces, encoded
@@ -27,16 +26,21 @@ def input_fields(stdin: Source | None) -> dict[str, object]:
 async def feed(http: Http, run_route: str, pieces: Pieces, *, close: bool = True) -> None:
     """Each piece is a request of its own, since the gateway would not wait long for a silent body."""
     route = f"{run_route}/stdin"
-    # A program need not read all of its input.
-    with suppress(Conflict, SessionNotFound):
+    try:
         async for piece in pieces:
             await http.call("POST", route, content=piece, timeout=UNTIMED)
         if close:
             await http.call("POST", route, query={"close": "true"}, timeout=UNTIMED)
+    except (Conflict, SessionNotFound):
+        # A program may close its input unread. One that only stalled would go on with a part of it.
+        if await is_open(http, run_route):
+            raise
 
 
-async def check_unfed(http: Http, run_route: str) -> None:
-    """Refuses to attach to a run that has had part of its input, since no one knows how much."""
-    with suppress(Conflict, SessionNotFound):
+async def is_open(http: Http, run_route: str) -> bool:
+    """Whether the run exists and still takes input."""
+    try:
         await http.call("POST", f"{run_route}/stdin", content=b"")
-        raise ValueError("run_id names a run that is still being fed; interrupt it and start another")
+    except (Conflict, SessionNotFound):
+        return False
+    return True

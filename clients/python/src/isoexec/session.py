@@ -10,7 +10,7 @@ from urllib.parse import quote
 from ._files import FileCalls
 from ._flavours import Awaited, Blocking, operation
 from ._http import TIMEOUT, UNTIMED, Http
-from ._input import check_unfed, feed, input_fields
+from ._input import feed, input_fields, is_open
 from ._run import Run
 from ._streams import Pieces
 from .errors import IsoexecError, SessionNotFound
@@ -75,8 +75,9 @@ class _Session(FileCalls, Generic[S]):
         """
         request = {**_run_fields(code, options), **input_fields(stdin), "run_id": run_id or str(uuid.uuid4())}
         pieces = Pieces(self._http.io, stdin) if stdin is not None and "stdin_open" in request else None
-        if pieces and run_id:
-            await check_unfed(self._http, f"{self._route}/runs/{run_id}")
+        # No one knows how much of its input such a run has had.
+        if pieces and run_id and await is_open(self._http, f"{self._route}/runs/{run_id}"):
+            raise ValueError("run_id names a run that is still being fed; interrupt it and start another")
         return await Run(self._http, self._route, request, on_output, capture, pieces).finish()
 
     @operation
