@@ -5,16 +5,37 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::fs::FileExt;
 
 use isoexec_protocol::{Failure, Result};
+use tar::{GnuExtSparseHeader, GnuSparseHeader, Header};
 
 use super::{BLOCK_BYTES, MAX_HEADER_BYTES, Member, refusal};
 use crate::CHUNK_BYTES;
 
 pub enum Holes {
     None,
-    /// The library fills them with zeros.
-    Filled,
+    /// In GNU's old format, the headers give the offset and length of each piece of data.
+    Listed(Vec<(u64, u64)>),
     /// In GNU's format 1.0, which the library does not know, the content opens with a map.
     Mapped,
+}
+
+impl Holes {
+    /// From a member's `header` and the `extensions` after it, which the library has checked.
+    pub fn listed(header: &Header, extensions: &[u8]) -> io::Result<Self> {
+        let mut ranges = Vec::new();
+        let mut take = |listed: &[GnuSparseHeader]| {
+            listed.iter().filter(|range| !range.is_empty()).try_for_each(|range| {
+                ranges.push((range.offset()?, range.length()?));
+                io::Result::Ok(())
+            })
+        };
+        take(header.as_gnu().map_or(&[], |header| &header.sparse))?;
+        for block in extensions.chunks_exact(BLOCK_BYTES) {
+            let mut extension = GnuExtSparseHeader::new();
+            extension.as_mut_bytes().copy_from_slice(block);
+            take(extension.sparse())?;
+        }
+        Ok(Self::Listed(ranges))
+    }
 }
 
 impl Member<'_> {
@@ -36,22 +57,19 @@ impl Member<'_> {
 
     /// Calls `visit` with each piece of a file's data and its offset, in order. What it leaves out is holes.
     pub fn for_each_chunk(&mut self, mut visit: impl FnMut(u64, &[u8]) -> io::Result<()>) -> io::Result<()> {
-        let capacity = CHUNK_BYTES.min(self.size.try_into().unwrap_or(usize::MAX)).max(BLOCK_BYTES);
+        let capacity = CHUNK_BYTES.min(self.stored.try_into().unwrap_or(usize::MAX));
         let mut content = BufReader::with_capacity(capacity, &mut self.content);
-        match self.holes {
-            Holes::None => pass_on(content, 0, visit),
-            // One read gives either part of a hole or part of the data.
-            Holes::Filled => pass_on(content, 0, |offset, chunk| {
-                let is_hole = chunk.iter().fold(0, |any, byte| any | byte) == 0;
-                if is_hole { Ok(()) } else { visit(offset, chunk) }
-            }),
+        let ranges = match &mut self.holes {
+            Holes::None => return pass_on(content, 0, visit),
+            Holes::Listed(ranges) => std::mem::take(ranges),
             Holes::Mapped => match read_map(&mut content, self.stored, self.size) {
-                Some(ranges) => ranges.into_iter().try_for_each(|(offset, length)| {
-                    pass_on((&mut content).take(length), offset, &mut visit)
-                }),
-                None => Err(io::Error::other(self.damaged_map())),
+                Some(ranges) => ranges,
+                None => return Err(io::Error::other(self.damaged_map())),
             },
-        }
+        };
+        ranges
+            .into_iter()
+            .try_for_each(|(offset, length)| pass_on((&mut content).take(length), offset, &mut visit))
     }
 
     fn damaged_map(&self) -> Failure {
@@ -96,5 +114,5 @@ fn read_map(content: &mut impl BufRead, stored: u64, size: u64) -> Option<Vec<(u
     let padding = map.limit() % BLOCK_BYTES as u64;
     let map_bytes = MAX_HEADER_BYTES - map.limit() + padding;
     io::copy(&mut map.take(padding), &mut io::sink()).ok()?;
-    (i64::try_from(size).is_ok() && map_bytes + data_bytes <= stored).then_some(ranges)
+    (map_bytes + data_bytes <= stored).then_some(ranges)
 }

@@ -1,14 +1,16 @@
-//! Watching the bytes of a tar on their way to the library that parses them.
+//! The stream of a tar, shared between the library, which reads its headers, and whoever reads a member's content.
+//!
+//! Content does not go through the library, which would turn the holes of a sparse file into zeros, however many.
 
 use std::cell::{Cell, RefCell};
-use std::io::{self, Read};
+use std::io::{self, Read, Seek, SeekFrom};
 
 use isoexec_protocol::{Failure, Kind};
 
 use super::{BLOCK_BYTES, MAX_HEADER_BYTES, refusal};
 
-#[derive(Default)]
-pub struct Meter {
+pub struct Meter<'a> {
+    stream: RefCell<&'a mut dyn Read>,
     limit: u64,
     total: Cell<u64>,
     /// Where the content of the latest member ends.
@@ -20,23 +22,37 @@ pub struct Meter {
     failure: RefCell<Option<Failure>>,
 }
 
-impl Meter {
-    pub fn new(limit: u64) -> Self {
-        Self { limit, ..Self::default() }
+impl<'a> Meter<'a> {
+    pub fn new(stream: &'a mut dyn Read, limit: u64) -> Self {
+        Self {
+            stream: RefCell::new(stream),
+            limit,
+            total: Cell::new(0),
+            content_end: Cell::new(0),
+            headers: RefCell::default(),
+            has_ended: Cell::new(false),
+            failure: RefCell::default(),
+        }
     }
 
-    pub fn watch<R: Read>(&self, inner: R) -> Metered<'_, R> {
-        Metered { inner, meter: self }
+    pub fn for_library(&self) -> HeaderReader<'_, 'a> {
+        HeaderReader { meter: self, position: 0 }
     }
 
-    /// All the headers of the member that the library has just found.
-    pub fn take_headers(&self) -> Vec<u8> {
-        self.headers.take()
+    /// The headers of the member that the library has just found: those before its own, which is at `position`, and
+    /// those after.
+    pub fn take_headers(&self, position: u64) -> Option<(Vec<u8>, Vec<u8>)> {
+        let mut before = self.headers.take();
+        let own = usize::try_from(position.checked_sub(self.headers_start())?).ok()?;
+        let after = before.get(own + BLOCK_BYTES..)?.to_vec();
+        before.truncate(own);
+        Some((before, after))
     }
 
-    /// Notes that the next `bytes` are a member's content.
-    pub fn expect_content(&self, bytes: u64) {
+    /// The next `bytes`, which are a member's content.
+    pub fn content(&self, bytes: u64) -> io::Take<&Self> {
         self.content_end.set(self.total.get().saturating_add(bytes));
+        self.take(bytes)
     }
 
     pub fn has_ended(&self) -> bool {
@@ -53,7 +69,7 @@ impl Meter {
         self.failure.borrow().clone()
     }
 
-    /// The meaning of an error from the library.
+    /// The meaning of an error from the stream or the library.
     pub fn explain(&self, error: &io::Error) -> Failure {
         self.failure().unwrap_or_else(|| match error.get_ref().and_then(|inner| inner.downcast_ref()) {
             Some(failure) => Failure::clone(failure),
@@ -87,22 +103,43 @@ impl Meter {
     }
 }
 
-pub struct Metered<'a, R> {
-    inner: R,
-    meter: &'a Meter,
-}
-
-impl<R: Read> Read for Metered<'_, R> {
+impl Read for &Meter<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let counted =
-            self.inner.read(buffer).and_then(|read| self.meter.count(&buffer[..read]).map(|()| read));
+        let read = self.stream.borrow_mut().read(buffer);
+        let counted = read.and_then(|read| self.count(&buffer[..read]).map(|()| read));
         match &counted {
-            Ok(0) if !buffer.is_empty() => self.meter.has_ended.set(true),
+            Ok(0) if !buffer.is_empty() => self.has_ended.set(true),
             Err(error) if error.kind() != io::ErrorKind::Interrupted => {
-                self.meter.failure.replace(Some(self.meter.explain(error)));
+                self.failure.replace(Some(self.explain(error)));
             }
             _ => {}
         }
         counted
+    }
+}
+
+/// The library's side of the stream. It seeks over each member's content, of which some or all has been read by then.
+pub struct HeaderReader<'m, 'a> {
+    meter: &'m Meter<'a>,
+    /// Where the library takes itself to be.
+    position: u64,
+}
+
+impl Read for HeaderReader<'_, '_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.meter.read(buffer).inspect(|&read| self.position += read as u64)
+    }
+}
+
+impl Seek for HeaderReader<'_, '_> {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        let SeekFrom::Current(ahead) = to else { return Err(io::ErrorKind::Unsupported.into()) };
+        self.position = self.position.saturating_add_signed(ahead);
+        let unread = self.position.checked_sub(self.meter.total.get());
+        let unread = unread.ok_or_else(|| io::Error::other("a member has two sizes"))?;
+        if unread > 0 && io::copy(&mut self.meter.take(unread), &mut io::sink())? < unread {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        Ok(self.position)
     }
 }

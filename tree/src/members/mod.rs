@@ -27,8 +27,6 @@ pub const OPAQUE_NAME: &str = ".wh..wh..opq";
 pub const XATTR_PREFIX: &str = "SCHILY.xattr.";
 /// Long names, extensions and maps of holes are held in memory, so one member may have only this much of them.
 const MAX_HEADER_BYTES: u64 = 4 << 20;
-/// Holes cost no space but are read as zeros, which takes time.
-const MAX_HOLE_BYTES: u64 = 1 << 40;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum EntryKind {
@@ -108,33 +106,29 @@ pub fn for_each(
 
 /// Like [`for_each`], for a plain tar, which is read to its end. An error that wraps a `Failure` is passed on as that.
 pub fn for_each_in(
-    stream: impl Read,
+    mut stream: impl Read,
     convention: Convention,
     limit: u64,
     mut visit: impl FnMut(Member<'_>) -> Result<()>,
 ) -> Result<()> {
-    let meter = Meter::new(limit);
-    let mut tar = tar::Archive::new(meter.watch(stream));
+    let meter = Meter::new(&mut stream, limit);
+    let mut tar = tar::Archive::new(meter.for_library());
     let damaged = |error: io::Error| meter.explain(&error);
     let may_stop = || convention == Convention::Image && meter.has_ended_between_members();
-    let mut hole_bytes = 0_u64;
-    for entry in tar.entries().map_err(damaged)? {
+    for entry in tar.entries_with_seek().map_err(damaged)? {
         if may_stop() {
             break;
         }
-        let mut entry = entry.map_err(damaged)?;
-        let headers = meter.take_headers();
-        let records = Records::among(&headers).map_err(damaged)?;
-        let header = entry.header().clone();
+        let entry = entry.map_err(damaged)?;
+        let header = entry.header();
+        let two_sizes = || refusal("is damaged: a member has two sizes");
+        let (before, after) = meter.take_headers(entry.raw_header_position()).ok_or_else(two_sizes)?;
+        let records = Records::among(&before).map_err(damaged)?;
         let stored = records.number("size").map_or_else(|| header.entry_size(), Ok).map_err(damaged)?;
         if stored != entry.size() && !header.entry_type().is_gnu_sparse() {
-            return Err(refusal("is damaged: a member has two sizes"));
+            return Err(two_sizes());
         }
-        meter.expect_content(stored);
-        hole_bytes = hole_bytes.saturating_add(entry.size().saturating_sub(stored));
-        if hole_bytes > MAX_HOLE_BYTES {
-            return Err(Kind::TooLarge.because("the archive's sparse files are over 1 TiB long"));
-        }
+        let content = &mut meter.content(stored);
         if header.entry_type().is_pax_global_extensions() {
             continue;
         }
@@ -146,23 +140,28 @@ pub fn for_each_in(
         else {
             continue;
         };
-        let attributes = attributes(&header, &records).map_err(damaged)?;
+        let attributes = attributes(header, &records).map_err(damaged)?;
         let (holes, size) = match records.number("GNU.sparse.realsize") {
             Some(size) => (Holes::Mapped, size),
-            None if header.entry_type().is_gnu_sparse() => (Holes::Filled, entry.size()),
+            None if header.entry_type().is_gnu_sparse() => {
+                (Holes::listed(header, &after).map_err(damaged)?, entry.size())
+            }
             None if records.get("GNU.sparse.size").is_some() => {
                 return Err(refusal("has a sparse file in a format before 1.0"));
             }
             None => (Holes::None, stored),
         };
-        visit(Member { path, kind, attributes, stored, size, content: &mut entry, holes })
+        if i64::try_from(size).is_err() {
+            return Err(refusal(format_args!("is damaged: no file can be as long as {path:?}")));
+        }
+        visit(Member { path, kind, attributes, stored, size, content, holes })
             .map_err(|failure| meter.failure().unwrap_or(failure))?;
     }
     // A whole archive ends with a block of zeros, and gzip's checksum comes after that.
     if meter.has_ended() && !may_stop() {
         return Err(refusal("is truncated"));
     }
-    io::copy(&mut tar.into_inner(), &mut io::sink()).map(drop).map_err(damaged)
+    io::copy(&mut &meter, &mut io::sink()).map(drop).map_err(damaged)
 }
 
 fn attributes(header: &Header, records: &Records<'_>) -> io::Result<Attributes> {

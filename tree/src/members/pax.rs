@@ -14,20 +14,14 @@ use super::BLOCK_BYTES;
 pub struct Records<'a>(&'a [u8]);
 
 impl<'a> Records<'a> {
-    /// Finds them among all the `headers` of one member.
+    /// Finds them among the `headers` that come before a member's own.
     pub fn among(mut headers: &'a [u8]) -> io::Result<Self> {
         let malformed = || io::Error::other("malformed pax extension");
         while let Some((header, rest)) = headers.split_at_checked(BLOCK_BYTES) {
             let header = Header::from_byte_slice(header);
-            let kind = header.entry_type();
-            if rest.is_empty()
-                || !(kind.is_pax_local_extensions() || kind.is_gnu_longname() || kind.is_gnu_longlink())
-            {
-                break;
-            }
             let size = header.entry_size()?.try_into().map_err(|_| malformed())?;
             let text = rest.get(..size).ok_or_else(malformed)?;
-            if kind.is_pax_local_extensions() {
+            if header.entry_type().is_pax_local_extensions() {
                 let mut unread = text;
                 while take_record(&mut unread).is_some() {}
                 return if unread.is_empty() { Ok(Self(text)) } else { Err(malformed()) };
