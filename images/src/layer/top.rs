@@ -68,7 +68,13 @@ impl<'a> TopLayer<'a> {
             if self.cursor.entry(&missing)?.is_some() {
                 return Err(Errno::NOTDIR.into());
             }
-            self.make_directory(&missing, &default_directory())?;
+            let above = tree::Meta::of(self.cursor.topmost())?;
+            let attributes = match above.mode & Mode::SGID.bits() {
+                0 => default_directory(),
+                // As with `mkdir`, a setgid directory hands down its group and that bit.
+                setgid => Attributes::plain(0o755 | setgid, (0, above.gid)),
+            };
+            self.make_directory(&missing, &attributes)?;
             self.cursor.descend(&missing)?;
         }
         self.copy_up_directory()?;

@@ -27,19 +27,22 @@ const XATTR_NAMESPACES: [&str; 4] = ["user.", "security.", "trusted.", "system.p
 pub struct Unpacker<'a> {
     top: TopLayer<'a>,
     root: &'a OwnedFd,
-    /// What the root gets at the end, so that nothing inherits from it.
-    root_attributes: Attributes,
+    /// Whether this layer or one beneath has given the root its attributes.
+    is_root_described: bool,
 }
 
 impl<'a> Unpacker<'a> {
     /// `scratch` is a directory for temporary files.
     pub fn new(stack: &'a Stack, scratch: &'a Path, charge: Charge<'a>) -> Result<Self> {
-        let beneath = stack.0.get(1).map(Attributes::of_dir).transpose().cannot("read the layer beneath")?;
-        Ok(Self {
-            top: TopLayer::new(stack, scratch, charge).cannot("open the layers")?,
-            root: &stack.0[0],
-            root_attributes: beneath.unwrap_or_else(top::default_directory),
-        })
+        let root = &stack.0[0];
+        let beneath = stack.0.get(1);
+        if let Some(beneath) = beneath {
+            let inherit =
+                Attributes::of_dir(beneath).and_then(|it| it.give_at(root, "", FileType::Directory));
+            inherit.cannot("give its root the attributes of the one beneath")?;
+        }
+        let top = TopLayer::new(stack, scratch, charge).cannot("open the layers")?;
+        Ok(Self { top, root, is_root_described: beneath.is_some() })
     }
 
     pub fn unpack(&mut self, mut member: Member<'_>) -> Result<()> {
@@ -50,22 +53,23 @@ impl<'a> Unpacker<'a> {
     }
 
     pub fn finish(mut self) -> Result<()> {
-        let finished = self
-            .top
-            .cursor
-            .restore_times()
-            .and_then(|()| self.root_attributes.give_at(self.root, "", FileType::Directory));
-        finished.map_err(|error| explain(&error, Path::new("/"), &self.root_attributes))
+        if !self.is_root_described {
+            self.describe_root(&top::default_directory()).cannot("give its root an owner")?;
+        }
+        self.top.cursor.restore_times().cannot("set the times of a directory")
+    }
+
+    fn describe_root(&mut self, attributes: &Attributes) -> io::Result<()> {
+        self.is_root_described = true;
+        self.top.cursor.restore_times()?;
+        attributes.give_at(self.root, "", FileType::Directory)
     }
 
     fn apply(&mut self, member: &mut Member<'_>) -> io::Result<()> {
         let Member { path, attributes, .. } = &*member;
         match &member.kind {
             EntryKind::File => self.write_file(member),
-            EntryKind::Directory if path.as_os_str().is_empty() => {
-                self.root_attributes = attributes.clone();
-                Ok(())
-            }
+            EntryKind::Directory if path.as_os_str().is_empty() => self.describe_root(attributes),
             EntryKind::Directory => {
                 let name = self.top.go_to_parent_of(path)?;
                 self.top.make_directory(name, attributes)

@@ -34,22 +34,19 @@ impl Store {
     /// Holds the image that has this name now, and counts that as a use. A name with a digest also finds an image
     /// by its own digest, whatever it is called.
     pub fn find(&self, name: &Name) -> Result<Option<Held>> {
-        let mut tried = None;
-        loop {
-            let digest = match (self.read_name(name)?, name.version()) {
-                (Some(record), _) => record.image,
-                (None, Version::Digest(digest)) => digest.clone(),
-                (None, Version::Tag(_)) => return self.exists().map(|_| None),
-            };
-            if let Some(held) = self.try_hold(&digest)? {
-                held.mark_used();
-                return Ok(Some(held));
-            }
-            // The name may have gone to another image, and this one been collected, since the name was read.
-            if tried.replace(digest) == tried {
-                return Ok(None);
-            }
-        }
+        let found = match (self.read_name(name)?, name.version()) {
+            (Some(record), _) => match self.try_hold(&record.image)? {
+                // The name has gone to another image, and this one has been collected, since the name was read.
+                None => {
+                    let _lock = self.lock()?;
+                    self.read_name(name)?.map(|record| self.hold(&record.image)).transpose()?
+                }
+                held => held,
+            },
+            (None, Version::Digest(digest)) => self.try_hold(digest)?,
+            (None, Version::Tag(_)) => self.exists().map(|_| None)?,
+        };
+        Ok(found.inspect(Held::mark_used))
     }
 
     /// Every name with its image, in the order of the names.
