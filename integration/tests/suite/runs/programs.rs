@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use isoexec_integration::{Gateway, Value, json, merged, process};
+use isoexec_integration::{Gateway, Value, json, merged};
 
 use crate::fixtures::{STRANGER, one_session, owned_by};
 
@@ -72,9 +72,8 @@ fn no_path_leads_to_what_init_has_open() {
 #[test]
 fn the_executable_that_a_run_is_forked_from_is_read_only() {
     let (_gateway, session) = one_session();
-    let is_init = |pid: &u32| process::command_line(*pid) == "isoexec init";
-    let init = process::descendants(session.supervisor_pid()).into_iter().find(is_init).unwrap();
-    let flags = rustix::fs::statvfs(format!("/proc/{init}/exe")).unwrap().f_flag;
+    // `init` has the supervisor's executable, and cannot be looked at without `CAP_SYS_PTRACE`.
+    let flags = rustix::fs::statvfs(format!("/proc/{}/exe", session.supervisor_pid())).unwrap().f_flag;
     assert!(flags.contains(rustix::fs::StatVfsMountFlags::RDONLY));
 }
 
