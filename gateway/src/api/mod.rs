@@ -259,7 +259,7 @@ pub mod tests {
 
         #[test]
         fn any_bytes_are_a_run_or_a_400(bytes in prop::collection::vec(prop_oneof![any::<u8>(), prop::sample::select(&b"{}[]\":,code\\u0"[..])], 0..40)) {
-            prop_assert!(parse_json::<runs::NewRun>(&bytes).err().is_none_or(|error| error.status == StatusCode::BAD_REQUEST));
+            prop_assert!(parse_json::<run_spec::NewRun>(&bytes).err().is_none_or(|error| error.status == StatusCode::BAD_REQUEST));
         }
     }
 
