@@ -1,6 +1,6 @@
 //! The file routes over a whole writable root, with the session's shell as the oracle.
 
-use isoexec_integration::{Gateway, Image, Multipart, Reply, Session, Value, json, merged, text};
+use isoexec_integration::{Gateway, Image, Multipart, Reply, Session, Value, host, json, merged, text};
 
 use super::{
     FileCalls, assert_denied, assert_invalid, assert_is_a_directory, every_read, every_write, tar_of,
@@ -30,7 +30,7 @@ fn members(archive: &[u8]) -> Vec<String> {
 #[test]
 fn a_path_leads_where_it_does_for_the_shell() {
     on_both_roots(|gateway, session| {
-        let outside = workspace_with(gateway, "put secret");
+        let outside = workspace_with(gateway, "echo secret > secret");
         let outside = outside.display();
         session.sh(&format!(
             "mkdir -p /a/b /c; echo a > /a/f; echo b > /a/b/f; echo top > /f; echo shm > /dev/shm/f; cd /c
@@ -68,10 +68,21 @@ fn a_path_leads_where_it_does_for_the_shell() {
             };
             assert_eq!(seen, expected, "{path}");
         }
-        session.upload("/c/out/secret", "inside").expect(200);
-        assert_eq!(session.sh(&format!("cat {outside}/secret")), "inside");
-        assert_eq!(read(format!("{outside}/secret")), "secret");
     });
+}
+
+#[test]
+fn a_link_in_an_image_never_reaches_the_containers_files() {
+    let gateway = Gateway::start();
+    let outside = workspace_with(&gateway, "put secret");
+    let image = Image::busybox().layer(&format!("ln -s ../../../../..{} out", outside.display()));
+    let session = on_image(&gateway, image, json!({}));
+    session.download("/out/secret").expect_error(404, "FILE_NOT_FOUND");
+    session.upload("/out/secret", "inside ").expect(200);
+    session.unpack("/out", &tar_of(&["new"])).expect(200);
+    assert_eq!(session.sh("cat /out/secret /out/new"), "inside new");
+    assert_eq!(host::entries(&outside), ["secret"]);
+    assert_eq!(read(outside.join("secret")), "secret");
 }
 
 #[test]

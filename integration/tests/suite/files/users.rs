@@ -3,7 +3,7 @@
 use isoexec_integration::{Gateway, Multipart, Reply, Session, Value, json};
 
 use super::{PROJECT, assert_denied, tar_of};
-use crate::trees::{Place, workspace_with};
+use crate::trees::workspace_with;
 
 /// Calls every route as `user`, each on names of its own in `directory`, which holds `file`, `old` and `sub/file`.
 fn every_call(session: &Session, user: &str, directory: &str) -> Vec<Reply> {
