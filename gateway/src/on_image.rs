@@ -70,7 +70,7 @@ pub fn entrypoint((name, image): (&Name, &Image)) -> Result<RunSpec> {
         [&image.config.entrypoint, &image.config.cmd].into_iter().flatten().flatten().cloned().collect();
     match argv.is_empty() {
         true => Err(Kind::Invalid.because(format!("entrypoint: {name} has neither ENTRYPOINT nor CMD"))),
-        false => Ok(RunSpec { id: new_id(), background: true, ..RunSpec::default() }),
+        false => Ok(RunSpec { id: new_id(), background: true, fresh: true, argv, ..RunSpec::default() }),
     }
 }
 
