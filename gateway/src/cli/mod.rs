@@ -9,6 +9,7 @@ mod images;
 mod input;
 mod keeping;
 mod output;
+mod roots;
 mod run;
 mod sessions;
 
@@ -141,7 +142,15 @@ fn execute(Cli { runtime_dir, json, command }: Cli) -> Result<ExitCode> {
     let done = match command {
         Command::Serve(flags) => return crate::serve::main(flags.resolve(runtime_dir).map_err(refused)?),
         Command::Run(flags) => {
-            return block_on(run::run(flags.isolation.resolve(runtime_dir).map_err(refused)?, flags.options));
+            // An image is looked for where `isoexec image` puts it.
+            let isolation = match flags.options.root.image {
+                Some(_) => flags
+                    .isolation
+                    .resolve_beside_gateway(runtime_dir, crate::serve::read_image_setup)
+                    .map(|both| both.0),
+                None => flags.isolation.resolve(runtime_dir),
+            };
+            return block_on(run::run(isolation.map_err(refused)?, flags.options));
         }
         Command::Doctor(flags) => {
             return block_on(doctor::doctor(flags.resolve(runtime_dir).map_err(refused)?, output));

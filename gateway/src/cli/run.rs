@@ -18,6 +18,7 @@ use super::artifacts::{CommitPolicy, Selection};
 use super::finder::resolve;
 use super::input;
 use super::keeping::{Changes, NotKept, check_writable};
+use super::roots::RootFlags;
 use crate::plain::plain_spec;
 use crate::probe::{Feature, Findings};
 use crate::service::Sessions;
@@ -34,9 +35,11 @@ pub struct RunFlags {
 
 #[derive(Args)]
 pub struct Options {
-    /// The directory to work in
-    #[arg(short, long, default_value = ".", value_name = "DIR")]
-    workspace: PathBuf,
+    #[command(flatten)]
+    pub root: RootFlags,
+    /// The directory to work in [default: the current one, or none on an image]
+    #[arg(short, long, value_name = "DIR")]
+    workspace: Option<PathBuf>,
     /// Where writes to it go
     #[arg(long, default_value = "overlay")]
     mode: Mode,
@@ -54,7 +57,7 @@ pub struct Options {
     #[arg(short, long, value_name = "NAME|UID[:GID]")]
     user: Option<String>,
     /// Shell text, or a program and its arguments
-    #[arg(required = true, trailing_var_arg = true)]
+    #[arg(required_unless_present = "image", trailing_var_arg = true)]
     command: Vec<String>,
 }
 
@@ -81,7 +84,7 @@ enum Mode {
 
 pub async fn run(isolation: Isolation, options: Options) -> Result<ExitCode> {
     exit_on_signals()?;
-    let Options { workspace, mode, diff, commit, selection, policy, user, command } = options;
+    let Options { root, workspace, mode, diff, commit, selection, policy, user, command } = options;
     let filter = Filter::from(selection);
     if mode != Mode::Overlay && (commit || diff.is_some()) {
         return Err(Kind::Invalid.because("--diff and --commit need --mode overlay"));
@@ -101,15 +104,21 @@ pub async fn run(isolation: Isolation, options: Options) -> Result<ExitCode> {
         Mode::Rw => (protocol::Mode::Rw, Feature::Isolation),
         Mode::Ro => (protocol::Mode::Ro, Feature::Isolation),
     };
+    let workspace = workspace.unwrap_or_else(|| if root.image.is_some() { "/" } else { "." }.into());
     let workspace = workspace.canonicalize().cannot(format_args!("find the workspace {workspace:?}"))?;
-    let run = run_spec(command, false, user);
+    if commit && workspace.parent().is_none() {
+        return Err(Kind::Invalid
+            .because("nothing can be committed to the root directory; use --diff, or --workspace"));
+    }
+    let mut run = run_spec(command, root.image.is_some(), user);
     let findings = Findings::assume(&isolation)?.verify(&[Feature::Persist]).await?;
     findings.require(needs, needs.name())?;
     if let Err(failure) = crate::peers::register(&findings.host, false).await {
         eprintln!("isoexec: warning: {failure}");
     }
 
-    let spec = plain_spec(workspace, mode, isolation.upper_max_bytes);
+    let mut spec = plain_spec(workspace, mode, isolation.upper_max_bytes);
+    let _image = root.apply((&findings, &isolation), &mut spec, &mut run).await?;
     let mut session = findings.launcher().spare(Preparation::Nothing)?;
     let mut keeps_session = false;
     let work = async {

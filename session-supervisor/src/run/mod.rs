@@ -229,7 +229,9 @@ impl Runner {
 
     fn hold_directory(&self) {
         let state = self.state.borrow();
-        let can_move = state.directory != self.workspace.as_os_str().as_bytes();
+        // A workspace is a mount point, but a directory that the spec names need not be one.
+        let can_move = self.launcher.plan.shape.cwd.is_some()
+            || state.directory != self.workspace.as_os_str().as_bytes();
         let held = can_move.then(|| HeldDirectory::open(&self.launcher.sandbox, &state.directory));
         self.directory.replace(held.flatten());
     }

@@ -141,6 +141,13 @@ impl PreparedSession {
             let sandbox = &self.namespace().sandbox;
             warnings.extend(access::explain_no_write(sandbox, rights, &self.plan, create.is_lenient).await?);
         }
+        if self.shell.plan().rights.may_elevate && rustix::thread::no_new_privs().is_ok_and(|is_set| is_set) {
+            warnings.push(
+                "the daemon runs with no_new_privs, so setuid programs such as sudo gain nothing; allow its container \
+                 privilege escalation"
+                    .into(),
+            );
+        }
         let layout = self.namespace().layout();
         warnings.extend(layout.loose.iter().map(|path| {
             format!(

@@ -96,7 +96,7 @@ impl Layout {
         match self.cover(place) {
             None => REPLACED.iter().all(|own| !place.starts_with(own)).then_some(Sight::ReadOnly),
             Some((_, Mount { origin: None, .. })) => None,
-            Some((_, Mount { source: Source::Volume(id @ VolumeId::Root), .. }))
+            Some((_, Mount { source: Source::Volume(id @ (VolumeId::Root | VolumeId::Home)), .. }))
                 if self.leaves_out(*id, place) =>
             {
                 None

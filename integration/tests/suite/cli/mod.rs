@@ -1,6 +1,7 @@
 //! The command line. Wherever a command can work without a gateway, it is tested without one.
 
 mod artifacts;
+mod images;
 mod run;
 mod sessions;
 mod tools;

@@ -75,3 +75,18 @@ fn a_shell_that_cannot_start_is_named() {
     let reply = gateway.post("/session", json!({"image": "test"}));
     assert!(reply.status >= 400 && reply.text().contains("/bin/sh"), "{reply:?}");
 }
+
+#[test]
+fn a_session_that_removes_its_whole_root_can_be_rolled_back() {
+    let gateway = super::gateway_with(&Image::busybox());
+    let session = on_image(&gateway, json!({}));
+    session.run("rm -rf /bin /etc /home /root /tmp");
+    assert_eq!(
+        session.changes(),
+        ["bin", "etc", "home", "root", "tmp"].map(|name| format!("deleted {name}"))
+    );
+    session.checkpoint();
+    assert_eq!(session.fork().sh("echo /*"), "/dev /proc /sys\n");
+    session.rollback(None);
+    works(&session);
+}

@@ -109,3 +109,19 @@ fn a_bad_create_names_its_cause_and_leaves_nothing() {
     );
     assert_eq!(gateway.get("/sessions").json()["sessions"], json!([]));
 }
+
+#[test]
+fn a_shell_follows_its_first_directory_when_that_is_moved() {
+    let gateway = gateway_with(&configured());
+    let session = on_image(&gateway, json!({"user": "root"}));
+    session.sh("touch file; mv /srv /moved");
+    session.checkpoint();
+    assert_eq!(session.sh("pwd; ls"), "/moved/app\nfile\n");
+}
+
+#[test]
+fn create_warns_where_sudo_could_not_work() {
+    let gateway = Gateway::builder().prefix(["setpriv", "--no-new-privs"]).start();
+    gateway.import("test", Image::busybox().archive());
+    assert!(text(&on_image(&gateway, json!({})).created["warnings"][0]).contains("no_new_privs"));
+}

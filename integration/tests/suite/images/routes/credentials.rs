@@ -41,6 +41,8 @@ fn the_file_serves_pulls_and_is_hidden_wherever_it_is_unless_it_is_shown() {
         assert!(!sessions.iter().any(|session| can_read(session, directory)), "{directory}");
         gateway.namespace().sh("/", &login(&registry, directory));
         assert!(!sessions.iter().any(|session| can_read(session, directory)), "{directory}, replaced");
+        sessions[0].sh("mkdir -p ~/.docker; echo own > ~/.docker/config.json");
+        assert_eq!(sessions[0].sh("cat ~/.docker/config.json"), "own\n");
 
         let showing = builder().args(["--show-secret", directory]).start();
         assert!(can_read(&showing.session(), directory));

@@ -1,0 +1,59 @@
+//! The root of the session that `run` makes.
+
+use std::path::Path;
+
+use clap::Args;
+use isoexec_images::{Held, Name};
+use isoexec_protocol::{Kind, Mode, Result, RunSpec, Spec, WritableRoot};
+
+use super::bars::Bars;
+use crate::images::{Images, Pull, Setup};
+use crate::on_image::{Named, add_root, entrypoint, put_on_image};
+use crate::probe::Findings;
+use crate::settings::Isolation;
+
+#[derive(Args)]
+pub struct RootFlags {
+    /// Run on this image, copy-on-write, with its ENTRYPOINT and CMD if there is no command
+    #[arg(long, value_name = "NAME")]
+    pub image: Option<String>,
+    /// When to pull the image [default: missing]
+    #[arg(long, requires = "image", value_name = "WHEN")]
+    pull: Option<Pull>,
+}
+
+impl RootFlags {
+    /// Gives `spec` its root, and `run` the image's command if it has none. The image stays for as long as the result.
+    pub async fn apply(
+        self,
+        (findings, isolation): (&Findings, &Isolation),
+        spec: &mut Spec,
+        run: &mut RunSpec,
+    ) -> Result<Option<Held>> {
+        if let Some(root) = spec.workspaces.iter().find(|workspace| workspace.path == Path::new("/")) {
+            if root.mode != Mode::Overlay {
+                return Err(Kind::Invalid.because("the root directory takes only --mode overlay"));
+            }
+            spec.shape.root = Some(WritableRoot::over_container(root));
+        }
+        let Some(name) = self.image.as_deref().map(str::parse::<Name>).transpose()? else { return Ok(None) };
+        let images = Images::standalone(Setup::new(findings, isolation), isolation.runtime_dir.clone());
+        let mut bars = Bars::default();
+        let held =
+            images.obtain_showing(&name, self.pull.unwrap_or_default(), |step| bars.show(step)).await?;
+        add_root(spec, isolation.upper_max_bytes);
+        spec.shape.env = isoexec_protocol::EnvPolicy::Allow(Vec::new());
+        put_on_image(spec, (&name, held.image()), Named::Nothing)?;
+        if run.code.is_empty() && run.argv.is_empty() {
+            run.argv = entrypoint((&name, held.image()))?.argv;
+        } else if is_only_a_path(&run.code) {
+            // The image may have no shell.
+            run.argv = vec![std::mem::take(&mut run.code)];
+        }
+        Ok(Some(held))
+    }
+}
+
+fn is_only_a_path(text: &str) -> bool {
+    text.starts_with('/') && text.chars().all(|letter| letter.is_alphanumeric() || "/._-".contains(letter))
+}
