@@ -140,6 +140,7 @@ impl Rights {
 /// unless the daemon itself was started under `chroot`. This takes the first step of the climb to see, and goes back.
 fn is_chroot_safe() -> io::Result<bool> {
     let root = crate::tree::open_trusted_dir("/".as_ref())?;
+    let directory = crate::tree::open(fs::CWD, ".", fs::OFlags::PATH)?;
     if process::chroot("/proc").is_err() {
         return Ok(false);
     }
@@ -149,6 +150,7 @@ fn is_chroot_safe() -> io::Result<bool> {
     });
     process::fchdir(&root)?;
     process::chroot(".")?;
+    process::fchdir(directory)?;
     Ok(here.is_some() && here == above)
 }
 

@@ -43,7 +43,9 @@ impl RootFlags {
             images.obtain_showing(&name, self.pull.unwrap_or_default(), |step| bars.show(step)).await?;
         add_root(spec, isolation.upper_max_bytes);
         spec.shape.env = isoexec_protocol::EnvPolicy::Allow(Vec::new());
-        put_on_image(spec, (&name, held.image()), Named::Nothing)?;
+        spec.shape.user = run.user.take();
+        let named = if spec.shape.user.is_some() { Named::User } else { Named::Nothing };
+        put_on_image(spec, (&name, held.image()), named)?;
         if run.code.is_empty() && run.argv.is_empty() {
             run.argv = entrypoint((&name, held.image()))?.argv;
         } else if is_only_a_path(&run.code) {

@@ -31,7 +31,7 @@ fn a_command_runs_on_an_image_that_is_pulled_if_need_be() {
     assert_eq!(members.iter().map(|member| member.path.to_str().unwrap()).collect::<Vec<_>>(), ["new"]);
 
     let workspace = workspace_with(&gateway, "put old");
-    run(&["--user", "root", "-w", workspace.to_str().unwrap(), "--commit", "cp old new; touch /elsewhere"]);
+    run(&["--user", "root", "-w", workspace.to_str().unwrap(), "--commit", "cp old new && touch /elsewhere"]);
     assert_eq!(read(workspace.join("new")), "old");
     let refused = gateway.cli(["run", "--image", &name, "--commit", "echo ran"]);
     assert!(!refused.status.success() && refused.stdout.is_empty(), "{refused:?}");

@@ -19,6 +19,12 @@ fn a_user_is_looked_up_in_the_root_as_it_is_now() {
     let describe = "echo $(id -u) $(id -G) $HOME";
     assert_eq!(run(&session, "app", describe), "1000 1000 50 /home/app\n");
     assert_eq!(run(&session, "root", describe), "0 0 /root\n");
+    for user in ["app", "root", "7"] {
+        assert_eq!(
+            session.run_with(json!({"argv": ["pwd"], "user": user, "cwd": "/etc"})).success(),
+            "/etc\n"
+        );
+    }
     run(&session, "root", "echo new:x:7:8::/srv:/bin/sh >> /etc/passwd");
     assert_eq!(run(&session, "new", describe), "7 8 /srv\n");
 
