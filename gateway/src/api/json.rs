@@ -3,6 +3,7 @@
 use isoexec_protocol::Kind;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use serde_path_to_error::Segment;
 
 use super::error::{Result, invalid};
 
@@ -72,7 +73,9 @@ fn parse<T: DeserializeOwned>(text: &[u8]) -> Result<T> {
         let text = mended.as_ref().map_or(text, String::as_bytes);
         match serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(text)) {
             Ok(parsed) if mended.is_some() => Ok(parsed),
-            Err(error) if error.path().iter().next().is_some() => Err(invalid(error.path(), error.inner())),
+            Err(error) if error.path().iter().any(|segment| !matches!(segment, Segment::Unknown)) => {
+                Err(invalid(error.path(), error.inner()))
+            }
             _ => Err(invalid("body", error)),
         }
     })
