@@ -160,21 +160,23 @@ fn explain(error: &io::Error, path: &Path, attributes: &Attributes) -> Failure {
         Errno::RANGE,
         Errno::TOOBIG,
     ];
-    let path = format!("{:.500}", format!("{path:?}"));
+    const MAX_SHOWN: usize = 500;
+    let abridged = |text: String| format!("{text:.MAX_SHOWN$}");
+    let mut step = format!("unpack {}", abridged(format!("{path:?}")));
+    // An errno does not say what was refused, so the message names the owner and the attributes.
+    if let Some((uid, gid)) =
+        attributes.owner.filter(|_| tree::has_errno(error, &[Errno::PERM, Errno::INVAL]))
+    {
+        step += &format!(" as {uid}:{gid}");
+    }
+    if !attributes.xattrs.is_empty() {
+        let names: Vec<_> = attributes.xattrs.iter().map(|(name, _)| name).collect();
+        step += &format!(" with the extended attributes {}", abridged(format!("{names:?}")));
+    }
     if tree::has_errno(error, &[Errno::NOTSUP]) {
-        let names = attributes.xattrs.iter().map(|(name, _)| name.to_string_lossy());
-        let names = names
-            .reduce(|all, name| format!("{all:.500}, {name}").into())
-            .unwrap_or("trusted.overlay.*".into());
-        return Kind::Unsupported.because(format!(
-            "cannot unpack {path}: the file system of the upper root does not keep its extended attributes ({})",
-            names.escape_debug()
-        ));
+        return Kind::Unsupported
+            .because(format!("cannot {step}: the file system of the upper root does not support that"));
     }
     let is_invalid = tree::has_errno(error, &INVALID) || error.kind() == io::ErrorKind::InvalidInput;
-    stream::failure_in(
-        error,
-        if is_invalid { Kind::Invalid } else { Kind::of(error) },
-        format_args!("unpack {path}"),
-    )
+    stream::failure_in(error, if is_invalid { Kind::Invalid } else { Kind::of(error) }, step)
 }

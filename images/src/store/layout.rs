@@ -173,7 +173,7 @@ impl Store {
         read_json(&self.path_of(&Area::Images.piece(image)).join(RECORD))
     }
 
-    /// The room that `piece` takes, which is none if it has gone.
+    /// The room that `piece` takes.
     pub(super) fn bytes_of(&self, piece: &Piece) -> Result<u64> {
         let path = self.path_of(piece);
         let of_file = |path: &Path| {
@@ -182,7 +182,11 @@ impl Store {
         };
         match piece.area {
             Area::Names | Area::Blobs => of_file(&path),
-            Area::Images => [RECORD, MANIFEST, CONFIG].iter().map(|name| of_file(&path.join(name))).sum(),
+            Area::Images => {
+                let files = [RECORD, MANIFEST, CONFIG].iter().map(|name| of_file(&path.join(name)));
+                // Its two directories and its name take a block each.
+                Ok(files.sum::<Result<u64>>()? + 3 * DISK_BLOCK_BYTES)
+            }
             Area::Layers => {
                 Ok(read_json(&path.join(LAYER_RECORD))?.map_or(0, |layer: LayerRecord| layer.bytes))
             }

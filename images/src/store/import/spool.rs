@@ -118,6 +118,11 @@ impl<'a> Spool<'a> {
         if let Some(received) = self.recognise()? {
             return fs::remove_file(blob.path).cannot("remove a copy of the archive").map(|()| received);
         }
+        for (_, kept) in self.members.drain() {
+            if let Kept::File(file) = kept {
+                fs::remove_file(file.path).cannot("remove a copy of a member")?;
+            }
+        }
         let diff_id = if compression == Compression::None { blob.digest.clone() } else { tar_hasher.into() };
         Ok(Received::Root { blob, diff_id })
     }
