@@ -26,7 +26,7 @@ pub fn digest(content: &[u8]) -> String {
 #[derive(Clone, Default)]
 #[must_use]
 pub struct Image {
-    /// Plain tars, oldest first.
+    /// Plain tars, oldest first. With one that is compressed, `overrides` must give `rootfs.diff_ids`.
     pub layers: Vec<Vec<u8>>,
     /// Laid over its configuration.
     pub overrides: Value,
@@ -74,7 +74,7 @@ impl Image {
             "schemaVersion": 2,
             "mediaType": "application/vnd.oci.image.manifest.v1+json",
             "config": descriptor("config.v1+json", &config),
-            "layers": self.layers.iter().map(|layer| descriptor("layer.v1.tar", layer)).collect::<Vec<_>>(),
+            "layers": self.layers.iter().map(|layer| descriptor(layer_kind(layer), layer)).collect::<Vec<_>>(),
         });
         let blobs = self.layers.iter().cloned().chain([config]).map(|blob| (digest(&blob), blob));
         (manifest.to_string().into_bytes(), blobs.collect())
@@ -98,6 +98,10 @@ impl Image {
         }
         archive.into_inner().unwrap()
     }
+}
+
+fn layer_kind(layer: &[u8]) -> &'static str {
+    if layer.starts_with(b"\x1f\x8b") { "layer.v1.tar+gzip" } else { "layer.v1.tar" }
 }
 
 fn descriptor(kind: &str, content: &[u8]) -> Value {

@@ -11,7 +11,7 @@ use crate::{Bench, Target, runs};
 /// Long enough for spares to settle, and for the last measurement of an upper.
 const SETTLE: Duration = Duration::from_secs(1);
 
-fn kilobytes(pid: u32, file: &str, field: &str) -> f64 {
+pub fn kilobytes(pid: u32, file: &str, field: &str) -> f64 {
     let text = std::fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default();
     text.lines()
         .find_map(|line| line.strip_prefix(field)?.split_whitespace().next()?.parse().ok())

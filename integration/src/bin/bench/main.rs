@@ -7,6 +7,7 @@ mod checkpoints;
 mod client;
 mod files;
 mod footprint;
+mod images;
 mod report;
 mod runs;
 mod sessions;
@@ -98,7 +99,7 @@ impl Bench {
 
 type Group = (&'static str, fn(&mut Bench) -> Result<()>);
 
-const GROUPS: [Group; 19] = [
+const GROUPS: [Group; 21] = [
     ("create", sessions::create),
     ("create without spares", sessions::create_cold),
     ("cycle with bwrap", sessions::cycle),
@@ -118,6 +119,8 @@ const GROUPS: [Group; 19] = [
     ("checkpoint after 200 MB", checkpoints::large),
     ("checkpoint beside a server", checkpoints::beside_server),
     ("fork", checkpoints::fork),
+    ("image of 1 GB", images::large),
+    ("images on one base", images::crowd),
 ];
 
 fn main() -> Result<()> {
