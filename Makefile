@@ -28,7 +28,7 @@ done; if (($${#missing[@]})); then \
 fi
 endef
 
-.PHONY: build run test test-unit test-suite test-properties test-upgrade test-pod test-debian test-sdks test-clients test-vm test-dist test-kuberay lint bench soak dist openapi tools
+.PHONY: build run test test-unit test-suite test-properties test-upgrade test-pod test-debian test-sdks test-clients test-vm test-dist test-kuberay fuzz lint bench soak dist openapi tools
 
 build:
 	$(call install,gcc libc6-dev musl-tools)
@@ -123,16 +123,33 @@ test-dist: dist tools
 test-kuberay:
 	cargo test --locked -p isoexec-kuberay
 
+# The readers of archives, one after another, for FUZZ_SECONDS in all. What fails is kept in target/fuzz/artifacts.
+FUZZ_SECONDS ?= 600
+FUZZ_TARGETS := members layer import
+fuzz: target/cargo-fuzz/bin/cargo-fuzz
+	$(call install,gcc g++ libc6-dev python3 zstd)
+	cp Cargo.lock fuzz/
+	$< build --sanitizer none --debug-assertions --codegen-units 16 --target-dir target/fuzz
+	python3 fuzz/seeds.py target/fuzz/corpus
+	mkdir -p target/fuzz/artifacts
+	for target in $(FUZZ_TARGETS); do $(AS_ROOT) target/fuzz/$(TRIPLE)/release/$$target target/fuzz/corpus/$$target \
+		-max_total_time=$$(($(FUZZ_SECONDS) / $(words $(FUZZ_TARGETS)))) -max_len=32768 -timeout=20 -malloc_limit_mb=48 \
+		-dict=fuzz/words.txt -verbosity=0 -print_funcs=0 -print_final_stats=1 -artifact_prefix=target/fuzz/artifacts/$$target-; done
+
+target/cargo-fuzz/bin/cargo-fuzz:
+	cargo install --locked --root target/cargo-fuzz cargo-fuzz@0.13.2
+
 lint: tools
 	$(call install,gcc libc6-dev musl-tools)
 	cargo fmt --all --check
+	rustfmt --edition 2024 --check fuzz/src/*.rs fuzz/src/bin/*.rs
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
-	$(VENV)/bin/mypy --strict clients/python/src deploy/ray deploy/package
+	$(VENV)/bin/mypy --strict clients/python/src deploy/ray deploy/package fuzz
 
 # `make bench BENCH='--url URL --token TOKEN'` measures another server of this API.
-bench: build
+bench: build tools
 	$(call install,rsync)
 	cargo build --locked --profile quick -p isoexec-integration --bin bench
 	$(AS_ROOT) target/quick/bench $(BENCH)
