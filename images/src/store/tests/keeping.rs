@@ -98,7 +98,8 @@ fn a_blob_that_is_not_as_described_leaves_the_store_as_it_was() {
     let [base, good, bad] = ["a", "b", "c"].map(|file| layer(file, 1));
     Sample::of(&[&base]).add(&store, "a").unwrap();
     let before = paths(&store.path);
-    let damages: [(_, fn(&mut Vec<u8>)); 3] = [
+    type Damage = fn(&mut Vec<u8>);
+    let damages: [(_, Damage); 3] = [
         ("cut off", |blob| blob.truncate(600)),
         ("longer", |blob| blob.push(0)),
         ("wrong digest", |blob| blob[0] ^= 1),

@@ -53,13 +53,15 @@ fn layer(file: &str, times: usize) -> Vec<u8> {
     tar(&[(file, file.repeat(times).as_bytes())])
 }
 
+type Hook<'a> = Box<dyn Fn(&Digest) -> Result<()> + Sync + 'a>;
+
 /// An image as a registry has it.
 struct Sample<'a> {
     manifest: Vec<u8>,
     blobs: HashMap<Digest, Vec<u8>>,
     opened: Mutex<Vec<Digest>>,
     /// Is called before a blob is given out.
-    on_open: Box<dyn Fn(&Digest) -> Result<()> + Sync + 'a>,
+    on_open: Hook<'a>,
 }
 
 impl Sample<'_> {
