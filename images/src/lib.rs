@@ -2,14 +2,17 @@
 //!
 //! This crate knows no HTTP routes and no namespaces. All of it blocks, and none of it trusts an image.
 
+mod config;
 mod digest;
 mod layer;
 mod name;
 pub mod oci;
+mod pace;
 pub mod registry;
 mod store;
 mod stream;
 
 pub use crate::digest::Digest;
 pub use crate::name::{Name, Version};
-pub use crate::store::{Blobs, Held, Image, Limits, Origin, Progress, Pruned, Store};
+pub use crate::pace::Pace;
+pub use crate::store::{Blobs, Held, Image, Limits, Lookup, NameRecord, Origin, Progress, Pruned, Store};

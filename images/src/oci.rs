@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use isoexec_protocol::{Kind, Result};
+use isoexec_protocol::{Failure, Kind, Result};
 use isoexec_tree::Compression;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::Digest;
+pub use crate::config::Config;
 
 /// The media type of an OCI manifest.
 pub const MANIFEST_TYPE: &str = "application/vnd.oci.image.manifest.v1+json";
@@ -61,29 +62,13 @@ fn or_empty<'de, D: Deserializer<'de>>(list: D) -> Result<Vec<Descriptor>, D::Er
     Ok(Option::deserialize(list)?.unwrap_or_default())
 }
 
-/// How an image is to be run: the `config` of its configuration. Docker writes `null` for what is empty.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "PascalCase", default)]
-#[allow(missing_docs)]
-pub struct Config {
-    pub user: Option<String>,
-    /// Each as `NAME=value`.
-    pub env: Option<Vec<String>>,
-    pub working_dir: Option<String>,
-    pub entrypoint: Option<Vec<String>>,
-    pub cmd: Option<Vec<String>>,
-    /// Labels, ports and whatever else it has.
-    #[serde(flatten)]
-    pub rest: serde_json::Map<String, serde_json::Value>,
-}
-
-/// A list of images: one for each platform, or those of an archive.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+/// A list of images: one for each platform, or those of an archive. A manifest reads as one with no `manifests`, which
+/// is the way to tell them apart, since no digest covers a `Content-Type`.
+#[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-#[allow(missing_docs)]
-pub struct Index {
-    pub schema_version: u32,
-    pub manifests: Vec<Descriptor>,
+pub(crate) struct Index {
+    pub schema_version: Option<u32>,
+    pub manifests: Option<Vec<Descriptor>>,
 }
 
 impl Descriptor {
@@ -145,6 +130,24 @@ pub fn choose_platform(manifests: &[Descriptor]) -> Result<&Descriptor> {
     })
 }
 
+/// This machine's manifest: `document` itself, or what `read` gives for an entry if that is an index.
+pub(crate) fn find_manifest(
+    mut document: Vec<u8>,
+    mut read: impl FnMut(&Descriptor) -> Result<Vec<u8>>,
+) -> Result<Vec<u8>> {
+    /// Tools write one index in another at most.
+    const MAX_DEPTH: usize = 4;
+    let mut depth = 0;
+    while let Some(entries) = parse::<Index>("the manifest", &document)?.manifests {
+        depth += 1;
+        if depth > MAX_DEPTH {
+            return Err(Kind::Invalid.because(format!("the indexes are nested more than {MAX_DEPTH} deep")));
+        }
+        document = read(choose_platform(&entries)?)?;
+    }
+    Ok(document)
+}
+
 /// The media type of an OCI layer.
 pub(crate) fn layer_type(compression: Compression) -> &'static str {
     match compression {
@@ -157,7 +160,11 @@ pub(crate) fn layer_type(compression: Compression) -> &'static str {
 /// Reads a document, which `what` names in the error.
 pub fn parse<T: DeserializeOwned>(what: &str, json: &[u8]) -> Result<T> {
     serde_json::from_slice(json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json))
-        .map_err(|error| Kind::Invalid.because(format!("{what} is not valid: {:.300}", error.to_string())))
+        .map_err(|error| invalid(what, &error))
+}
+
+pub(crate) fn invalid(what: &str, error: &serde_json::Error) -> Failure {
+    Kind::Invalid.because(format!("{what} is not valid: {:.300}", error.to_string()))
 }
 
 #[cfg(test)]

@@ -79,7 +79,7 @@ impl Room {
     }
 }
 
-fn timed_out(message: &str) -> ApiError {
+pub fn timed_out(message: &str) -> ApiError {
     ApiError::new(StatusCode::REQUEST_TIMEOUT, "REQUEST_TIMEOUT", message)
 }
 

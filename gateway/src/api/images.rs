@@ -1,21 +1,22 @@
 //! The store of images.
 
 use std::convert::Infallible;
+use std::time::Instant;
 
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
-use isoexec_images::Name;
 use isoexec_images::registry::Credentials;
+use isoexec_images::{Name, Pace};
 use isoexec_protocol::Failure;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::time::timeout;
 use utoipa::ToSchema;
 
-use super::body::next_chunk;
+use super::body::{next_chunk, timed_out};
 use super::error::{ApiError, Result, invalid};
 use super::events::{PING_AFTER, event_response, push_event};
 use super::wire::{Json, Query};
@@ -181,8 +182,12 @@ pub async fn push(State(api): Shared, Json(request): Json<ImageTransfer>) -> Res
     responses((status = 201, body = Named)),
 )]
 pub async fn import(State(api): Shared, query: Query, body: Body) -> Result<(StatusCode, Json<Named>)> {
-    let archive = stream::try_unfold(body, async |mut body| {
-        Result::Ok(next_chunk(&mut body).await?.map(|chunk| (chunk, body)))
+    let archive = stream::try_unfold((body, Pace::over_minutes(1)), async |(mut body, mut pace)| {
+        let asked = Instant::now();
+        let Some(chunk) = next_chunk(&mut body).await? else { return Result::Ok(None) };
+        pace.note(chunk.len(), asked.elapsed())
+            .map_err(|slow| timed_out(&format!("the body is too slow: {slow}")))?;
+        Ok(Some((chunk, (body, pace))))
     });
     Ok((StatusCode::CREATED, Json(api.images.import(name_in(&query)?, archive, drop).await?)))
 }

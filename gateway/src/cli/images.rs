@@ -1,5 +1,6 @@
 //! `image` and its subcommands.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, IsTerminal, Read, Write};
 use std::path::{Path, PathBuf};
@@ -11,6 +12,7 @@ use futures_util::{TryStreamExt, stream};
 use indicatif::{HumanBytes, HumanDuration};
 use isoexec_images::{Name, Origin};
 use isoexec_protocol::{Context, Kind, Result, Time};
+use serde_json::value::RawValue;
 
 use super::bars::Bars;
 use super::output::{Output, progress, table};
@@ -139,8 +141,10 @@ fn inspect(entry: &Entry, output: Output) -> Result<()> {
             ("added_at", entry.added_at.to_string()),
         ];
         let layers = entry.layers.iter().map(|layer| [format!("  {layer}")]);
-        let config = serde_json::json!(entry.config);
-        let set = config.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
+        let config: BTreeMap<String, Box<RawValue>> = serde_json::to_string(&entry.config)
+            .and_then(|json| serde_json::from_str(&json))
+            .unwrap_or_default();
+        let set = config.iter().filter(|(_, value)| value.get() != "null");
         format!(
             "{}\nlayers\n{}\nconfig\n{}",
             table(facts.map(|(name, value)| [name.into(), value])),

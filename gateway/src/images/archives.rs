@@ -21,8 +21,8 @@ impl Images {
         show: impl FnMut(Progress),
     ) -> Result<Named, E> {
         self.store()?;
-        let turn = self.arrivals.join()?.turn().await;
-        let _evictions = self.allow_evictions(None).await?;
+        let turn = self.imports.join()?.turn().await;
+        self.allow_evictions(None).await?;
         let mut worker = self.start(Task::Import(name), turn).await?;
         let sender = worker.sender()?;
         let outcome = tokio::select! {
@@ -42,6 +42,10 @@ impl Images {
     /// Holds the image that a worker has added, before the worker lets go of it.
     pub(super) async fn take_over(&self, worker: Worker, outcome: Result<Outcome>) -> Result<(Named, Held)> {
         let added = outcome.and_then(|outcome| {
+            for name in &outcome.pruned.names {
+                self.metrics.image_evictions.inc();
+                tracing::info!(image = %name, "image evicted");
+            }
             let named = outcome.added.ok_or_else(|| Kind::Internal.because("a worker added no image"))?;
             self.store.hold(&named.digest).map(|held| (named, held))
         });

@@ -67,5 +67,6 @@ pub enum Report {
 pub struct Outcome {
     /// The image that a pull or an import added.
     pub added: Option<Named>,
+    /// What was removed, or evicted for that image.
     pub pruned: Pruned,
 }

@@ -3,7 +3,6 @@
 //! It reads the store itself, and leaves whatever writes to it, or talks to a registry, to a [worker](role).
 
 mod archives;
-mod evictions;
 mod job;
 mod pulls;
 mod role;
@@ -22,7 +21,6 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 use utoipa::ToSchema;
 
-use self::evictions::Evictions;
 pub use self::job::Named;
 use self::job::{Job, Task};
 pub use self::pulls::Pull;
@@ -104,10 +102,10 @@ pub struct Images {
     metrics: Arc<Metrics>,
     pulls: Mutex<Vec<Arc<Underway>>>,
     // Apart, so that a slow registry or client holds up no other sort of job.
-    arrivals: Queue,
+    downloads: Queue,
+    imports: Queue,
     departures: Queue,
     chores: Queue,
-    evictions: Evictions,
     /// Told when the store may hold something that has no name and no user.
     litter: Arc<Notify>,
 }
@@ -131,10 +129,10 @@ impl Images {
             setup,
             sessions,
             table,
-            evictions: Evictions::new(metrics.image_evictions.clone()),
             metrics,
             pulls: Mutex::default(),
-            arrivals: Queue::new("pulls and imports"),
+            downloads: Queue::new("pulls"),
+            imports: Queue::new("imports"),
             departures: Queue::new("pushes and exports"),
             chores: Queue::new("tags and removals"),
             litter: Arc::default(),
@@ -147,10 +145,6 @@ impl Images {
             None => Ok(&self.store),
             Some(why) => Err(Kind::Unsupported.because(format!("images are not supported here: {why}"))),
         }
-    }
-
-    fn was_ever_written(&self) -> bool {
-        self.store().is_ok() && self.setup.upper_root.join("images").exists()
     }
 
     fn find(&self, name: &Name) -> Result<Held> {
@@ -202,12 +196,11 @@ impl Images {
 
     /// Removes a name, unless it is the last one of an image that a live session runs on.
     pub async fn remove(&self, name: &Name) -> Result<Removed> {
-        let listed = self.store()?.list()?;
-        let (.., image) = listed.iter().find(|(other, ..)| other == name).ok_or_else(|| unknown(name))?;
-        let others = listed.iter().filter(|(other, ..)| other != name);
-        let still_named: Vec<_> = others.map(|(.., image)| image.digest.clone()).collect();
-        if !still_named.contains(&image.digest) {
-            if let Some(session) = self.any_user(&image.digest).await? {
+        let (own, others): (Vec<_>, _) = self.store()?.names()?.into_iter().partition(|it| it.name == *name);
+        let digest = &own.first().ok_or_else(|| unknown(name))?.image;
+        let still_named: Vec<_> = others.into_iter().map(|other| other.image).collect();
+        if !still_named.contains(digest) {
+            if let Some(session) = self.any_user(digest).await? {
                 let why = format!("session {session} runs on {name}; delete that session first");
                 return Err(Kind::Conflict.because(why));
             }
@@ -228,8 +221,8 @@ impl Images {
 
     /// Those of the images that have a name that is `wanted`.
     fn digests(&self, wanted: impl Fn(&Name, Origin) -> bool) -> Result<Vec<Digest>> {
-        let listed = self.store()?.list()?.into_iter();
-        Ok(listed.filter(|(name, origin, _)| wanted(name, *origin)).map(|(.., image)| image.digest).collect())
+        let names = self.store()?.names()?.into_iter();
+        Ok(names.filter(|it| wanted(&it.name, it.origin)).map(|it| it.image).collect())
     }
 
     async fn chore(&self, task: Task) -> Result<Removed> {
@@ -237,7 +230,6 @@ impl Images {
         let outcome = worker.outcome(drop).await;
         worker.end().await;
         let Pruned { names, freed_bytes, .. } = outcome?.pruned;
-        self.evictions.forget(&names);
         Ok(Removed { names, freed_bytes })
     }
 
@@ -247,7 +239,7 @@ impl Images {
 
     /// Brings the gauges up to date. Other processes change the store too, so they are not kept current.
     pub fn measure(&self) -> Result<()> {
-        if !self.was_ever_written() {
+        if self.store().is_err() {
             return Ok(());
         }
         let mut digests = self.digests(|_, _| true)?;

@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use isoexec_images::registry::Credentials;
-use isoexec_images::{Held, Name, Progress};
-use isoexec_protocol::{Kind, Result};
+use isoexec_images::{Held, Lookup, Name, Progress};
+use isoexec_protocol::{Context, Kind, Result};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -42,6 +42,8 @@ pub struct Underway {
     /// Whether a create wants it. It then goes on without listeners, so that a client that times out and tries again
     /// gets there in the end.
     is_for_create: AtomicBool,
+    /// Whether anyone wants the registry asked even if the store has the name.
+    is_renewal: AtomicBool,
     ended: CancellationToken,
 }
 
@@ -59,23 +61,35 @@ impl Images {
         show: impl FnMut(Progress),
     ) -> Result<Held> {
         let store = self.store()?;
-        let transfer = {
-            // A pull leaves the list after it has named its image, so under this lock one of the two is found.
-            let mut pulls = lock(&self.pulls);
-            if pull != Pull::Always
-                && let Some(held) = store.find(name)?
+        let transfer = loop {
             {
+                // A pull leaves the list after it has named its image, so under this lock one of the two is found.
+                let mut pulls = lock(&self.pulls);
+                match if pull == Pull::Always { Lookup::Missing } else { store.try_find(name)? } {
+                    Lookup::Found(held) => return Ok(*held),
+                    Lookup::Missing if pull == Pull::Never => {
+                        return Err(Kind::NoImage.because(format!("{}, and pull is never", unknown(name))));
+                    }
+                    Lookup::Missing => {
+                        let underway = self.share_or_begin(&mut pulls, name, None, pull)?;
+                        underway.is_for_create.store(true, Ordering::Relaxed);
+                        break Transfer::of(&underway.state);
+                    }
+                    Lookup::Busy => {}
+                }
+            }
+            if let Some(held) = self.find_on_a_thread(name).await? {
                 return Ok(held);
             }
-            if pull == Pull::Never {
-                return Err(Kind::NoImage.because(format!("{}, and pull is never", unknown(name))));
-            }
-            let underway = self.share_or_begin(&mut pulls, name, None, pull)?;
-            underway.is_for_create.store(true, Ordering::Relaxed);
-            Transfer::of(&underway.state)
         };
         let shared = transfer.finish(show).await?;
         store.hold(&shared.image().digest)
+    }
+
+    async fn find_on_a_thread(&self, name: &Name) -> Result<Option<Held>> {
+        let (store, name) = (self.store.clone(), name.clone());
+        let found = tokio::task::spawn_blocking(move || store.find(&name)).await;
+        found.map_err(std::io::Error::from).cannot("look in the image store")?
     }
 
     /// Starts to bring the image that has this name in its registry now.
@@ -98,17 +112,19 @@ impl Images {
                 && (pull == Pull::Missing || !other.has_begun.load(Ordering::SeqCst))
         };
         if let Some(shared) = alike.clone().find(will_do) {
+            shared.is_renewal.fetch_or(pull == Pull::Always, Ordering::Relaxed);
             return Ok(shared.clone());
         }
         // It waits for the one before it, and then finds the layers there.
         let before = alike.next_back().map(|other| other.ended.clone());
-        let place = self.arrivals.join()?;
+        let place = self.downloads.join()?;
         let underway = Arc::new(Underway {
             name: name.clone(),
             credentials,
             state: watch::Sender::default(),
             has_begun: AtomicBool::new(false),
             is_for_create: AtomicBool::new(false),
+            is_renewal: AtomicBool::new(pull == Pull::Always),
             ended: CancellationToken::new(),
         });
         pulls.push(underway.clone());
@@ -126,11 +142,17 @@ impl Images {
         let fetch = async {
             if let Some(before) = before {
                 before.cancelled().await;
+                if let Some(held) = self.settle_from_store(&pull).await {
+                    return (Ok(held), false);
+                }
             }
-            self.fetch(&pull, place).await
+            (self.fetch(&pull, place).await, true)
         };
         let result = tokio::select! {
-            result = fetch => Some(result),
+            (result, was_pulled) = fetch => match was_pulled {
+                true => Some(result),
+                false => return pull.state.send_modify(|state| state.result = Some(result.map(Arc::new))),
+            },
             () = self.abandoned(&pull) => None,
         };
         lock(&self.pulls).retain(|other| !Arc::ptr_eq(other, &pull));
@@ -144,6 +166,19 @@ impl Images {
         let error = result.as_ref().and_then(|result| result.as_ref().err()).map(|failure| &failure.message);
         tracing::info!(image = %pull.name, result = label, error, "pull ended");
         pull.state.send_modify(|state| state.result = result.map(|result| result.map(Arc::new)));
+    }
+
+    /// Takes a pull off the list if the store has its image by now, and that is all that its listeners want. The pull
+    /// before it may have had credentials that this one lacks.
+    async fn settle_from_store(&self, pull: &Arc<Underway>) -> Option<Held> {
+        // The worker meets the same failure, and reports it.
+        let held = self.find_on_a_thread(&pull.name).await.ok()??;
+        let mut pulls = lock(&self.pulls);
+        if pull.is_renewal.load(Ordering::Relaxed) {
+            return None;
+        }
+        pulls.retain(|other| !Arc::ptr_eq(other, pull));
+        Some(held)
     }
 
     /// Resolves once no one wants the pull, and no one can join it any more.
@@ -164,7 +199,7 @@ impl Images {
         let turn = place.turn().await;
         let started = Instant::now();
         self.hide_docker_config().await;
-        let _evictions = self.allow_evictions(Some(&pull.name)).await?;
+        self.allow_evictions(Some(&pull.name)).await?;
         pull.has_begun.store(true, Ordering::SeqCst);
         let mut worker = self.start(Task::Pull(pull.name.clone(), pull.credentials.clone()), turn).await?;
         let post = |progress| {

@@ -68,8 +68,9 @@ fn work(job: Job, incoming: &mut Channel, reporter: &Reporter, added: &mut Optio
     let store = Store::under(&setup.upper_root);
     let progress = |progress| reporter.report(progress);
     let mut keep = |name: Name, held: Held| {
-        let digest = added.insert(held).image().digest.clone();
-        Outcome { added: Some(Named { name, digest }), ..Outcome::default() }
+        let held = added.insert(held);
+        let pruned = Pruned { names: held.evicted().into(), ..Pruned::default() };
+        Outcome { added: Some(Named { name, digest: held.image().digest.clone() }), pruned }
     };
     let nothing = |()| Outcome::default();
     let remove = |removal: &dyn Fn() -> Result<Pruned>| {

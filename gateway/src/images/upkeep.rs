@@ -2,13 +2,12 @@
 
 use std::time::Duration;
 
-use isoexec_images::{Name, Origin};
+use isoexec_images::{Lookup, Name, Origin};
 use isoexec_protocol::{ImageRef, Result};
 use tokio::net::UnixListener;
 use tokio::time::{sleep, timeout};
 
 use super::Images;
-use super::evictions::Watch;
 use super::job::Task;
 use crate::supervisors::Table;
 
@@ -55,9 +54,9 @@ impl Images {
     async fn follow_sessions(&self, table: &Table) {
         // Most sessions' images still have the name that they were asked for by, and need no collection.
         let has_its_name = |image: &ImageRef| {
-            let found = image.name.parse().and_then(|name| self.find(&name));
+            let found = image.name.parse().and_then(|name| self.store.try_find(&name));
             !image.name.contains('@')
-                && found.is_ok_and(|held| held.image().digest.to_string() == image.digest)
+                && matches!(found, Ok(Lookup::Found(held)) if held.image().digest.to_string() == image.digest)
         };
         loop {
             if !table.released_images().await.iter().all(has_its_name) {
@@ -89,7 +88,7 @@ impl Images {
     async fn collect(&self) -> bool {
         let collect = async {
             // A gateway that has never had an image starts no worker.
-            if self.was_ever_written() {
+            if self.store().is_ok() && self.store.exists()? {
                 self.dismiss_spares_but_for(self.digests(|_, _| true)?).await;
                 self.chore(Task::Collect).await?;
             }
@@ -102,13 +101,13 @@ impl Images {
     }
 
     /// If the store has a bound, frees the images that only spares hold, but for the one that is being `renewed`.
-    pub(super) async fn allow_evictions(&self, renewed: Option<&Name>) -> Result<Option<Watch<'_>>> {
+    pub(super) async fn allow_evictions(&self, renewed: Option<&Name>) -> Result<()> {
         if self.setup.limits.store_bytes == 0 {
-            return Ok(None);
+            return Ok(());
         }
         let staying = self.digests(|name, origin| origin == Origin::Kept || Some(name) == renewed)?;
         self.dismiss_spares_but_for(staying).await;
-        Ok(Some(self.evictions.watch(&self.store)))
+        Ok(())
     }
 
     /// Has sessions mask a `config.json` that was not there when the gateway started.

@@ -26,7 +26,7 @@ const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The jobs of one sort, served in order of arrival.
 pub struct Queue {
-    /// Such as "pulls and imports".
+    /// Such as "pushes and exports".
     jobs: &'static str,
     places: Arc<Semaphore>,
     turns: Arc<Semaphore>,

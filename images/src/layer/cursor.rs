@@ -4,11 +4,10 @@
 
 use std::collections::VecDeque;
 use std::ffi::{OsStr, OsString};
-use std::io;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
+use std::{fmt, io};
 
-use isoexec_protocol::Kind;
 use isoexec_tree::stack::{Dir, Stack};
 use isoexec_tree::{self as tree, Meta};
 use rustix::fs::{self, FileType, Timestamps};
@@ -168,7 +167,9 @@ impl<'a> Cursor<'a> {
                 b"." => {}
                 b"/" => self.ascend_to(0)?,
                 b".." if missing.pop().is_some() => {}
-                b".." => self.ascend_to(self.depth().checked_sub(1).ok_or_else(|| escape(path))?)?,
+                b".." => {
+                    self.ascend_to(self.depth().checked_sub(1).ok_or_else(|| LeavesRoot::error(path))?)?
+                }
                 _ if !missing.is_empty() => missing.push(name),
                 _ => match self.entry(&name)? {
                     Some(entry) if entry.meta.is_dir() => self.descend(&name)?,
@@ -192,6 +193,24 @@ impl<'a> Cursor<'a> {
     }
 }
 
-fn escape(path: &Path) -> io::Error {
-    io::Error::other(Kind::Invalid.because(format!("a link in the path {path:?} leaves the root")))
+/// The error for a path in which a link climbs above the root.
+#[derive(Debug)]
+pub struct LeavesRoot(PathBuf);
+
+impl LeavesRoot {
+    fn error(path: &Path) -> io::Error {
+        io::Error::new(io::ErrorKind::InvalidInput, Self(path.into()))
+    }
+
+    pub fn is_cause_of(error: &io::Error) -> bool {
+        error.get_ref().is_some_and(|cause| cause.is::<Self>())
+    }
 }
+
+impl fmt::Display for LeavesRoot {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "a link in the path {:?} leaves the root", self.0)
+    }
+}
+
+impl std::error::Error for LeavesRoot {}

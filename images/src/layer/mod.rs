@@ -16,7 +16,7 @@ use isoexec_tree::members::{self, Convention, Member};
 use isoexec_tree::space::Amount;
 use sha2::{Digest as _, Sha256};
 
-pub use self::unpacker::Unpacker;
+pub use self::unpacker::{EARLY_WRITE_BYTES, Unpacker};
 use crate::Digest;
 use crate::stream::{self, ReadAhead};
 

@@ -12,7 +12,7 @@ use rustix::fs::{self, AtFlags, Mode, XattrFlags};
 use rustix::io::Errno;
 
 use super::borrowed::Borrowed;
-use super::cursor::{Cursor, Entry};
+use super::cursor::{Cursor, Entry, LeavesRoot};
 use super::links::LinkIndex;
 use super::{Charge, DISK_BLOCK_BYTES};
 
@@ -186,14 +186,8 @@ impl<'a> TopLayer<'a> {
             let path = path?;
             let found = match self.find(&path) {
                 // A later layer has put a link on the way that loops or leaves the root, and so hides this name.
-                Err(error)
-                    if matches!(
-                        Errno::from_io_error(&error),
-                        None | Some(Errno::LOOP | Errno::NAMETOOLONG)
-                    ) =>
-                {
-                    None
-                }
+                Err(error) if LeavesRoot::is_cause_of(&error) => None,
+                Err(error) if tree::has_errno(&error, &[Errno::LOOP, Errno::NAMETOOLONG]) => None,
                 found => found?,
             };
             if let Some((other, _)) = found.filter(|(_, entry)| entry.meta.inode == meta.inode) {

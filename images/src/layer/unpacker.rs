@@ -8,7 +8,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use isoexec_protocol::{Context, Failure, Kind, Result};
-use isoexec_tree::members::{EntryKind, Member};
+use isoexec_tree::members::{EntryKind, Member, is_under_dev};
 use isoexec_tree::stack::Stack;
 use isoexec_tree::{self as tree, Attributes};
 use rustix::fs::{self, Advice, AtFlags, FileType, Mode};
@@ -19,7 +19,7 @@ use super::{Charge, DISK_BLOCK_BYTES};
 use crate::stream;
 
 /// A file this large starts on its way to the disk at once, which leaves less for the final sync to wait for.
-const EARLY_WRITE_BYTES: u64 = 256 << 10;
+pub const EARLY_WRITE_BYTES: u64 = 256 << 10;
 /// The extended attributes that Linux has. A tar from macOS carries others.
 const XATTR_NAMESPACES: [&str; 4] = ["user.", "security.", "trusted.", "system.posix_acl_"];
 
@@ -62,6 +62,8 @@ impl<'a> Unpacker<'a> {
     fn describe_root(&mut self, attributes: &Attributes) -> io::Result<()> {
         self.is_root_described = true;
         self.top.cursor.restore_times()?;
+        // `tar -C $(mktemp -d) .` gives the root the mode 0700, which would shut out every other user.
+        let attributes = Attributes { mode: attributes.mode | 0o755, ..attributes.clone() };
         attributes.give_at(self.root, "", FileType::Directory)
     }
 
@@ -128,7 +130,7 @@ impl<'a> Unpacker<'a> {
             Some((_, entry)) if entry.meta.is_dir() => return Err(refusal("a directory")),
             Some(found) => found,
             // The target is a device that was passed over.
-            None if path.starts_with("dev") && target.starts_with("dev") => return Ok(()),
+            None if is_under_dev(path) && is_under_dev(target) => return Ok(()),
             None => return Err(refusal("not in the image")),
         };
         let old_parent = self.top.cursor.path().to_owned();

@@ -1,22 +1,33 @@
 //! A blob as one stream of bytes, over however many connections it takes.
 
 use std::io::{self, Read};
+use std::time::Instant;
 
-use isoexec_protocol::Result;
+use isoexec_protocol::{Kind, Result};
 use ureq::http::Method;
 
 use super::reply::Reply;
 use super::repository::Repository;
 use super::retry::{Fault, retry};
-use crate::Blobs;
 use crate::oci::Descriptor;
+use crate::{Blobs, Pace};
 
 /// Each read has its own few attempts, so that a long download outlasts a poor link. This bounds them all together.
 const MAX_REQUESTS: u32 = 100;
+/// A slow or silent connection is replaced after a minute. The download as a whole has time for several of those.
+const PACE_MINUTES: u64 = 10;
 
 impl Blobs for Repository<'_> {
     fn open(&self, blob: &Descriptor) -> Result<Box<dyn Read + Send + '_>> {
-        Ok(Box::new(Download { repository: self, blob: blob.clone(), offset: 0, reply: None, requests: 0 }))
+        let pace = Pace::over_minutes(PACE_MINUTES);
+        Ok(Box::new(Download {
+            repository: self,
+            blob: blob.clone(),
+            offset: 0,
+            reply: None,
+            requests: 0,
+            pace,
+        }))
     }
 }
 
@@ -28,6 +39,7 @@ struct Download<'a> {
     /// Its body goes on from `offset`.
     reply: Option<Reply>,
     requests: u32,
+    pace: Pace,
 }
 
 impl Download<'_> {
@@ -89,7 +101,15 @@ impl Read for Download<'_> {
         if buffer.is_empty() || self.offset >= self.blob.size {
             return Ok(0);
         }
-        retry(|| self.try_read(buffer)).map_err(io::Error::other)
+        let asked = Instant::now();
+        let length = retry(|| self.try_read(buffer)).map_err(io::Error::other)?;
+        self.pace.note(length, asked.elapsed()).map_err(|slow| {
+            let host = self.repository.host();
+            io::Error::other(
+                Kind::Registry.because(format!("{host} is too slow with {}: {slow}", self.blob.digest)),
+            )
+        })?;
+        Ok(length)
     }
 }
 

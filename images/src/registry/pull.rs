@@ -1,14 +1,13 @@
 //! Pulling: finding a source and the manifest for this machine. The store then asks for the blobs that it lacks.
 
 use isoexec_protocol::{Failure, Kind, Result};
-use serde::Deserialize;
 use ureq::http::Method;
 
 use super::reply::Reply;
 use super::repository::{Access, Repository};
 use super::retry::{Fault, retry};
 use super::{Credentials, Settings};
-use crate::oci::{self, Descriptor};
+use crate::oci::{self, Index};
 use crate::{Blobs, Digest, Held, Name, Version};
 
 const ACCEPTED_TYPES: [&str; 4] = [
@@ -17,8 +16,6 @@ const ACCEPTED_TYPES: [&str; 4] = [
     "application/vnd.docker.distribution.manifest.v2+json",
     "application/vnd.docker.distribution.manifest.list.v2+json",
 ];
-/// An index may list another.
-const MAX_INDEX_DEPTH: usize = 4;
 
 /// Gives `add` the manifest and the blobs of each source in turn, until that works.
 pub fn pull(
@@ -53,38 +50,32 @@ pub fn pull(
     outcome.map_err(|failure| Failure { message: format!("{failure}{passed_over}"), ..failure })
 }
 
-/// As much of a manifest or an index as tells which it is. The `Content-Type` is not covered by the digest.
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Outline {
-    schema_version: u32,
-    manifests: Option<Vec<Descriptor>>,
-}
-
 /// The manifest of `version` for this machine.
 fn find_manifest(repository: &Repository, version: &Version) -> Result<Vec<u8>> {
-    let mut version = version.clone();
-    for _ in 0..=MAX_INDEX_DEPTH {
-        let (reply, document) = retry(|| fetch(repository, &version))?;
-        let outline: Outline = oci::parse("its manifest", &document)?;
-        // This comes first because the digest of a signed manifest of schema 1 is not that of its bytes.
-        if outline.schema_version == 1 {
-            return Err(
-                reply.failure("has it only in Docker's retired schema 1; push it again with a current tool")
-            );
-        }
-        let expected = match version {
-            Version::Digest(digest) => Some(digest),
-            Version::Tag(_) => reply.stated_digest(),
-        };
-        let actual = Digest::of(&document);
-        if let Some(expected) = expected.filter(|expected| *expected != actual) {
-            return Err(reply.failure(&format!("sent a manifest whose digest is {actual}, not {expected}")));
-        }
-        let Some(entries) = outline.manifests else { return Ok(document) };
-        version = Version::Digest(oci::choose_platform(&entries)?.digest.clone());
+    let first = read_verified(repository, version)?;
+    oci::find_manifest(first, |entry| read_verified(repository, &Version::Digest(entry.digest.clone())))
+}
+
+/// A manifest or an index.
+fn read_verified(repository: &Repository, version: &Version) -> Result<Vec<u8>> {
+    let (reply, document) = retry(|| fetch(repository, version))?;
+    // This comes first because the digest of a signed manifest of schema 1 is not that of its bytes.
+    if oci::parse::<Index>("its manifest", &document)?.schema_version == Some(1) {
+        return Err(
+            reply.failure("has it only in Docker's retired schema 1; push it again with a current tool")
+        );
     }
-    Err(Kind::Registry.because(format!("{} has indexes more than {MAX_INDEX_DEPTH} deep", repository.host())))
+    let expected = match version {
+        Version::Digest(digest) => Some(digest.clone()),
+        Version::Tag(_) => reply.stated_digest(),
+    };
+    let actual = Digest::of(&document);
+    match expected.filter(|expected| *expected != actual) {
+        Some(expected) => {
+            Err(reply.failure(&format!("sent a manifest whose digest is {actual}, not {expected}")))
+        }
+        None => Ok(document),
+    }
 }
 
 fn fetch(repository: &Repository, version: &Version) -> Result<(Reply, Vec<u8>), Fault> {

@@ -1,7 +1,7 @@
 //! A server's reply, of which nothing is trusted: not its size, and not its text.
 
 use std::io::{self, Read};
-use std::time::SystemTime;
+use std::time::{Instant, SystemTime};
 
 use isoexec_protocol::{Failure, Kind};
 use serde_json::Value;
@@ -13,7 +13,7 @@ use super::challenge::Challenge;
 use super::hosts::authority;
 use super::network::describe;
 use super::retry::{Fault, parse_retry_after};
-use crate::Digest;
+use crate::{Digest, Pace};
 
 const MAX_ERROR_BYTES: u64 = 64 << 10;
 const MAX_MESSAGE_CHARS: usize = 400;
@@ -22,11 +22,12 @@ const MAX_MESSAGE_CHARS: usize = 400;
 pub struct Reply {
     url: Url,
     response: Response<BodyReader<'static>>,
+    pace: Pace,
 }
 
 impl Reply {
     pub fn new(url: Url, response: Response<Body>) -> Self {
-        Self { url, response: response.map(Body::into_reader) }
+        Self { url, response: response.map(Body::into_reader), pace: Pace::over_minutes(1) }
     }
 
     /// Where it came from, after any redirects.
@@ -113,7 +114,10 @@ impl Reply {
 
 impl Read for Reply {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.response.body_mut().read(buffer)
+        let asked = Instant::now();
+        let length = self.response.body_mut().read(buffer)?;
+        self.pace.note(length, asked.elapsed()).map_err(|slow| io::Error::other(slow.message))?;
+        Ok(length)
     }
 }
 

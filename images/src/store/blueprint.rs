@@ -4,9 +4,9 @@ use std::cmp::Ordering;
 use std::collections::HashSet;
 
 use isoexec_protocol::{Kind, Result};
-use serde::Deserialize;
 
 use crate::Digest;
+use crate::config::Configuration;
 use crate::oci::{self, Config, Descriptor, MAX_DOCUMENT_BYTES, Manifest, Platform};
 
 /// Docker's limit.
@@ -25,20 +25,13 @@ pub struct Layer {
     pub blob: Descriptor,
     /// The digest of its tar.
     pub diff_id: Digest,
-    pub chain_id: Digest,
+    pub id: Digest,
 }
 
-#[derive(Deserialize)]
-struct Configuration {
-    architecture: String,
-    os: String,
-    config: Option<Config>,
-    rootfs: RootFs,
-}
-
-#[derive(Deserialize)]
-struct RootFs {
-    diff_ids: Option<Vec<Digest>>,
+/// Stands for a layer and all beneath it. OCI's chain id will not do: a first layer's is whatever diff id its image
+/// states, which may be the chain id of another image's upper layer.
+pub fn layer_id(parent: Option<&Digest>, diff_id: &Digest) -> Digest {
+    Digest::of(format!("isoexec layer {diff_id} over {}", parent.map_or("nothing", Digest::hex)))
 }
 
 /// Refuses what is not an image that could be unpacked.
@@ -105,16 +98,13 @@ pub fn check_blob(blob: &Descriptor, size: u64, found: &Digest) -> Result<()> {
 impl Blueprint {
     pub fn new(manifest: Manifest, config: &[u8]) -> Result<Self> {
         check_blob(&manifest.config, config.len() as u64, &Digest::of(config))?;
-        let Configuration { architecture, os, config, rootfs } =
-            oci::parse("the image's configuration", config)?;
-        let platform = Platform { architecture, os, variant: None };
+        let Configuration { platform, config, diff_ids } = Configuration::parse(config)?;
         if !platform.runs_here() {
             let host = Platform::host();
             return Err(
                 Kind::Invalid.because(format!("the image is for {platform}, and this machine is {host}"))
             );
         }
-        let diff_ids = rootfs.diff_ids.unwrap_or_default();
         if diff_ids.len() != manifest.layers.len() {
             return Err(Kind::Invalid.because(format!(
                 "the manifest has {} layers, but the image's configuration has {}",
@@ -124,18 +114,17 @@ impl Blueprint {
         }
         let mut layers: Vec<Layer> = Vec::new();
         for (blob, diff_id) in manifest.layers.into_iter().zip(diff_ids) {
-            let chain = |parent: &Layer| Digest::of(format!("{} {diff_id}", parent.chain_id));
-            let chain_id = layers.last().map_or_else(|| diff_id.clone(), chain);
-            layers.push(Layer { blob, diff_id, chain_id });
+            let id = layer_id(layers.last().map(|parent| &parent.id), &diff_id);
+            layers.push(Layer { blob, diff_id, id });
         }
-        Ok(Self { config_digest: manifest.config.digest, config: config.unwrap_or_default(), layers })
+        Ok(Self { config_digest: manifest.config.digest, config, layers })
     }
 
     /// Oldest first. An image with no layers gets an empty one, so that it has a root.
     pub fn layer_ids(&self) -> Vec<Digest> {
         match self.layers.is_empty() {
-            true => vec![Digest::of("")],
-            false => self.layers.iter().map(|layer| layer.chain_id.clone()).collect(),
+            true => vec![Digest::of("isoexec empty root")],
+            false => self.layers.iter().map(|layer| layer.id.clone()).collect(),
         }
     }
 

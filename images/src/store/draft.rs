@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use isoexec_protocol::{Context, Result, new_id};
 use isoexec_tree as tree;
+use rustix::fs::{Advice, FileType};
 
 use super::Store;
 use super::layout::{Area, Piece};
@@ -20,6 +21,8 @@ const CLAIM_INTERVAL: Duration = Duration::from_millis(20);
 const BATCH_WINDOW: Duration = Duration::from_millis(250);
 /// Each draft keeps a descriptor open.
 pub const MAX_BATCH: usize = 128;
+/// A batch of more entries is synced with its whole file system. That is one call, but waits for what sessions wrote too.
+const MAX_SYNCED_SINGLY: usize = 300;
 
 /// A directory under `work/` that is locked while this value lives, and removed with it.
 #[derive(Debug)]
@@ -103,7 +106,7 @@ pub fn next_batch(finished: &Receiver<Finished>) -> Vec<Finished> {
 /// Syncs the drafts and moves them into place. `disk` was opened before they were written, so it reports any write
 /// that failed on its way to the disk.
 pub fn publish(store: &Store, disk: &OwnedFd, batch: &[Finished]) -> Result<()> {
-    rustix::fs::syncfs(disk).cannot("sync the image store")?;
+    sync(disk, batch).cannot("sync the image store")?;
     for area in Area::ALL.into_iter().rev() {
         let mut drafts = batch.iter().filter(|(_, piece)| piece.area == area).peekable();
         if drafts.peek().is_some() {
@@ -114,4 +117,62 @@ pub fn publish(store: &Store, disk: &OwnedFd, batch: &[Finished]) -> Result<()> 
         }
     }
     Ok(())
+}
+
+fn sync(disk: &OwnedFd, batch: &[Finished]) -> io::Result<()> {
+    let Some(files) = open_if_few(batch.iter().map(|(draft, _)| draft.content()))? else {
+        return Ok(rustix::fs::syncfs(disk)?);
+    };
+    // With the small files all on their way, one commit of the journal serves most of them.
+    for file in &files {
+        if file.metadata()?.len() < crate::layer::EARLY_WRITE_BYTES {
+            rustix::fs::fadvise(file, 0, None, Advice::DontNeed)?;
+        }
+    }
+    files.iter().try_for_each(File::sync_all)
+}
+
+/// The files and directories at and beneath `paths`. Other entries cannot be opened, and are synced with their directory.
+fn open_if_few(paths: impl Iterator<Item = PathBuf>) -> io::Result<Option<Vec<File>>> {
+    let mut pending = paths.map(File::open).collect::<io::Result<Vec<_>>>()?;
+    let mut count = pending.len();
+    let mut opened = Vec::new();
+    while let Some(file) = pending.pop() {
+        let mut names = Vec::new();
+        if tree::is_dir(&file)? {
+            tree::scan(&file, |name, kind| {
+                if matches!(kind, FileType::RegularFile | FileType::Directory) {
+                    names.push(name.to_owned());
+                }
+                count += 1;
+                count <= MAX_SYNCED_SINGLY
+            })?;
+        }
+        if count > MAX_SYNCED_SINGLY {
+            return Ok(None);
+        }
+        for name in names {
+            pending.push(tree::open_file(&file, name)?);
+        }
+        opened.push(file);
+    }
+    Ok(Some(opened))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_file_and_directory_of_a_small_batch_is_synced_and_no_link_is_followed() {
+        let scratch = tempfile::tempdir().unwrap();
+        let at = |path: &str| scratch.path().join(path);
+        let count = || open_if_few([at("layer"), at("blob")].into_iter()).unwrap().map(|files| files.len());
+        fs::create_dir_all(at("layer/root")).unwrap();
+        ["blob", "layer/root/file"].into_iter().for_each(|path| fs::write(at(path), "").unwrap());
+        std::os::unix::fs::symlink("..", at("layer/root/link")).unwrap();
+        assert_eq!(count(), Some(4));
+        (0..MAX_SYNCED_SINGLY).for_each(|number| fs::write(at(&format!("layer/root/{number}")), "").unwrap());
+        assert_eq!(count(), None);
+    }
 }

@@ -13,7 +13,7 @@ use rustix::io::Errno;
 
 use super::layout::{Area, CONFIG, LAYER_ROOT, MANIFEST, PINS, Record};
 use super::{Image, Store};
-use crate::Digest;
+use crate::{Digest, Name};
 
 /// While an image is held, a pin this young may be for a record that is yet to be written.
 const PIN_GRACE: Duration = Duration::from_secs(600);
@@ -25,6 +25,17 @@ pub struct Held {
     record: Record,
     /// The image's directory, with a shared lock.
     directory: OwnedFd,
+    pub(super) evicted: Vec<Name>,
+}
+
+/// What a look in the store finds without waiting.
+#[derive(Debug)]
+#[allow(missing_docs)]
+pub enum Lookup {
+    Found(Box<Held>),
+    Missing,
+    /// Another process is deciding whether the image stays, or has just moved its name.
+    Busy,
 }
 
 impl Store {
@@ -35,16 +46,25 @@ impl Store {
     }
 
     pub(super) fn try_hold(&self, digest: &Digest) -> Result<Option<Held>> {
+        Ok(match self.hold_by(digest, tree::join_users)? {
+            Lookup::Found(held) => Some(*held),
+            Lookup::Missing | Lookup::Busy => None,
+        })
+    }
+
+    /// `join` takes the shared lock on the image's directory.
+    pub(super) fn hold_by(&self, digest: &Digest, join: fn(&Path) -> io::Result<OwnedFd>) -> Result<Lookup> {
         if !self.exists()? {
-            return Ok(None);
+            return Ok(Lookup::Missing);
         }
-        let joined = tree::if_present(tree::join_users(&self.path_of(&Area::Images.piece(digest))));
-        let Some(directory) = joined.cannot(format_args!("hold the image {digest}"))? else {
-            return Ok(None);
+        let directory = match tree::if_present(join(&self.path_of(&Area::Images.piece(digest)))) {
+            Err(error) if tree::has_errno(&error, &[Errno::WOULDBLOCK]) => return Ok(Lookup::Busy),
+            joined => joined.cannot(format_args!("hold the image {digest}"))?,
         };
+        let Some(directory) = directory else { return Ok(Lookup::Missing) };
         let record =
             self.record(digest)?.ok_or(Errno::NOENT).cannot(format_args!("read the record of {digest}"))?;
-        Ok(Some(Held { store: self.clone(), record, directory }))
+        Ok(Lookup::Found(Box::new(Held { store: self.clone(), record, directory, evicted: Vec::new() })))
     }
 
     /// The image's directory, which no one can hold until it is closed. `None` if it is held or pinned, or gone.
@@ -61,6 +81,11 @@ impl Held {
     /// What it is.
     pub fn image(&self) -> &Image {
         &self.record.image
+    }
+
+    /// The names that went to make room for it, if this value comes from adding it.
+    pub fn evicted(&self) -> &[Name] {
+        &self.evicted
     }
 
     /// The roots of its layers in overlayfs's form, oldest first and no two the same. There is at least one.

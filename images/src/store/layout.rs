@@ -7,10 +7,10 @@
 //!     image.json          a `Record`
 //!     manifest, config    as they came
 //!     pins/SESSION        a link to a session's record
-//! layers/ID/              ID is OCI's chain id, so it stands for the layers beneath too
+//! layers/ID/              ID is a hash of its diff id and of the ID beneath
 //!     root/               in overlayfs's form
 //!     layer.json          a `LayerRecord`
-//!     from-DIGEST         an empty file for each blob that was seen to hold this layer
+//!     from-BLOB-DIFF      an empty file for each blob that was seen to hold this layer
 //! blobs/DIGEST            a layer as it came
 //! work/                   drafts, leases, and what is being removed
 //! ```
@@ -122,7 +122,7 @@ impl Store {
     }
 
     /// Whether it was ever written. Fails if that was in a format which this release does not know.
-    pub(super) fn exists(&self) -> Result<bool> {
+    pub fn exists(&self) -> Result<bool> {
         let version = tree::if_present(fs::read_to_string(self.path.join("version")));
         match version.cannot(format_args!("read the image store {:?}", self.path))?.as_deref().map(str::trim)
         {

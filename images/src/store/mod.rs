@@ -27,7 +27,8 @@ use std::path::{Path, PathBuf};
 use isoexec_protocol::{Result, Time};
 use serde::{Deserialize, Serialize};
 
-pub use self::held::Held;
+pub use self::held::{Held, Lookup};
+pub use self::names::NameRecord;
 use crate::oci::{Config, Descriptor};
 use crate::{Digest, Name};
 

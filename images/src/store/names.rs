@@ -9,10 +9,12 @@ use serde::{Deserialize, Serialize};
 
 use super::draft::Draft;
 use super::layout::{self, Area};
-use super::{Held, Image, Limits, Origin, Pruned, Store};
+use super::{Held, Image, Limits, Lookup, Origin, Pruned, Store};
 use crate::{Digest, Name, Version};
 
+/// A name, and the digest of its image.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)]
 pub struct NameRecord {
     pub name: Name,
     pub origin: Origin,
@@ -49,13 +51,27 @@ impl Store {
         Ok(found.inspect(Held::mark_used))
     }
 
+    /// Like [`Store::find`], but waits for no lock.
+    pub fn try_find(&self, name: &Name) -> Result<Lookup> {
+        let found = match (self.read_name(name)?, name.version()) {
+            (Some(record), _) => match self.hold_by(&record.image, tree::try_join_users)? {
+                Lookup::Missing => Lookup::Busy,
+                found => found,
+            },
+            (None, Version::Digest(digest)) => self.hold_by(digest, tree::try_join_users)?,
+            (None, Version::Tag(_)) => self.exists().map(|_| Lookup::Missing)?,
+        };
+        if let Lookup::Found(held) = &found {
+            held.mark_used();
+        }
+        Ok(found)
+    }
+
     /// Every name with its image, in the order of the names.
     pub fn list(&self) -> Result<Vec<(Name, Origin, Image)>> {
         let mut listed = Vec::new();
-        if self.exists()? {
-            for NameRecord { name, origin, image } in self.names()? {
-                listed.extend(self.record(&image)?.map(|record| (name, origin, record.image)));
-            }
+        for NameRecord { name, origin, image } in self.names()? {
+            listed.extend(self.record(&image)?.map(|record| (name, origin, record.image)));
         }
         listed.sort_by_cached_key(|(name, ..)| name.to_string());
         Ok(listed)
@@ -64,7 +80,7 @@ impl Store {
     /// Gives an image one more name, which any other loses.
     pub fn tag(&self, image: &Held, name: &Name) -> Result<()> {
         check_digest(name, &image.image().digest)?;
-        self.give_name(image, name, Origin::Kept, Limits::default())
+        self.give_name(image, name, Origin::Kept, Limits::default()).map(drop)
     }
 
     /// Removes a name, and then whatever has no name and no user. Fails with `Kind::NoImage` if it is unknown.
@@ -76,15 +92,21 @@ impl Store {
         Ok(Pruned { names: vec![name.clone()], ..self.collect()? })
     }
 
-    /// Names `image`, and evicts others to keep to `limits`. If they cannot be kept to, nothing changes.
-    pub(super) fn give_name(&self, image: &Held, name: &Name, origin: Origin, limits: Limits) -> Result<()> {
+    /// Names `image`, and returns the names that it evicted to keep to `limits`. If that cannot be done, nothing changes.
+    pub(super) fn give_name(
+        &self,
+        image: &Held,
+        name: &Name,
+        origin: Origin,
+        limits: Limits,
+    ) -> Result<Vec<Name>> {
         image.mark_used();
         let record = NameRecord { name: name.clone(), origin, image: image.image().digest.clone() };
         // Pulling an image again does not take away a user's wish to keep it.
         let says_as_much =
             |old: &NameRecord| old.image == record.image && [origin, Origin::Kept].contains(&old.origin);
         if self.read_name(name)?.as_ref().is_some_and(says_as_much) {
-            return Ok(());
+            return Ok(Vec::new());
         }
         let step = || format!("record the name {name}");
         let draft = Draft::unnamed(self).cannot(step())?;
@@ -93,7 +115,7 @@ impl Store {
         let lock = self.lock()?;
         let old = self.read_name(name)?;
         if old.as_ref().is_some_and(says_as_much) {
-            return Ok(());
+            return Ok(Vec::new());
         }
         let evicted = self.choose_evictions(&record, limits, &lock)?;
         fs::rename(draft.content(), self.path_of_name(name)).cannot(step())?;
@@ -107,7 +129,7 @@ impl Store {
             // The image has its name, and a later collect does what this one could not.
             let _ = self.collect();
         }
-        Ok(())
+        Ok(evicted)
     }
 
     /// Says whether there was such a name.
@@ -116,8 +138,11 @@ impl Store {
         Ok(removed.cannot(format_args!("remove the name {name}"))?.is_some())
     }
 
-    /// In no order.
-    pub(super) fn names(&self) -> Result<Vec<NameRecord>> {
+    /// Every name, in no order. It reads no image's record.
+    pub fn names(&self) -> Result<Vec<NameRecord>> {
+        if !self.exists()? {
+            return Ok(Vec::new());
+        }
         let pieces = self.pieces_in(Area::Names)?;
         pieces.iter().filter_map(|piece| layout::read_json(&self.path_of(piece)).transpose()).collect()
     }

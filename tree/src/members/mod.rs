@@ -9,7 +9,7 @@ use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek};
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Component, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use flate2::bufread::MultiGzDecoder;
 use isoexec_protocol::{BytePath, Context, Failure, Kind, Result};
@@ -48,12 +48,17 @@ pub enum Convention {
     Layer,
     /// Such a name is like any other, as it is to tar.
     Plain,
-    /// A layer of a whole root. Names may be absolute. Devices under `dev/`, which debootstrap makes and no session
-    /// sees, are passed over.
+    /// A layer of a whole root. Names may be absolute. Devices under any `dev/`, which debootstrap and the chroots of
+    /// daemons have and no session could use, are passed over.
     Root,
     /// A [`Convention::Root`] whose digest will show whether it is whole. It may stop right after any member, as the
     /// layers that `umoci insert` writes do.
     Image,
+}
+
+/// Whether any directory above `path` is called `dev`.
+pub fn is_under_dev(path: &Path) -> bool {
+    path.parent().is_some_and(|parent| parent.iter().any(|name| name == "dev"))
 }
 
 impl Convention {
@@ -214,7 +219,6 @@ fn meaning(
     let path = confined(name, convention)?;
     let last = path.file_name().unwrap_or_default().as_bytes();
     let deleted = last.strip_prefix(WHITEOUT_PREFIX.as_bytes()).filter(|_| convention != Convention::Plain);
-    let is_under_dev = || convention.is_of_a_root() && path.parent().is_some_and(|it| it.starts_with("dev"));
     let what = match (deleted, kind) {
         (Some(_), _) if last == OPAQUE_NAME.as_bytes() => {
             return Ok(Some((path.parent().unwrap_or(&path).into(), EntryKind::Opaque)));
@@ -232,7 +236,9 @@ fn meaning(
         (None, EntryType::Symlink) => EntryKind::Symlink(OsStr::from_bytes(target).into()),
         (None, EntryType::Link) => EntryKind::HardLink(confined(target, convention)?),
         (None, EntryType::Fifo) => EntryKind::Fifo,
-        (None, EntryType::Char | EntryType::Block) if is_under_dev() => return Ok(None),
+        (None, EntryType::Char | EntryType::Block) if convention.is_of_a_root() && is_under_dev(&path) => {
+            return Ok(None);
+        }
         (None, EntryType::Char | EntryType::Block) => {
             return Err(refusal(format_args!("has a device: {path:?}")));
         }

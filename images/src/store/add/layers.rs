@@ -13,7 +13,6 @@ use isoexec_tree::stack::Stack;
 
 use super::blobs::Queue;
 use super::{Add, Source, hand_over};
-use crate::Digest;
 use crate::layer::{self, DISK_BLOCK_BYTES, Unpacker};
 use crate::store::blueprint::Layer;
 use crate::store::draft::{Draft, Finished};
@@ -24,8 +23,9 @@ const OWN_ROOM: Amount = Amount { bytes: 3 * DISK_BLOCK_BYTES, inodes: 4 };
 /// A tar is at most this many times as long as the room that it unpacks to, unless it is mostly padding or headers.
 const MAX_TAR_RATIO: u64 = 16;
 
-fn proof_of(blob: &Digest) -> String {
-    format!("from-{}", blob.hex())
+/// The name of the file which says that the layer's blob was seen to hold a tar with its diff id.
+fn proof_of(layer: &Layer) -> String {
+    format!("from-{}-{}", layer.blob.digest.hex(), layer.diff_id.hex())
 }
 
 impl Add<'_> {
@@ -57,7 +57,7 @@ impl Add<'_> {
             let path = self.store.path_of(&piece);
             if let Some((layer, blob)) = content {
                 // The blob may be the same layer compressed in another way, or something else.
-                let proof = path.join(proof_of(&layer.blob.digest));
+                let proof = path.join(proof_of(layer));
                 if !proof.exists() {
                     self.read(layer, blob, |_| Ok(())).map_err(name_layer)?;
                     proofs.push(proof);
@@ -91,7 +91,7 @@ impl Add<'_> {
         let mut unpacker = Unpacker::new(stack, &draft.path, &mut charge)?;
         if let Some((layer, blob)) = content {
             self.read(layer, blob, |member| unpacker.unpack(member))?;
-            File::create(directory.join(proof_of(&layer.blob.digest))).cannot("write its record")?;
+            File::create(directory.join(proof_of(layer))).cannot("write its record")?;
         }
         unpacker.finish()?;
         layout::write_json(&directory.join(LAYER_RECORD), &LayerRecord { bytes })

@@ -78,7 +78,7 @@ impl Store {
     ) -> Result<Held> {
         let digest = Digest::of(manifest);
         if let Some(held) = self.try_hold(&digest)? {
-            return self.give_name(&held, name, origin, Limits::default()).map(|()| held);
+            return self.give_name(&held, name, origin, Limits::default()).map(|_| held);
         }
         let parsed = blueprint::read_manifest(manifest)?;
         let config = source.read_config(&parsed.config)?;
@@ -149,8 +149,8 @@ impl Add<'_> {
         });
         self.go_on()?;
 
-        let held = self.store.hold(&self.digest)?;
-        self.store.give_name(&held, name, origin, self.limits)?;
+        let mut held = self.store.hold(&self.digest)?;
+        held.evicted = self.store.give_name(&held, name, origin, self.limits)?;
         for proof in proofs {
             // Without it, the next image with this blob only has it read again.
             let _ = fs::File::create(proof);

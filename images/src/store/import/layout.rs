@@ -1,24 +1,15 @@
 //! Finding the image in an archive of OCI's layout.
 
-use isoexec_protocol::{Kind, Result};
-use serde::Deserialize;
+use isoexec_protocol::Result;
 
 use super::spool::{self, Spool};
 use super::{FULL_NAME_ANNOTATION, Found, NAME_ANNOTATION, blob_path, several};
-use crate::oci::{self, Descriptor};
+use crate::oci::{self, Descriptor, Index};
 use crate::store::blueprint;
 use crate::store::writer::Written;
 use crate::{Name, Version};
 
 pub const INDEX: &str = "index.json";
-/// Tools write one index in another at most.
-const MAX_NESTING: usize = 8;
-
-/// An index, or with no `manifests`, a manifest.
-#[derive(Deserialize)]
-pub struct Document {
-    pub manifests: Option<Vec<Descriptor>>,
-}
 
 /// What the archive calls an entry of its index.
 fn label(entry: &Descriptor) -> Option<&str> {
@@ -59,19 +50,12 @@ fn choose(mut entries: Vec<Descriptor>, wanted: Option<&Name>) -> Result<Descrip
 }
 
 pub fn find(spool: &Spool<'_>, wanted: Option<&Name>) -> Result<Found> {
-    let mut entry = choose(spool.parse::<Document>(INDEX)?.manifests.unwrap_or_default(), wanted)?;
-    let name = name_of(&entry);
-    for _ in 0..MAX_NESTING {
-        let json = spool::read_document(blob(spool, &entry)?, "the manifest")?;
-        if let Some(entries) = oci::parse::<Document>("the manifest", &json)?.manifests {
-            entry = oci::choose_platform(&entries)?.clone();
-            continue;
-        }
-        let manifest = blueprint::read_manifest(&json)?;
-        let blobs = manifest.layers.iter().chain([&manifest.config]).map(|it| blob(spool, it).cloned());
-        return Ok(Found { name, blobs: blobs.collect::<Result<_>>()?, manifest: json });
-    }
-    Err(Kind::Invalid.because(format!("the archive's indexes are nested more than {MAX_NESTING} deep")))
+    let entry = choose(spool.parse::<Index>(INDEX)?.manifests.unwrap_or_default(), wanted)?;
+    let read = |entry: &Descriptor| spool::read_document(blob(spool, entry)?, "the manifest");
+    let json = oci::find_manifest(read(&entry)?, read)?;
+    let manifest = blueprint::read_manifest(&json)?;
+    let blobs = manifest.layers.iter().chain([&manifest.config]).map(|it| blob(spool, it).cloned());
+    Ok(Found { name: name_of(&entry), blobs: blobs.collect::<Result<_>>()?, manifest: json })
 }
 
 fn blob<'a>(spool: &'a Spool<'_>, blob: &Descriptor) -> Result<&'a Written> {

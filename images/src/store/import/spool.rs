@@ -207,7 +207,7 @@ impl<'a> Spool<'a> {
     /// `None` for a root tar, which may have an `index.json` or a `manifest.json` of its own.
     fn recognise(&self) -> Result<Option<Received>> {
         let has = |path| self.member(path).is_ok();
-        let lists_images = self.parse(layout::INDEX).is_ok_and(|index: layout::Document| {
+        let lists_images = self.parse(layout::INDEX).is_ok_and(|index: crate::oci::Index| {
             index.manifests.is_some_and(|manifests| !manifests.is_empty())
         });
         match self.guess {

@@ -35,6 +35,9 @@ fn a_store_of_version_1_is_read_kept_and_exported() {
     assert_eq!(store.list().unwrap(), [(name("fixture:1"), Origin::Kept, held.image().clone())]);
     assert_eq!(files_of(&held), ["lower", "upper"]);
     assert_eq!(held.image().config.env, Some(vec!["A=b".into()]));
+    let lower = blueprint::layer_id(None, &held.image().layers[0]);
+    let upper = blueprint::layer_id(Some(&lower), &held.image().layers[1]);
+    assert_eq!(store.record(&held.image().digest).unwrap().unwrap().layer_ids, [lower, upper]);
     assert!(store.size_bytes().unwrap() > held.image().size_bytes);
 
     let mut archive = Vec::new();

@@ -76,7 +76,7 @@ fn eviction_goes_by_last_use_and_counts_what_is_shared_once() {
     let limit = store.size_bytes().unwrap();
     store.find(&name("a")).unwrap();
 
-    sample("d").add_within(&store, "d", Origin::Pulled, limit).unwrap();
+    assert_eq!(sample("d").add_within(&store, "d", Origin::Pulled, limit).unwrap().evicted(), [name("b")]);
     assert_eq!(names(&store), ["a:latest", "c:latest", "d:latest", "held:latest", "kept:latest"]);
     assert_eq!(store.size_bytes(), Ok(limit));
 

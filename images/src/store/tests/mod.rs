@@ -66,7 +66,10 @@ struct Sample<'a> {
 
 impl Sample<'_> {
     fn of(layers: &[&Vec<u8>]) -> Self {
-        let diff_ids: Vec<_> = layers.iter().map(Digest::of).collect();
+        Self::claiming(layers, &Vec::from_iter(layers.iter().map(Digest::of)))
+    }
+
+    fn claiming(layers: &[&Vec<u8>], diff_ids: &[Digest]) -> Self {
         let Platform { architecture, os, .. } = Platform::host();
         let config = json!({"architecture": architecture, "os": os, "rootfs": {"diff_ids": diff_ids}});
         let config = config.to_string().into_bytes();

@@ -9,7 +9,7 @@ use super::layout::Area;
 use super::*;
 
 fn await_layer(store: &Store, first: &[u8]) {
-    while !store.path_of(&Area::Layers.piece(&Digest::of(first))).exists() {
+    while !store.path_of(&Area::Layers.piece(&blueprint::layer_id(None, &Digest::of(first)))).exists() {
         thread::sleep(std::time::Duration::from_millis(5));
     }
 }
@@ -104,4 +104,34 @@ fn progress_goes_from_nothing_to_all_of_each_blob() {
     let seen = seen.into_inner().unwrap();
     assert!(seen.is_sorted() && seen.len() > 3, "{seen:?}");
     assert_eq!((seen[0], seen[seen.len() - 1]), (0, blob.len() as u64));
+}
+
+#[test]
+fn no_id_of_a_stored_layer_passes_as_a_diff_id() {
+    let (_scratch, store) = empty_store();
+    let [a, b, c] = ["a", "b", "c"].map(|file| layer(file, 1));
+    Sample::of(&[&a, &b]).add(&store, "honest").unwrap();
+    let chain_id = Digest::of(format!("{} {}", Digest::of(&a), Digest::of(&b)));
+    for id in store.pieces_in(Area::Layers).unwrap().into_iter().map(|piece| piece.id).chain([chain_id]) {
+        for first in [&a, &b] {
+            let forged = Sample::claiming(&[first, &c], &[id.clone(), Digest::of(&c)]);
+            let refusal = forged.add(&store, "forged").unwrap_err();
+            assert!(refusal.message.contains("configuration says"), "{refusal}");
+        }
+    }
+    assert_eq!(files_of(&Sample::of(&[&a, &b, &c]).add(&store, "later").unwrap()), ["a", "b", "c"]);
+}
+
+#[test]
+fn a_look_that_must_not_wait_takes_no_lock_that_another_has() {
+    let (_scratch, store) = empty_store();
+    let digest = Sample::of(&[&layer("a", 1)]).add(&store, "a").unwrap().image().digest.clone();
+    let _lock = store.lock().unwrap();
+    let look = |text| store.try_find(&name(text)).unwrap();
+    assert!(matches!([look("a"), look("b")], [Lookup::Found(_), Lookup::Missing]));
+    let claim = store.claim_unused(&digest).unwrap().unwrap();
+    assert!(matches!(look("a"), Lookup::Busy));
+    fs::remove_dir_all(store.path_of(&Area::Images.piece(&digest))).unwrap();
+    drop(claim);
+    assert!(matches!(look("a"), Lookup::Busy));
 }

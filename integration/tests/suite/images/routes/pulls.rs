@@ -104,6 +104,16 @@ fn four_pulls_run_at_once_and_the_rest_wait_without_holding_up_other_jobs() {
 }
 
 #[test]
+fn slow_imports_hold_up_no_pull() {
+    let (gateway, registry) = (without_spares().start(), Registry::start());
+    let name = registry.push("app:1", &image_of("data", 1));
+    let _imports = [(); 4].map(|()| gateway.raw("POST", "/images/import?name=slow", &[], 1 << 20));
+    eventually("four have begun", || workers(gateway.pid(), "import").len() == 4);
+    pull(&gateway, &name);
+    assert_eq!(workers(gateway.pid(), "import").len(), 4);
+}
+
+#[test]
 fn an_authority_comes_from_a_flag_the_environment_or_the_file() {
     let registry = Registry::with_tls();
     let name = registry.push("app:1", &image_of("data", 1));

@@ -5,7 +5,7 @@ use std::thread;
 use isoexec_integration::{Gateway, Image, Registry, Session, eventually, json, process};
 
 use super::relay::Relay;
-use super::{await_empty_store, by_name, entry, image_of, large_files, names, pull};
+use super::{await_empty_store, by_name, entry, image_of, large_files, last_of, names, pull, start};
 use crate::cli::assert_fails;
 use crate::fixtures::{cli_output, listed, without_spares};
 use crate::trees::Calls;
@@ -55,6 +55,25 @@ fn a_hundred_creates_of_a_missing_image_pull_it_once_though_the_first_hangs_up()
     assert_eq!((relay.manifest_requests(), relay.blob_requests()), (1, 3));
     assert_eq!(entry(&gateway, &relay.name("app:1"))["sessions"], 100);
     assert_eq!(on(&gateway, &relay.name("app:1")).sh("cat /proof"), "here\n");
+}
+
+#[test]
+fn a_create_behind_a_pull_with_a_login_takes_what_that_brought() {
+    let (gateway, registry) = (without_spares().start(), Registry::with_login());
+    registry.push("app:1", &Image::busybox());
+    let relay = Relay::to(&registry);
+    let name = relay.name("app:1");
+    let auth = json!({"username": Registry::USER, "password": Registry::PASSWORD});
+    let pulling = start(&gateway, "pull", json!({"name": name, "auth": auth}));
+    relay.await_blob_request();
+    let body = json!({"image": name}).to_string();
+    let mut create = gateway.raw("POST", "/session", &[], body.len());
+    create.send(&body);
+    gateway.at("").get("/ping").expect(200);
+    relay.open();
+    assert_eq!(last_of(pulling)["type"], "complete");
+    assert_eq!(create.status(), 201);
+    assert_eq!(metrics(&gateway)["image_pulls_total"], 1.0);
 }
 
 #[test]

@@ -71,6 +71,8 @@ pub fn assert_as_umoci(gateway: &Gateway, name: &str, archive: &[u8], tag: &str)
     let unpack =
         format!("umask 022; mkdir oci; tar -xf archive -C oci; umoci raw unpack --image oci:{tag} root");
     host::sh(&scratch, &unpack);
+    // The one difference: anyone may enter and list a session's root.
+    host::sh(&scratch, "chmod u+rwx,go+rx root");
     let expected = describe(&scratch.path().join("root"));
 
     let session = gateway.create(json!({"image": name}));
@@ -152,6 +154,17 @@ fn deletions_and_links_work_wherever_they_come_in_a_layer() {
 }
 
 #[test]
+fn a_user_named_in_lower_case_runs_in_a_root_that_was_packed_as_private() {
+    let gateway = in_memory().start();
+    let image = Image::default().tar(layer::shell()).tar(tar([Member { mode: 0o700, ..directory("./") }]));
+    let config = json!({"user": "1000", "env": ["A=b"], "workingdir": "/bin", "Labels": {"a": "b"}});
+    gateway.import("private", image.config(config).archive());
+    let session = gateway.create(json!({"image": "private"}));
+    assert_eq!(session.sh("echo $(busybox id -u) $A $PWD $(busybox stat -c %a /)"), "1000 b /bin 755\n");
+    assert_eq!(gateway.get("/images").expect(200).json()["images"][0]["config"]["Labels"]["a"], "b");
+}
+
+#[test]
 fn holes_stay_holes_in_both_of_gnus_formats() {
     let gateway = in_memory().start();
     let script = "for _ in $(seq 30); do truncate -s +64G old; echo end >>old; done
@@ -178,6 +191,8 @@ fn an_image_cannot_speak_to_overlayfs_and_its_devices_under_dev_are_passed_over(
         Member::new(EntryType::Char, "./dev/whiteout"),
         Member::new(EntryType::Block, "/dev/disk/sda"),
         hard_link("dev/other", "dev/whiteout"),
+        Member::new(EntryType::Char, "var/spool/postfix/dev/urandom"),
+        hard_link("var/spool/postfix/dev/random", "var/spool/postfix/dev/urandom"),
     ]);
     gateway.import("odd", Image::default().tar(lower).tar(upper).tar(layer::shell()).archive());
     let session = gateway.create(json!({"image": "odd"}));

@@ -57,6 +57,7 @@ fn each_bad_image_is_refused_by_its_cause_and_changes_nothing() {
         ("too long", ending_in([file(&"n".repeat(256), "")])),
         ("has a device: \"base\"", ending_in([Member::new(EntryType::Char, "base")])),
         ("has a device", ending_in([Member::new(EntryType::Block, "dev")])),
+        ("has a device", ending_in([Member::new(EntryType::Char, "var/devices/null")])),
         ("map is damaged", ending_in([layer::sparse("sparse", 1000, &[900])])),
         ("wrong digest", replaced(ending_in([file("file", "right")]), "right", "wrong")),
         ("wrong digest", replaced(good().archive(), "linux", "LINUX")),
