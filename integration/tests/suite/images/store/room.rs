@@ -115,8 +115,7 @@ fn an_import_that_is_killed_at_any_step_leaves_no_half_layer() {
     let import = gateway.command();
 
     // strace counts the calls of each thread apart, and kills the worker as it enters the one that is named.
-    let steps =
-        [("rename", 1), ("symlinkat", 1), ("fchown", 25), ("syncfs", 1), ("rename", 3), ("rename", 5)];
+    let steps = [("rename", 1), ("symlinkat", 1), ("fchown", 25), ("fsync", 1), ("rename", 3), ("rename", 5)];
     for (call, number) in steps {
         let calls = if call == "rename" { "/^rename" } else { call };
         let mut traced = Command::new("strace");
