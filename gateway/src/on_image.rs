@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
 
 use isoexec_images::{Image, Name};
-use isoexec_protocol::{EnvPolicy, ImageRef, Kind, Result, RunSpec, Spec, WritableRoot, new_id};
+use isoexec_protocol::{EnvPolicy, ImageRef, Kind, Result, RunSpec, Spec, Workspace, WritableRoot, new_id};
 
 use crate::plain::plain_root;
 
@@ -49,7 +49,7 @@ pub fn put_on_image(spec: &mut Spec, (name, image): (&Name, &Image), named: Name
     let directory = config.working_dir.as_deref().unwrap_or_default();
     if directory.contains('\0') {
         return Err(refuse("the working directory"));
-    } else if shape.cwd.is_none() && workspaces.first().is_some_and(|first| first.path == Path::new("/")) {
+    } else if shape.cwd.is_none() && workspaces.first().is_some_and(Workspace::is_root) {
         shape.cwd = Some(from_root(directory.as_ref()));
     }
     Ok(())
@@ -64,13 +64,16 @@ pub fn add_root(spec: &mut Spec, max_size_bytes: u64) {
     }
 }
 
-/// The background run of an image's ENTRYPOINT and CMD.
-pub fn entrypoint((name, image): (&Name, &Image)) -> Result<RunSpec> {
+/// The background run of an image's ENTRYPOINT and CMD, for a spec that has been put on it.
+pub fn entrypoint(spec: &Spec, (name, image): (&Name, &Image)) -> Result<RunSpec> {
     let argv: Vec<_> =
         [&image.config.entrypoint, &image.config.cmd].into_iter().flatten().flatten().cloned().collect();
+    // The session may start in a workspace, but the image's command was written for the image's directory.
+    let directory = from_root(image.config.working_dir.as_deref().unwrap_or_default().as_ref());
+    let cwd = spec.shape.cwd.is_none().then(|| directory.to_string_lossy().into_owned());
     match argv.is_empty() {
         true => Err(Kind::Invalid.because(format!("entrypoint: {name} has neither ENTRYPOINT nor CMD"))),
-        false => Ok(RunSpec { id: new_id(), background: true, fresh: true, argv, ..RunSpec::default() }),
+        false => Ok(RunSpec { id: new_id(), background: true, fresh: true, argv, cwd, ..RunSpec::default() }),
     }
 }
 

@@ -150,6 +150,13 @@ pub struct Workspace {
     pub own: bool,
 }
 
+impl Workspace {
+    /// Whether it stands for the session's root.
+    pub fn is_root(&self) -> bool {
+        self.path.parent().is_none()
+    }
+}
+
 /// Where a workspace's writes go.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]

@@ -42,6 +42,8 @@ pub const TEMPORARY_PREFIX: &str = ".isoexec-tmp-";
 pub const CHUNK_BYTES: usize = 256 << 10;
 /// The kernel takes no path this long.
 pub const MAX_PATH_BYTES: usize = libc::PATH_MAX as usize;
+/// As many links as the kernel follows in one path.
+pub const MAX_LINKS: usize = 40;
 /// Walks that recurse stop here. No path that the kernel accepts is deeper.
 pub const MAX_DEPTH: usize = 2048;
 

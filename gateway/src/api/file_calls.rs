@@ -15,8 +15,6 @@ use super::files::FileInfo;
 use super::wire::{Ids, Query, json_response};
 use crate::supervisors::Link;
 
-const MAX_USER_BYTES: usize = 256;
-
 #[derive(IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct User {
@@ -37,7 +35,7 @@ impl FromRequestParts<Arc<Api>> for Files {
     async fn from_request_parts(parts: &mut Parts, api: &Arc<Api>) -> Result<Self> {
         let Ids([session]) = Ids::from_request_parts(parts, api).await?;
         let user = Query::of(&parts.uri).get::<String>("user", "UTF-8")?;
-        if user.as_ref().is_some_and(|user| user.len() > MAX_USER_BYTES) {
+        if user.as_ref().is_some_and(|user| user.len() > super::wire::MAX_USER_BYTES) {
             return Err(invalid("user", "is too long"));
         }
         Ok(Self { api: api.clone(), session, actor: User { user } })

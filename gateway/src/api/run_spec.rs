@@ -18,8 +18,6 @@ pub const MAX_TEXT_BYTES: usize = 8 << 20;
 /// The kernel passes a program no longer string than 128 KiB, name included.
 const MAX_ENV_VALUE_BYTES: usize = 127 << 10;
 const MAX_PATH_BYTES: usize = 4095;
-/// Two names of the length that Linux allows, and a colon.
-const MAX_USER_BYTES: usize = 513;
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -77,7 +75,8 @@ impl NewRun {
         if self.user.as_deref() == Some("") {
             return Err(invalid("user", "is empty"));
         }
-        for (field, text, most) in [("cwd", &self.cwd, MAX_PATH_BYTES), ("user", &self.user, MAX_USER_BYTES)]
+        for (field, text, most) in
+            [("cwd", &self.cwd, MAX_PATH_BYTES), ("user", &self.user, super::wire::MAX_USER_BYTES)]
         {
             if text.as_ref().is_some_and(|text| text.contains('\0') || text.len() > most) {
                 return Err(invalid(field, "holds a NUL, or is too long"));

@@ -168,7 +168,7 @@ pub async fn create(
     if let Some(Wanted { name, pull, starts_entrypoint, named }) = wanted {
         let image = _held.insert(api.images.obtain(&name, pull).await?).image();
         put_on_image(&mut spec, (&name, image), named)?;
-        first_run = starts_entrypoint.then(|| entrypoint((&name, image))).transpose()?;
+        first_run = starts_entrypoint.then(|| entrypoint(&spec, (&name, image))).transpose()?;
     }
     let entrypoint_run_id = first_run.as_ref().map(|run| run.id);
     let created = api.sessions.create(spec, first_run).await?;

@@ -21,6 +21,9 @@ use super::error::{ApiError, Result, invalid};
 use super::json::parse_json;
 use crate::supervisors::Link;
 
+/// For a `user`: two names of the length that Linux allows, and a colon.
+pub const MAX_USER_BYTES: usize = 513;
+
 /// A JSON body, in either direction. An empty request body counts as `{}`.
 pub struct Json<T>(pub T);
 

@@ -1,7 +1,5 @@
 //! The root of the session that `run` makes.
 
-use std::path::Path;
-
 use clap::Args;
 use isoexec_images::{Held, Name};
 use isoexec_protocol::{Kind, Mode, Result, RunSpec, Spec, WritableRoot};
@@ -30,7 +28,7 @@ impl RootFlags {
         spec: &mut Spec,
         run: &mut RunSpec,
     ) -> Result<Option<Held>> {
-        if let Some(root) = spec.workspaces.iter().find(|workspace| workspace.path == Path::new("/")) {
+        if let Some(root) = spec.workspaces.iter().find(|workspace| workspace.is_root()) {
             if root.mode != Mode::Overlay {
                 return Err(Kind::Invalid.because("the root directory takes only --mode overlay"));
             }
@@ -47,7 +45,8 @@ impl RootFlags {
         let named = if spec.shape.user.is_some() { Named::User } else { Named::Nothing };
         put_on_image(spec, (&name, held.image()), named)?;
         if run.code.is_empty() && run.argv.is_empty() {
-            run.argv = entrypoint((&name, held.image()))?.argv;
+            let RunSpec { argv, cwd, .. } = entrypoint(spec, (&name, held.image()))?;
+            (run.argv, run.cwd) = (argv, cwd);
         } else if is_only_a_path(&run.code) {
             // The image may have no shell.
             run.argv = vec![std::mem::take(&mut run.code)];

@@ -374,7 +374,11 @@ impl<'a> Walk<'a> {
         self.list.push(change);
         if has_entries {
             let open = |present| tree::if_present(tree::open_dir(present, name));
-            let present = parent.present.as_ref().map_or(Ok(None), open)?;
+            // What the skeleton covers is no part of a deletion.
+            let plan = &self.survey.overlay.volume.plan;
+            let is_covered =
+                is_deleted && plan.left_out().any(|place| place == plan.dest.join(&self.list[index].path));
+            let present = parent.present.as_ref().filter(|_| !is_covered).map_or(Ok(None), open)?;
             let site = self.survey.enter(&parent.site, name, &found)?;
             self.directory(&Level { site, note, present, index, is_deleted })?;
         }

@@ -16,8 +16,6 @@ use rustix::io::Errno;
 use super::{About, Files, Served, names_a_directory};
 use crate::tree::{self, Meta};
 
-/// The kernel's own bound.
-const MAX_LINKS: usize = 40;
 /// The entries of `/` that hold the kernel's files. These answer for the process that opens them, which would be the
 /// supervisor, so a served root leaves them out.
 const KERNEL_DIRECTORIES: [&str; 3] = ["dev", "proc", "sys"];
@@ -212,7 +210,7 @@ impl Files {
                         return Err(IN_THE_KERNELS);
                     }
                     links += 1;
-                    if links > MAX_LINKS {
+                    if links > tree::MAX_LINKS {
                         return Err("has too many links");
                     }
                     let mut target = target.as_path();

@@ -8,6 +8,7 @@ mod account;
 mod credentials;
 mod environment;
 mod git;
+mod hidden;
 mod hosts;
 mod mounts;
 mod private;

@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use isoexec_protocol::{Bind, Context, Host, Kind, Mode, Result, Spec, Upper, Workspace};
 
-use super::sources::{Found, NOT_ALLOWED_WORKSPACE, is_allowed_workspace};
+use super::sources::{NOT_ALLOWED_WORKSPACE, is_allowed_workspace};
 use super::{
     Access, BindPlan, BindSource, Plan, Role, ServedMount, ShellPlan, Sources, VolumeId, VolumePlan, is_root,
 };
 use crate::id_map::IdMap;
 use crate::layers::Pool;
-use crate::tree::{self, Meta};
+use crate::tree::Meta;
 
 pub(super) const NO_UPPER_ROOT: &str =
     "the upper root cannot hold an overlay's upper; mount an emptyDir at --isolation-upper-root";
@@ -88,18 +88,6 @@ impl Plan {
         };
         self.served.iter().any(covers)
             || (volume.base.is_some() && self.hidden.iter().any(|hidden| volume.dest.starts_with(&**hidden)))
-    }
-
-    /// What the session would see at `place`, as a path of the container, if a bind or a workspace shows it there.
-    fn source_of(&self, place: &Path) -> Option<PathBuf> {
-        let binds = self.binds.iter().filter_map(|bind| match &bind.source {
-            BindSource::Host(source) => Some((&bind.dest, source)),
-            _ => None,
-        });
-        let workspaces = self.volumes.iter().filter_map(|volume| Some((&volume.dest, volume.base.as_ref()?)));
-        let around = binds.chain(workspaces).filter(|(dest, _)| place.starts_with(&***dest));
-        let (dest, source) = around.max_by_key(|(dest, _)| dest.as_os_str().len())?;
-        Some(tree::join(source, place.strip_prefix(&**dest).ok()?))
     }
 
     fn serve(&mut self, field: &str, dest: &Path, spelt: &Path, access: Access, limit: u64) -> Result<()> {
@@ -199,42 +187,6 @@ impl Resolved {
         // The links of the container's `/dev` are not in the session's, so the node goes where it was asked for.
         let is_in_dev = path.starts_with("/dev") && !path.starts_with("/dev/shell");
         self.plan.bind(if is_in_dev { path.into() } else { source.clone() }, source, Access::Device);
-        Ok(())
-    }
-
-    fn hide(&mut self, host: &Host, field: &str, path: &Path) -> Result<()> {
-        let is_on_image = self.sources.image.is_some();
-        let in_image =
-            is_on_image.then(|| Found::look_up(self.sources.session_root(), field, path)).transpose()?;
-        let seen_at = in_image.as_ref().map_or(path, |found| &found.real);
-        let on_host = self.plan.source_of(seen_at);
-        let refuse = |why| Err(Kind::Invalid.because(format!("{field}: {path:?} {why}")));
-        let is_mounted = |place: &Path| self.plan.served.iter().any(|mount| *mount.dest == *place);
-        if is_on_image && is_mounted(seen_at) && !is_root(seen_at) {
-            return refuse("is also asked to be mounted");
-        }
-        let is_part_of_image = is_on_image && on_host.is_none();
-        let spelt = on_host.as_deref().unwrap_or(path);
-        let found = match in_image {
-            Some(found) if is_part_of_image => found,
-            _ => Found::look_up(&self.sources.root, field, spelt)?,
-        };
-        if is_root(&found.real) || (found.is_under(&["/proc", "/dev"]) && !found.is_under(&["/dev/shm"])) {
-            return refuse("cannot be hidden");
-        } else if !is_on_image && is_mounted(&found.real) {
-            return refuse("is also asked to be mounted");
-        }
-        if !found.exists() {
-            self.warnings
-                .push(format!("{field}: {path:?} does not exist, and is hidden if it is made later"));
-        }
-        if is_part_of_image {
-            let source = BindSource::Blank { is_dir: found.is_dir() };
-            self.plan.binds.push(BindPlan { dest: found.real.into(), source, access: Access::ReadOnly });
-        } else if !found.is_under(&host.state) {
-            self.plan.hidden.extend((spelt != found.real).then(|| spelt.into()));
-            self.plan.hidden.push(found.real.into());
-        }
         Ok(())
     }
 }

@@ -4,7 +4,7 @@
 //! session moves its parents, and nothing in it is a change.
 
 use std::ffi::OsStr;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use isoexec_protocol::{Context, Host, Kind, Result, Upper, WritableRoot};
 use rustix::fs::OFlags;
@@ -50,10 +50,26 @@ fn volume(host: &Host, asked: &WritableRoot, skeleton: Vec<SkeletonEntry>) -> Re
     Ok(VolumePlan { id: VolumeId::Root, dest: "/".into(), base, pool, role })
 }
 
-/// The first directory, if the root lacks it. Docker makes it too.
-fn missing_directory(root: &Root, cwd: Option<&Path>) -> Result<Option<PathBuf>> {
-    let found = cwd.map(|cwd| Found::look_up(root, "cwd", cwd)).transpose()?;
-    Ok(found.filter(|found| !found.exists() && !is_kernels(&found.real)).map(|found| found.real))
+/// Adds the first directory if the session would not see one, as Docker does. `is_covered` says whether the root's
+/// overlay shows a place.
+fn add_first_directory(
+    skeleton: &mut Vec<SkeletonEntry>,
+    root: &Root,
+    cwd: Option<&Path>,
+    is_covered: impl Fn(&Path) -> bool,
+) -> Result<()> {
+    let Some(found) = cwd.map(|cwd| Found::follow(root, "cwd", cwd)).transpose()? else { return Ok(()) };
+    let place = &found.real;
+    let around: Vec<_> =
+        skeleton.iter().filter(|entry| tree::relative(place).starts_with(&**entry.path())).collect();
+    let is_absent = match around.is_empty() {
+        true => !found.exists() && is_covered(place),
+        false => around.iter().all(|entry| matches!(entry, SkeletonEntry::Directory { .. })),
+    };
+    if is_absent && !is_kernels(place) {
+        skeleton.push(directory(place, 0o755, (0, 0)));
+    }
+    Ok(())
 }
 
 /// What a session on `image` has for itself. Of `container` it gets only its hosts and its resolver.
@@ -73,7 +89,7 @@ pub fn on_image(
     for (path, text) in network_files(container)? {
         skeleton.push(file(&settings.join(Path::new(path).file_name().unwrap_or_default()), text));
     }
-    skeleton.extend(missing_directory(image, cwd)?.map(|place| directory(&place, 0o755, (0, 0))));
+    add_first_directory(&mut skeleton, image, cwd, |_| true)?;
 
     let system = container.real("/sys").map(|source| BindSource::Host(source.into()));
     let binds = system.map(|source| BindPlan { dest: "/sys".into(), source, access: Access::ReadOnly });
@@ -132,8 +148,7 @@ pub fn on_container(
         let [.., (_, text)] = network_files(container)?;
         skeleton.push(file(&place, text));
     }
-    let first = missing_directory(container, cwd)?.filter(|place| is_covered(place));
-    skeleton.extend(first.map(|place| directory(&place, 0o755, (0, 0))));
+    add_first_directory(&mut skeleton, container, cwd, is_covered)?;
     apart.volumes.insert(0, volume(host, asked, skeleton)?);
     Ok(apart)
 }

@@ -1,5 +1,6 @@
 //! The part of a plan that says who the shell is and what surrounds it, whatever it works on.
 
+use std::ffi::OsStr;
 use std::path::PathBuf;
 
 use isoexec_protocol::{BytePath, Host, Kind, Result, Shape};
@@ -11,6 +12,7 @@ use super::private::{self, Private};
 use super::{BindPlan, Environment, Sources, VolumePlan};
 use crate::rights::Rights;
 use crate::tree::{self, Meta, Root};
+use crate::user::User;
 
 /// A fork takes its parent's as it is, whoever asks for the fork and whatever has changed since.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -59,6 +61,16 @@ impl ShellPlan {
         };
         let shape = shape.clone();
         Ok(Self { shape, rights: account.rights, environment, env_removed, program, dialect, volumes, binds })
+    }
+
+    /// The home of a user that a run or a file call names. As in Docker, a `HOME` that was set wins, and a uid that has
+    /// no home gets `/`.
+    pub fn home_of<'a>(&'a self, user: &'a User) -> &'a OsStr {
+        let is_set = self.shape.envs.iter().any(|(name, _)| name == "HOME");
+        // In the container, the session's own user has a home that passwd may not name.
+        let is_own = self.shape.image().is_none() && user.uid == self.rights.uid;
+        let planned = self.environment.value("HOME").filter(|_| is_set || is_own);
+        planned.unwrap_or(user.home.as_deref().unwrap_or("/").as_ref())
     }
 }
 

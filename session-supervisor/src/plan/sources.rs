@@ -51,6 +51,25 @@ impl Found {
         Err(Kind::Invalid.because(format!("{field}: {path:?} is not absolute")))
     }
 
+    /// The same, and through links that lead to nothing yet, as Docker follows them in an image.
+    pub fn follow(root: &Root, field: &str, path: &Path) -> Result<Self> {
+        let mut next = path.to_owned();
+        for _ in 0..tree::MAX_LINKS {
+            let found = Self::look_up(root, field, &next)?;
+            let mut missing = found.missing.iter();
+            match missing.next().and_then(|name| tree::read_link(&found.existing, name).ok()) {
+                Some(target) => {
+                    let directory =
+                        root.place_of(&found.existing).cannot(format_args!("resolve {path:?}"))?;
+                    next = tree::join(&directory.join(target), missing.as_path());
+                }
+                None if found.missing.iter().any(|name| name == "..") => break,
+                None => return Ok(found),
+            }
+        }
+        Err(Kind::Invalid.because(format!("{field}: {path:?} goes through a link that leads nowhere")))
+    }
+
     pub fn exists(&self) -> bool {
         self.missing.as_os_str().is_empty()
     }
@@ -110,7 +129,7 @@ impl Sources {
 
     /// Checks a place in the session's root that is to be mounted on.
     pub(super) fn find_dest(&self, host: &Host, field: &str, path: &Path) -> Result<PathBuf> {
-        let found = Found::look_up(self.session_root(), field, path)?;
+        let found = Found::follow(self.session_root(), field, path)?;
         let objection =
             if self.image.is_some() { found.objection_in_any_root() } else { found.objection(host) };
         objection.map_or(Ok(found.real), |why| Err(Kind::Invalid.because(format!("{field}: {path:?} {why}"))))

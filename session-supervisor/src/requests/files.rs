@@ -63,10 +63,8 @@ pub fn access(session: &Session, _share: &Share<'_>, user: Option<&str>) -> Resu
 
 fn actor(live: &Live, user: Option<&str>) -> Result<Actor> {
     let plan = &live.runner.launcher.plan;
-    let own_home = plan.environment.value("HOME").map(PathBuf::from).filter(|home| home.is_absolute());
-    let Some(user) = user else { return Ok(Actor { rights: plan.rights.clone(), home: own_home }) };
-    let (user, rights) = live.act_as(user)?;
-    // Docker gives `/` to a uid that has no home.
-    let listed_home = || Some(user.home.as_deref().unwrap_or("/").into());
-    Ok(Actor { rights, home: own_home.filter(|_| user.uid == plan.rights.uid).or_else(listed_home) })
+    let named = user.map(|user| live.act_as(user)).transpose()?;
+    let home = named.as_ref().map_or(plan.environment.value("HOME"), |(user, _)| Some(plan.home_of(user)));
+    let home = home.map(PathBuf::from).filter(|home| home.is_absolute());
+    Ok(Actor { rights: named.map_or_else(|| plan.rights.clone(), |(_, rights)| rights), home })
 }

@@ -10,7 +10,7 @@ use rustix::fs::Mode;
 use rustix::pipe::{PipeFlags, pipe_with};
 use tokio::net::unix::pipe::Sender;
 
-use super::fresh::Actor;
+use super::fresh::Login;
 use super::outlet::Outlet;
 use super::tap::Tap;
 use super::{Run, Runner, input, leftovers};
@@ -64,7 +64,7 @@ fn open_tap() -> io::Result<(Tap, OwnedFd)> {
 
 impl Runner {
     /// Starts `spec`, as `actor` if it names a user. [`Runner::watch_job`] must follow.
-    pub async fn start_job(&self, spec: &RunSpec, actor: Option<Actor>) -> Result<Job> {
+    pub async fn start_job(&self, spec: &RunSpec, actor: Option<Login>) -> Result<Job> {
         let tag = self.job_tag.get() + 1;
         self.job_tag.set(tag);
         let start = async {
@@ -134,6 +134,7 @@ impl Runner {
 
     fn remove_files(&self, tag: u64) {
         let JobFiles { start, state, code } = JobFiles::of(tag);
+        self.launcher.remove_written_for(&code);
         [start, state, code].iter().for_each(|name| self.launcher.remove(name));
     }
 }

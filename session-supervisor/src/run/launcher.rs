@@ -17,9 +17,10 @@ use crate::cgroup::Cgroup;
 use crate::init::messages::{Call, JobStart, Spawn};
 use crate::log::OrLog;
 use crate::plan::{Dialect, Environment, ShellPlan};
+use crate::rights::Rights;
 use crate::sandbox::{Sandbox, Spawned};
 use crate::tag::Carrier;
-use crate::tree;
+use crate::tree::{self, Attributes};
 
 pub const CONTROL: &str = "/dev/shell";
 /// Where a shell stands if its directory is gone. It is empty and read-only, so relative paths can do no harm.
@@ -52,6 +53,10 @@ impl Launcher {
     ) -> Result<Self> {
         tree::ensure_dir(&sandbox.dev, "shell", 0o755).cannot("make /dev/shell")?;
         let control = tree::open_dir(&sandbox.dev, "shell").cannot("open /dev/shell")?;
+        // A run as another user must neither read the shell's commands and state nor speak for it.
+        Attributes::plain(0o700, plan.rights.real_ids())
+            .give_at(&control, "", FileType::Directory)
+            .cannot("close /dev/shell")?;
         tree::ensure_dir(&control, "gone", 0o755).cannot(format_args!("make {NOWHERE}"))?;
         let launcher = Self { sandbox, plan, cgroup, host, control };
         let prelude = match launcher.plan.dialect {
@@ -147,6 +152,22 @@ impl Launcher {
         tree::create_file(&self.control, name, 0o644)
             .and_then(|mut file| file.write_all(content))
             .cannot(format_args!("write {CONTROL}/{name}"))
+    }
+
+    /// Puts a file where only `reader`, who may be shut out of the control directory, can read it. Returns its path.
+    pub fn write_for(&self, reader: &Rights, name: &str, content: &[u8]) -> Result<String> {
+        let path = format!("/dev/.{name}");
+        let write = || {
+            let mut file = tree::create_file(&self.sandbox.dev, format!(".{name}"), 0o600)?;
+            file.write_all(content)?;
+            Attributes::plain(0o600, reader.real_ids()).give(&file)
+        };
+        write().cannot(format_args!("write {path}")).map(|()| path)
+    }
+
+    /// Removes what [`Launcher::write_for`] wrote, if it did.
+    pub fn remove_written_for(&self, name: &str) {
+        tree::remove_all(&self.sandbox.dev, format!(".{name}")).or_log(format_args!("remove /dev/.{name}"));
     }
 
     /// Kills one shell, and nothing that it started.

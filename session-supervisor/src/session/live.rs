@@ -40,11 +40,12 @@ impl Live {
         let own = &plan.rights;
         let user = User::find(self.sandbox().root(), text)?;
         let is_own = user.uid == own.uid && (user.gid == own.gid || !text.contains(':'));
-        match plan.shape.image().is_some() || own.uid == 0 {
+        // Mapped ids all stand for the same real one, so another user would have the session's own rights.
+        match !own.mapped && (plan.shape.image().is_some() || own.uid == 0) {
             true => Ok((user.clone(), own.for_user(&user))),
             false if is_own => Ok((user, own.clone())),
             false => Err(Kind::Denied.because(format!(
-                "user: a session of uid {} cannot act as {text:?}; only one of uid 0, or one on an image, can",
+                "user: this session of uid {} cannot act as {text:?}; that takes uid 0 or an image, and uid_mode setpriv",
                 own.uid
             ))),
         }

@@ -141,7 +141,14 @@ impl PreparedSession {
             let sandbox = &self.namespace().sandbox;
             warnings.extend(access::explain_no_write(sandbox, rights, &self.plan, create.is_lenient).await?);
         }
-        if self.shell.plan().rights.may_elevate && rustix::thread::no_new_privs().is_ok_and(|is_set| is_set) {
+        let rights = &self.shell.plan().rights;
+        if rights.mapped && self.plan.spec.shape.image().is_some() {
+            warnings.push(format!(
+                "under uid_mode userns, uid {} owns what root has in the image, and no other user exists",
+                rights.uid
+            ));
+        }
+        if rights.may_elevate && rustix::thread::no_new_privs().is_ok_and(|is_set| is_set) {
             warnings.push(
                 "the daemon runs with no_new_privs, so setuid programs such as sudo gain nothing; allow its container \
                  privilege escalation"

@@ -143,24 +143,29 @@ impl Layout {
 
     fn show_submounts(&mut self, container: &Container, storage: &Storage) -> Result<()> {
         for point in container.table.points() {
-            let is_under_overlay = self.cover(point).is_some_and(|(dest, mount)| match mount.source {
-                Source::Volume(id) if dest != point && mount.origin.is_some() => {
-                    !self.leaves_out(id, point) && !storage.volume(id).plan.has_own_file(point)
+            for plan in storage.volumes().iter().map(|volume| &volume.plan) {
+                let Some(inside) = plan.base.as_ref().and_then(|base| point.strip_prefix(&**base).ok())
+                else {
+                    continue;
+                };
+                let place = tree::join(&plan.dest, inside);
+                let is_under_overlay =
+                    self.cover(&place).is_some_and(|(dest, _)| *dest == plan.dest.0 && *dest != place)
+                        && !self.leaves_out(plan.id, &place)
+                        && !plan.has_own_file(&place);
+                if is_under_overlay
+                    && let Some(source) = container.open(point).cannot(format_args!("open {point:?}"))?
+                {
+                    let (source, origin) = (Source::Fixed(Arc::new(source)), Some(point.to_owned()));
+                    self.mounts.insert(
+                        place.clone(),
+                        Mount { source, origin, access: Access::ReadOnly, is_mask: false },
+                    );
+                    self.submounts.push(place);
                 }
-                _ => false,
-            });
-            if is_under_overlay
-                && let Some(source) = container.open(point).cannot(format_args!("open {point:?}"))?
-            {
-                let source = Source::Fixed(Arc::new(source));
-                let origin = Some(point.to_owned());
-                self.mounts.insert(
-                    point.to_owned(),
-                    Mount { source, origin, access: Access::ReadOnly, is_mask: false },
-                );
-                self.submounts.push(point.to_owned());
             }
         }
+        self.submounts.sort();
         Ok(())
     }
 

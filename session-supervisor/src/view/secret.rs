@@ -7,10 +7,7 @@ use std::path::{Component, Path, PathBuf};
 use rustix::fs::{FileType, OFlags};
 use rustix::io::Errno;
 
-use crate::tree::{self, Meta, Root};
-
-/// As many as the kernel follows.
-const MAX_LINKS: usize = 40;
+use crate::tree::{self, MAX_LINKS, Meta, Root};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Secret {

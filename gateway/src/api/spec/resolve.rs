@@ -15,6 +15,7 @@ use super::{
     SessionSettings, Workspace,
 };
 use crate::api::error::{Result, abridged, invalid};
+use crate::api::wire::MAX_USER_BYTES;
 use crate::images::Pull;
 use crate::on_image::{Named, add_root};
 use crate::plain::plain_shape;
@@ -22,7 +23,6 @@ use crate::settings::millicpus;
 
 const MAX_WORKSPACES: usize = 16;
 const MAX_LISTED: usize = 64;
-const MAX_USER_BYTES: usize = 1024;
 /// The kernel takes no longer variable, and they travel in each status.
 const MAX_ENVS_BYTES: usize = 128 << 10;
 /// Ten years. Any more is a mistake, and would overflow a clock.
@@ -66,10 +66,6 @@ fn each<T, U>(field: &str, list: Option<Vec<T>>, check: impl Fn(String, T) -> Re
             .map(|(index, item)| check(format!("{field}[{index}]"), item))
             .collect(),
     }
-}
-
-fn is_root(path: &Path) -> bool {
-    path == Path::new("/")
 }
 
 fn checked_envs(envs: Option<BTreeMap<String, String>>) -> Result<Vec<(String, String)>> {
@@ -187,10 +183,7 @@ impl SessionSettings {
             uid_mode: self.uid_mode.unwrap_or(plain.uid_mode),
             limits: self.limits.unwrap_or_default().resolve(defaults.limits)?,
             own_groups: self.uid.is_some() && self.gid.is_none(),
-            root: workspaces
-                .iter()
-                .find(|workspace| is_root(&workspace.path))
-                .map(WritableRoot::over_container),
+            root: workspaces.iter().find(|workspace| workspace.is_root()).map(WritableRoot::over_container),
             user: self.user,
             cwd: self.cwd.map(|cwd| absolute("cwd", &cwd)).transpose()?,
             envs: checked_envs(self.envs)?,
@@ -228,12 +221,13 @@ impl Workspace {
         defaults: Defaults,
     ) -> Result<protocol::Workspace> {
         let path = absolute(format_args!("{field}.path"), &self.path)?;
-        let (default_mode, default_upper) = match is_root(&path) {
+        let is_root = path.parent().is_none();
+        let (default_mode, default_upper) = match is_root {
             true => (Mode::Overlay, Upper::PreferDisk),
             false => (default_mode, default_upper),
         };
         let mode = self.mode.unwrap_or(default_mode);
-        if is_root(&path) && (mode != Mode::Overlay || self.own == Some(true)) {
+        if is_root && (mode != Mode::Overlay || self.own == Some(true)) {
             return Err(invalid(
                 format_args!("{field}.path"),
                 "\"/\" is the root directory, which takes only mode overlay, without own",

@@ -129,3 +129,17 @@ fn its_changes_outlive_a_persisted_session_and_are_held_to_a_limit() {
         assert_eq!(await_death(&session)["reason"], "upper_limit");
     });
 }
+
+#[test]
+fn what_was_made_for_a_session_is_no_change_in_its_fork() {
+    on_each_root(|gateway, fields| {
+        for cwd in ["/isoexec-app/inner", "/var/tmp/isoexec/inner", "/run/lock"] {
+            let session = gateway.create(merged(fields.clone(), json!({"cwd": cwd})));
+            let times = "stat -c %Y /etc/hosts ..";
+            let before = session.sh(&format!("echo > file; {times}"));
+            let fork = session.fork();
+            assert_eq!(fork.sh(times), before);
+            assert_eq!(fork.changes(), [format!("added {}/file", &cwd[1..])]);
+        }
+    });
+}

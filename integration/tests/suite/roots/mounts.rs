@@ -3,7 +3,7 @@
 use isoexec_integration::{Gateway, Image, json};
 
 use super::{gateway_with, on_image};
-use crate::fixtures::{assert_fails, assert_read_only, read};
+use crate::fixtures::{assert_fails, assert_read_only, read, with_media};
 use crate::trees::{Calls, Place, workspace_with};
 
 #[test]
@@ -85,4 +85,35 @@ fn a_part_of_the_image_can_be_hidden() {
         session.download("/task/tests/answers").expect(404);
         assert_eq!(session.changes(), ["added task/mine"]);
     }
+}
+
+#[test]
+fn an_images_links_neither_show_other_mounts_nor_lift_a_mask() {
+    let layout = "mkdir -p data/inner other/inner; echo secret | tee data/key data/.env
+        for place in data other; do mount -t tmpfs tmpfs $place/inner; echo $place > $place/inner/name; done";
+    let gateway = with_media(layout).args(["--isolation-allowed-writable", "/media"]).start();
+    let import = |script| gateway.import("test", Image::busybox().layer(script).archive());
+
+    import("mkdir -p media/other; ln -s other media/data; ln -s /etc/passwd media/other/key");
+    let session =
+        on_image(&gateway, json!({"workspace": {"path": "/media/data"}, "hide": ["/media/data/key"]}));
+    assert_eq!(session.sh("cat inner/name key"), "data\n");
+
+    import(":");
+    let bind = json!({"source": "/media/data", "dest": "/mnt", "readonly": true});
+    let session =
+        on_image(&gateway, json!({"binds": [bind], "hide": ["/media/data/key", "/mnt/.env", "/etc/hosts"]}));
+    assert_eq!(session.created["warnings"], json!([]));
+    assert_eq!(session.sh("cat /mnt/key /mnt/.env /etc/hosts /mnt/inner/name"), "data\n");
+}
+
+#[test]
+fn a_link_to_nothing_yet_leads_to_where_a_directory_is_made() {
+    let gateway = gateway_with(&Image::busybox().layer("ln -s /srv/app app; ln -s ../srv/data data"));
+    let source = workspace_with(&gateway, "put file");
+    let session = on_image(
+        &gateway,
+        json!({"cwd": "/app", "binds": [{"source": source, "dest": "/data", "readonly": true}]}),
+    );
+    assert_eq!(session.sh("pwd -P; readlink /app; cat /srv/data/file"), "/srv/app\n/srv/app\nfile");
 }

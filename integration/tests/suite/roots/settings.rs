@@ -75,13 +75,13 @@ fn the_same_fields_serve_a_session_with_no_image() {
 
 #[test]
 fn the_entrypoint_runs_in_the_background_on_request() {
-    let command = json!({"Entrypoint": ["sh", "-c"], "Cmd": ["echo $GREETING; exec sleep 1000"]});
-    let gateway = gateway_with(&configured().config(command));
+    let command = json!({"Entrypoint": ["sh", "-c"], "Cmd": ["echo $GREETING $PWD; exec sleep 1000"]});
+    let gateway = gateway_with(&configured().layer("mkdir -p srv/app").config(command));
     assert_eq!(on_image(&gateway, json!({})).get("/runs").json()["runs"], json!([]));
-    let session = on_image(&gateway, json!({"entrypoint": true}));
+    let session = on_image(&gateway, json!({"entrypoint": true, "workspace": {"path": gateway.workspace()}}));
     await_process(&session, "sleep 1000");
     let run = text(&session.created["entrypoint_run_id"]);
-    isoexec_integration::eventually("it has spoken", || session.logs(run) == "a=b\n");
+    isoexec_integration::eventually("it has spoken", || session.logs(run) == "a=b /srv/app\n");
 }
 
 #[test]
@@ -95,6 +95,7 @@ fn a_bad_create_names_its_cause_and_leaves_nothing() {
         (json!({"image": "test", "user": "app", "uid": 1}), "user"),
         (json!({"image": "test", "user": "app", "cwd": "/shut"}), "/shut"),
         (json!({"image": "test", "cwd": "/etc/passwd"}), "cwd"),
+        (json!({"image": "test", "cwd": "/etc/hosts/inner"}), "cwd"),
         (json!({"image": "test", "cwd": "relative"}), "cwd"),
         (json!({"image": "test", "envs": {"A=B": ""}}), "envs"),
         (json!({"image": "test", "entrypoint": true}), "ENTRYPOINT"),

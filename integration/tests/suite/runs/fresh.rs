@@ -49,7 +49,7 @@ fn code_does_what_it_does_under_bash_c() {
     assert_eq!(fresh(&session, "ls /proc/self/fd").success(), "0\n1\n2\n3\n");
     let long = format!("wc -c <<'END'\n{}END", "a line of text.\n".repeat(1 << 16));
     assert_eq!(fresh(&session, &long).success(), format!("{}\n", 16 << 16));
-    assert_eq!(session.sh("ls /dev/shell | grep -c -- -; :"), "0\n");
+    assert_eq!(session.sh("ls -A /dev /dev/shell | grep -c -- -; :"), "0\n");
 }
 
 #[test]

@@ -90,3 +90,30 @@ fn a_session_with_no_shell_runs_programs_and_can_be_checkpointed() {
     assert_eq!(run(&session, &["ls", "/root"]), "then\n");
     assert_eq!(session.changes(), ["added root/then"]);
 }
+
+#[test]
+fn a_run_as_another_user_can_neither_read_nor_speak_for_the_sessions_shell() {
+    let (_gateway, session) = session_on(&Image::busybox(), json!({}));
+    session.sh("TOKEN=hunter2");
+    session.background(json!({"code": "sleep 1001 # hunter2"}));
+    session.background(json!({"code": "sleep 1002 # hunter2", "fresh": true}));
+    await_process(&session, "sleep 1001");
+    await_process(&session, "sleep 1002");
+    let probe = "grep -ls 'hunter[2]' /dev/.run-* /dev/shell/run-1 /dev/shell/state-1
+        for name in commands reports dump out; do [ -r /dev/shell/$name -o -w /dev/shell/$name ] && echo $name; done; :";
+    let as_user = |user| session.run_with(json!({"code": probe, "user": user})).success();
+    assert_eq!(as_user("app"), "");
+    assert_eq!(as_user("root").lines().count(), 7);
+}
+
+#[test]
+fn mapped_ids_give_no_other_user() {
+    let (_gateway, session) = session_on(&Image::busybox(), json!({"uid_mode": "userns"}));
+    assert!(session.created["warnings"][0].as_str().unwrap().contains("userns"));
+    assert_eq!(session.run_with(json!({"code": "id -u", "user": "root"})).success(), "0\n");
+    session.post("/run", json!({"code": "id", "user": "app"})).expect_error_naming(
+        403,
+        "PERMISSION_DENIED",
+        "setpriv",
+    );
+}
