@@ -28,10 +28,12 @@ done; if (($${#missing[@]})); then \
 fi
 endef
 
-.PHONY: build run test test-unit test-suite test-properties test-upgrade test-pod test-debian test-sdks test-clients test-vm test-dist test-kuberay fuzz lint bench soak dist openapi tools
+.PHONY: compilers build run test test-unit test-suite test-properties test-upgrade test-pod test-debian test-sdks test-clients test-vm test-dist test-kuberay fuzz lint bench soak dist openapi tools
 
-build:
+compilers:
 	$(call install,gcc libc6-dev musl-tools)
+
+build: compilers
 	RUSTFLAGS='$(STATIC)' cargo build --locked -p isoexec --profile $(PROFILE) --target $(TRIPLE)
 	@cp target/$(TRIPLE)/$(PROFILE)/isoexec target/isoexec.new && mv target/isoexec.new target/isoexec
 
@@ -62,12 +64,13 @@ integration/sdk/js/node_modules: integration/sdk/js/package-lock.json | $(VENV)/
 
 test: test-unit test-suite test-upgrade test-pod test-debian test-sdks test-clients
 
-test-unit:
-	$(call install,gcc libc6-dev musl-tools)
+test-unit: compilers
 	cargo test --locked --workspace --exclude isoexec-integration --exclude isoexec-kuberay
 
+# `test-pod` runs all of it under bwrap, so here that gets only the tests in which the host may matter.
 test-suite: build tools
-	suite=$(SUITE); for isolator in bwrap native; do $(AS_ROOT) env ISOEXEC_TEST_ISOLATOR=$$isolator $$suite --quiet; done
+	suite=$(SUITE); $(AS_ROOT) env ISOEXEC_TEST_ISOLATOR=native $$suite --quiet
+	suite=$(SUITE); $(AS_ROOT) env ISOEXEC_TEST_ISOLATOR=bwrap $$suite --quiet sandbox:: roots:: on_images::
 	suite=$(SUITE); for isolator in bwrap native; do $(AS_ROOT) env ISOEXEC_TEST_ISOLATOR=$$isolator $$suite --quiet --ignored hung_mounts::; done
 
 # `make test` runs these with fixed seeds. This searches further, from a new seed each time.
@@ -82,12 +85,11 @@ test-upgrade: build tools $(RELEASES)
 	done; done
 
 # A release never changes, so it is built once. It does little work in the tests, so it is not optimised.
-target/releases/%/isoexec:
+target/releases/%/isoexec: | compilers
 	@git cat-file -e '$*^{commit}' 2>/dev/null || { \
 		echo 'The upgrade test builds commit $*, which this history lacks. In a shallow clone, run: git fetch --unshallow' >&2; \
 		exit 1; \
 	}
-	$(call install,gcc libc6-dev musl-tools)
 	rm -rf $(@D)/source && mkdir -p $(@D)/source
 	git archive $* | tar -x -C $(@D)/source
 	cd $(@D)/source && RUSTFLAGS='$(STATIC)' \
@@ -139,8 +141,7 @@ fuzz: target/cargo-fuzz/bin/cargo-fuzz
 target/cargo-fuzz/bin/cargo-fuzz:
 	cargo install --locked --root target/cargo-fuzz cargo-fuzz@0.13.2
 
-lint: tools
-	$(call install,gcc libc6-dev musl-tools)
+lint: compilers tools
 	cargo fmt --all --check
 	rustfmt --edition 2024 --check fuzz/src/*.rs fuzz/src/bin/*.rs
 	cargo clippy --locked --workspace --all-targets -- -D warnings

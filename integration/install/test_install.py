@@ -74,8 +74,8 @@ def test_the_bare_executable_does_the_main_job_in_a_busybox_root() -> None:
 
 
 def test_cargo_install_from_git_does_the_main_job() -> None:
-    build = REPOSITORY / "target/cargo-install"
-    build.mkdir(parents=True, exist_ok=True)
+    # The unit tests have built most of the dependencies there.
+    build = REPOSITORY / "target"
     # Cargo would take our crates, as built from an earlier commit, for fresh.
     for fingerprint in build.glob("debug/.fingerprint/isoexec*"):
         shutil.rmtree(fingerprint)

@@ -147,7 +147,7 @@ impl GatewayBuilder {
         command.args(words).stdin(Stdio::null());
         command.env_clear().envs(INHERITED.iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
         // No test may use this machine's logins to registries.
-        command.env("DOCKER_CONFIG", self.root().join("docker"));
+        command.env("DOCKER_CONFIG", "/nonexistent/docker");
         command.env("ISOEXEC_PEERS_DIR", self.runtime_dir().join("peers")).envs(self.env.iter().cloned());
         command
     }

@@ -104,9 +104,13 @@ impl Spare {
         let ready = match prepared {
             Prepared::Session(ready) => *ready,
             earlier => {
-                let shell = supervisor.advance_to_shell(earlier, shell).await?;
+                let mut shell = supervisor.advance_to_shell(earlier, shell).await?;
                 let inherited = loan.map(|loan| loan.accept(plan.clone(), shell.store())).transpose()?;
                 let mounted = shell.mount(plan, &sources, inherited.as_ref())?;
+                // A fork's root replaces the one that its shell is starting in, and `/dev` is away meanwhile.
+                if shape.root.is_some() && inherited.is_some() {
+                    shell.ready().await?;
+                }
                 PreparedSession::enter(shell, mounted, inherited.map(|manifest| manifest.shell)).await?
             }
         };

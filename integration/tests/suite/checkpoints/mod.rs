@@ -37,8 +37,9 @@ pub fn assert_marked(session: &Session, word: &str) {
 
 #[test]
 fn chain_of_a_thousand() {
-    const LENGTH: usize = 1000;
-    const CHECKED: [usize; 7] = [500, 1, 999, 63, 130, 777, LENGTH];
+    // In the emulator a thousand take longer than all its other tests.
+    let length = if isoexec_integration::host::is_vm() { 200 } else { 1000 };
+    let checked = [length / 2, 1, length - 1, 63, 130, length * 7 / 9, length];
     // Renames follow one another through the layers, and deletions hide files that lie many layers down.
     let step = |n: usize| match n % 10 {
         0 => format!("mv walker-{} walker-{n}; echo {n} > walker-{n}/sub/{n}", n - 10),
@@ -63,12 +64,12 @@ fn chain_of_a_thousand() {
         session.sh(&format!("set -e; umask 022; step={n}; {}", step(n)));
         session.checkpoint()
     };
-    let checkpoints: Vec<_> = (1..=LENGTH).map(take).collect();
+    let checkpoints: Vec<_> = (1..=length).map(take).collect();
     assert_eq!(session.checkpoints(), checkpoints);
     let last = session.tree();
-    assert_eq!(session.sh("cat /tmp/step"), "999\n");
+    assert_eq!(session.sh("cat /tmp/step"), format!("{}\n", length - 1));
 
-    for n in CHECKED {
+    for n in checked {
         session.rollback(Some(&checkpoints[n - 1]));
         session.tree().without_times().assert_is(&expected(n), &format!("checkpoint {n}"));
         assert_eq!(session.sh("echo $step"), format!("{n}\n"));

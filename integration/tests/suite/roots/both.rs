@@ -143,3 +143,15 @@ fn what_was_made_for_a_session_is_no_change_in_its_fork() {
         }
     });
 }
+
+#[test]
+fn every_fork_of_a_burst_has_a_working_shell() {
+    on_each_root(|gateway, fields| {
+        let session = gateway.create(fields);
+        session.sh("echo written > /file");
+        for fork in session.forks(json!({"count": 40})) {
+            assert_eq!(fork.sh("cat /file"), "written\n");
+            fork.end();
+        }
+    });
+}
