@@ -38,6 +38,11 @@ impl Image {
         Self::default().layer(BUSYBOX)
     }
 
+    /// Adds a layer with this machine's bash and its libraries.
+    pub fn with_bash(self) -> Self {
+        self.layer("cp -L --parents /bin/bash $(ldd /bin/bash | grep -o '/[^ ]*') .")
+    }
+
     /// Adds a layer of what `script` leaves in an empty directory. A file called `.wh.NAME` deletes `NAME`.
     #[track_caller]
     pub fn layer(self, script: &str) -> Self {

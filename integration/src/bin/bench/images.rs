@@ -10,7 +10,7 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 use isoexec_integration::{Image, Registry, digest, host, json, process};
 
-use crate::client::Result;
+use crate::client::{Result, route_of};
 use crate::footprint::kilobytes;
 use crate::report::{Samples, time};
 use crate::sessions::{REST, first_runs};
@@ -88,6 +88,53 @@ fn memory_to_pull(target: &Target, name: &str) -> Result<f64> {
             events => Err(format!("the pull failed, or its worker was not seen: {events}").into()),
         }
     })
+}
+
+/// The life of a rollout, step by step, on an image of ten layers that has bash.
+pub fn sessions(bench: &mut Bench) -> Result<()> {
+    const STEPS: [&str; 4] =
+        ["Create plus first run", "Checkpoint", "Fork plus first run", "Rollback plus first run"];
+    let (target, directory) = (bench.target(&[])?, bench.directory("images")?);
+    let image =
+        (0..8).fold(Image::busybox().with_bash(), |image, number| image.layer(&format!("touch {number}")));
+    fs::write(directory.join("archive"), image.archive())?;
+    import(&target, "task", &directory.join("archive"))?;
+    let mut connection = target.connect()?;
+    let mut times = STEPS.map(|_| Vec::new());
+    let mut rollout = |_| {
+        let (mut session, mut fork, mut taken) = (String::new(), String::new(), json!(null));
+        let mut steps = times.iter_mut();
+        let mut step = |work: &mut dyn FnMut() -> Result<()>| {
+            thread::sleep(REST);
+            time(work).map(|took| steps.next().into_iter().for_each(|samples| samples.push(took)))
+        };
+        step(&mut || {
+            session = route_of(&connection.post("/session", json!({"image": "task"}))?)?;
+            connection.run(&session, "echo > /prepared")
+        })?;
+        step(&mut || {
+            connection.post(&format!("{session}/checkpoints"), json!({})).map(|reply| taken = reply)
+        })?;
+        let from = json!({"checkpoint_id": taken["checkpoint_id"]});
+        step(&mut || {
+            fork = route_of(&connection.post(&format!("{session}/fork"), from.clone())?["sessions"][0])?;
+            connection.run(&fork, "test -e /prepared")
+        })?;
+        connection.run(&session, "echo > /step")?;
+        step(&mut || {
+            connection.post(&format!("{session}/rollback"), from.clone())?;
+            connection.run(&session, "test ! -e /step")
+        })?;
+        connection.delete(&fork).and_then(|()| connection.delete(&session))
+    };
+    let (bwrap, ()) = baselines::bwrap_around(&directory, || (0..60).try_for_each(&mut rollout))?;
+    for (name, samples) in STEPS.into_iter().zip(times) {
+        bench
+            .report
+            .timed(format!("{name}, on an image of ten layers"), &Samples::new(samples))
+            .against("B", bwrap);
+    }
+    Ok(())
 }
 
 pub fn large(bench: &mut Bench) -> Result<()> {

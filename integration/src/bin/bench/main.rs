@@ -119,6 +119,7 @@ const GROUPS: [Group; 21] = [
     ("checkpoint after 200 MB", checkpoints::large),
     ("checkpoint beside a server", checkpoints::beside_server),
     ("fork", checkpoints::fork),
+    ("sessions on an image", images::sessions),
     ("image of 1 GB", images::large),
     ("images on one base", images::crowd),
 ];

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use isoexec_integration::{Gateway, Image, Session, Value, json, merged};
 
-use super::{BASH, container_root};
+use super::container_root;
 use crate::checkpoints::{assert_marked, mark};
 use crate::fixtures::{
     assert_fails, await_death, await_nothing_left, limited_to_2_mib, persisted, processes_of, without_spares,
@@ -15,7 +15,7 @@ use crate::trees::{Calls, layer};
 fn on_each_root(test: impl Fn(&Gateway, Value)) {
     let gateway = without_spares().start();
     let image = Image::busybox()
-        .layer(BASH)
+        .with_bash()
         .layer("mkdir -p var/tmp run opt etc bin; cp /usr/bin/printenv bin; echo old > etc/issue");
     gateway.import("test", image.archive());
     for fields in [merged(container_root(), json!({"image": "test"})), container_root()] {

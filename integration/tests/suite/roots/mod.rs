@@ -9,9 +9,6 @@ mod settings;
 
 use isoexec_integration::{Gateway, Image, Session, Value, json, merged};
 
-/// Lays out bash with its libraries. With the container's `/usr` bound over it, that is a whole system.
-pub const BASH: &str = r"cp -L --parents /bin/bash $(ldd /bin/bash | grep -o '/[^ ]*') .";
-
 /// A gateway that has `image` as `test`.
 pub fn gateway_with(image: &Image) -> Gateway {
     let gateway = Gateway::builder().allow_writable().start();
