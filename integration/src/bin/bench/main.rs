@@ -99,7 +99,7 @@ impl Bench {
 
 type Group = (&'static str, fn(&mut Bench) -> Result<()>);
 
-const GROUPS: [Group; 21] = [
+const GROUPS: [Group; 22] = [
     ("create", sessions::create),
     ("create without spares", sessions::create_cold),
     ("cycle with bwrap", sessions::cycle),

@@ -30,9 +30,10 @@ fn code_does_what_it_does_under_bash_c() {
         "[[ ${BASH_SOURCE[0]} == $0 ]]",
     ];
     for code in cases {
-        let mut bash = Command::new("bash");
+        // Whoever started the tests may ignore signals, as `nohup` does, and `trap -p` would list those.
+        let mut bash = Command::new("env");
         let plain = bash
-            .args(["-c", code])
+            .args(["--default-signal", "bash", "-c", code])
             .env_clear()
             .env("PATH", "/usr/bin:/bin")
             .stdin(Stdio::null())
