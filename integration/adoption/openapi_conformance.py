@@ -70,6 +70,8 @@ class Scene:
         api.ask("POST", f"{route}/run", {"code": "echo 4 | tee made.txt", "run_id": self.durable_run})
         reader = {"code": "cat", "background": True, "stdin_open": True}
         self.background_run = api.ask("POST", f"{route}/run", reader).json()["run_id"]
+        writer = {"code": "seq 100", "background": True}
+        self.finished_run = api.ask("POST", f"{route}/run", writer).json()["run_id"]
 
     def steer(self, case: Case, chance: random.Random) -> None:
         """Swaps most generated ids and paths for real ones, since no generator would guess them."""
@@ -94,6 +96,9 @@ class Scene:
 
         case.path_parameters, case.query = swap(case.path_parameters), swap(case.query)
         case.body = swap(case.body)
+        if case.path.endswith("/logs"):
+            # The run that never ends would keep a read with `wait` for up to ten minutes.
+            case.path_parameters["run_id"] = self.finished_run
         if not isinstance(case.body, dict):
             return
         if is_create and not case.body.get("workspace"):
@@ -146,7 +151,8 @@ def test_the_served_document_is_the_checked_in_one(api: Api) -> None:
 def test_replies_keep_to_the_schema(api: Api, schema: Any, method: str, path: str) -> None:
     operation = schema[path][method]
     cases = generate(operation, GenerationMode.POSITIVE)
-    if "{" in path or method == "POST":
+    takes_input = DOCUMENT["paths"][path][method.lower()].keys() & {"parameters", "requestBody"}
+    if takes_input and ("{" in path or method == "POST"):
         cases += generate(operation, GenerationMode.NEGATIVE)
     api.delete_sessions()
     scene, chance, outcomes = Scene(api), random.Random(SEED), Counter[str]()
