@@ -16,6 +16,7 @@ mod image;
 mod init;
 mod isolator;
 mod layers;
+mod lease;
 mod loan;
 mod log;
 mod mount_table;

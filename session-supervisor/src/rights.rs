@@ -4,11 +4,13 @@ use std::io;
 
 use caps::{CapSet, Capability};
 use isoexec_protocol::{Kind, Result, Shape, UidMode};
+use nix::unistd::{setfsgid, setfsuid};
 use rustix::fs::{self, AtFlags, StatxFlags};
 use rustix::process::{self, Gid, Uid};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 use serde::{Deserialize, Serialize};
 
+use crate::tree::Meta;
 use crate::user::User;
 
 /// What root has in a Docker container, less `MKNOD` and the two that [`Rights::roots_capabilities`] decides on.
@@ -152,6 +154,15 @@ fn is_chroot_safe() -> io::Result<bool> {
     process::chroot(".")?;
     process::fchdir(directory)?;
     Ok(here.is_some() && here == above)
+}
+
+/// Does `work` with the file-system ids of the owner of `file`. They are the calling thread's alone.
+pub fn as_owner<T>(file: &Meta, work: impl FnOnce() -> T) -> T {
+    let own = (setfsuid(file.uid.into()), setfsgid(file.gid.into()));
+    let result = work();
+    setfsuid(own.0);
+    setfsgid(own.1);
+    result
 }
 
 /// These are the raw calls, which change one thread; libc's would change them all.

@@ -6,7 +6,7 @@
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use rustix::fs::{self, AtFlags, FallocateFlags, Gid, Mode, OFlags, Timespec, Timestamps, Uid};
@@ -14,14 +14,13 @@ use rustix::io::Errno;
 use tokio::sync::{RwLock, RwLockReadGuard};
 
 use super::stage::Stage;
+use crate::lease;
 use crate::log::OrLog;
 use crate::tree::{self, Meta};
 
 /// A watcher may just be reading the last version.
 const LEASE_TRIES: usize = 10;
 const LEASE_PAUSE: Duration = Duration::from_millis(2);
-/// The libc crate lacks it for some targets.
-const F_SETSIG: libc::c_int = 10;
 
 /// Held for writing while a file is half-written. A lease does not hold back those who read the layers directly.
 static CONTENT: RwLock<()> = RwLock::const_new(());
@@ -70,7 +69,7 @@ pub(super) fn create(
     let names = NAMES.blocking_write();
     let file = tree::create_file(directory, name, mode & 0o777)?;
     // A watcher that has opened it already hears of the content as it would from any writer.
-    let _ = lease(&file);
+    let _ = lease::for_writing(&file);
     drop(names);
     fill(&file, content, Wanted { mode: Some(mode), ..wanted }).inspect_err(|_| {
         fs::unlinkat(directory, name, AtFlags::empty()).or_log(format_args!("remove the unfinished {name:?}"))
@@ -157,27 +156,15 @@ fn patiently(attempt: impl Fn() -> io::Result<()>) -> io::Result<()> {
 
 /// Only a file's owner may lease it. A session of uid 0 may become that, which a thread does for good.
 fn lease_as_owner(file: &File) -> io::Result<()> {
-    match lease(file) {
+    match lease::for_writing(file) {
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied => std::thread::scope(|scope| {
             let owner = Uid::from_raw(Meta::of(file)?.uid);
             let as_owner = move || {
                 rustix::thread::set_thread_res_uid(owner, owner, owner)?;
-                lease(file)
+                lease::for_writing(file)
             };
             std::thread::Builder::new().spawn_scoped(scope, as_owner)?.join().unwrap_or(Err(error))
         }),
         other => other,
     }
-}
-
-/// Takes a lease that lasts until `file` is closed.
-fn lease(file: &File) -> io::Result<()> {
-    // The holder is told of each opener by a signal. SIGURG is ignored, where the default one would be fatal.
-    for (command, argument) in [(F_SETSIG, libc::SIGURG), (libc::F_SETLEASE, libc::F_WRLCK)] {
-        // SAFETY: both commands take a number and touch no memory, and the descriptor is open.
-        if unsafe { libc::fcntl(file.as_raw_fd(), command, argument) } < 0 {
-            return Err(io::Error::last_os_error());
-        }
-    }
-    Ok(())
 }

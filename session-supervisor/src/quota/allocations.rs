@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use isoexec_protocol::{Context, Watched};
 use isoexec_seccomp::allocations::Allocation;
-use nix::unistd::{Gid, Uid, setfsgid, setfsuid};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{self, Mode, OFlags, StatVfs};
 use tokio::io::Interest;
 use tokio::time::{Instant, sleep};
 
+use crate::rights::as_owner;
 use crate::threads::on_thread;
 use crate::tree::space::{Space, Supply};
 use crate::tree::{self, Meta};
@@ -117,12 +117,8 @@ fn bytes_on_disk(call: Allocation, upper_root: &Path) -> io::Result<u64> {
     let disk = fs::statvfs(upper_root)?;
     let owner = Meta::at(fs::CWD, format!("/proc/{}", call.thread))?;
     // Without `CAP_SYS_PTRACE`, the kernel shows a process's files only to its own user and group.
-    let own = (setfsuid(Uid::from_raw(owner.uid)), setfsgid(Gid::from_raw(owner.gid)));
     let link = format!("/proc/{}/fd/{}", call.thread, call.descriptor);
-    let file = fs::open(link, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
-    setfsuid(own.0);
-    setfsgid(own.1);
-    let file = file?;
+    let file = as_owner(&owner, || fs::open(link, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()))?;
     // An overlay has a device of its own, but gives the totals of its upper's file system.
     let totals = |stat: StatVfs| (stat.f_blocks, stat.f_frsize);
     if totals(fs::fstatvfs(&file)?) != totals(disk) {

@@ -6,10 +6,10 @@ use std::io::{self, BufRead, BufReader};
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 
-use nix::unistd::{Gid, Uid, setfsgid, setfsuid};
 use rustix::fs::{self, AtFlags, OFlags, Statx, StatxFlags};
 
 use crate::layers::usage::Held;
+use crate::rights::as_owner;
 use crate::tree::space::Amount;
 use crate::tree::{self, Meta};
 
@@ -42,10 +42,7 @@ pub fn held(root: &OwnedFd, dests: &[PathBuf]) -> Vec<Held> {
         for pid in numbers(&proc, "").into_iter().filter(|pid| pid != "1") {
             let Ok(owner) = Meta::at(&proc, &pid) else { continue };
             // Without `CAP_SYS_PTRACE`, the kernel shows a process's files only to its own user and group.
-            let own = (setfsuid(Uid::from_raw(owner.uid)), setfsgid(Gid::from_raw(owner.gid)));
-            each_file(&proc, &pid, &mut count);
-            setfsuid(own.0);
-            setfsgid(own.1);
+            as_owner(&owner, || each_file(&proc, &pid, &mut count));
         }
     }
     held

@@ -6,17 +6,18 @@ use std::collections::HashMap;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use isoexec_protocol::Time;
-use nix::unistd::{Uid, setfsuid};
 use rustix::fs::{self, FileType, XattrFlags};
 
 use self::sweep::Untouched;
 use super::Layer;
+use crate::lease;
+use crate::rights::as_owner;
 use crate::tree::stack::{self, OPAQUE, REDIRECT};
 use crate::tree::{self, Attributes, Digest, Linker, Meta};
 
@@ -227,19 +228,9 @@ impl Search<'_> {
     }
 }
 
-/// Whether some process may have `file` open or mapped for writing. The kernel grants a read lease only if none has.
+/// Whether some process may have `file` open or mapped for writing.
 fn may_have_writer(file: &File, meta: &Meta) -> bool {
-    const F_SETSIG: i32 = 10;
-    // A file's owner needs no capability to take a lease.
-    let own = setfsuid(Uid::from_raw(meta.uid));
-    // SAFETY: neither command takes a pointer. The lease ends when the file is closed, and if it is broken before
-    // that, the signal is one that is ignored.
-    let is_leased = unsafe {
-        libc::fcntl(file.as_raw_fd(), F_SETSIG, libc::SIGURG) == 0
-            && libc::fcntl(file.as_raw_fd(), libc::F_SETLEASE, libc::F_RDLCK) == 0
-    };
-    setfsuid(own);
-    !is_leased
+    as_owner(meta, || lease::for_reading(file)).is_err()
 }
 
 impl Delta {
