@@ -1,10 +1,14 @@
-//! What an image adds to a spec: its user, its variables, its first directory and its command.
+//! What an image adds to a spec: its user, its variables, its first directory and its command, and for a
+//! snapshot its masks and its shell's state.
 
 use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
 
-use isoexec_images::{Image, Name};
-use isoexec_protocol::{EnvPolicy, ImageRef, Kind, Result, RunSpec, Spec, Workspace, WritableRoot, new_id};
+use isoexec_images::{Image, Name, Snapshot};
+use isoexec_protocol::{
+    EnvPolicy, ImageRef, Kind, Profile, Result, Resume, RunSpec, Spec, UidMode, Workspace, WritableRoot,
+    new_id,
+};
 
 use crate::plain::plain_root;
 
@@ -16,18 +20,49 @@ pub enum Named {
     User,
 }
 
+/// What a request has said that its spec no longer tells from a default.
+#[derive(Debug, Clone, Copy)]
+pub struct Asked {
+    pub named: Named,
+    pub names_uid_mode: bool,
+    /// Whether it has `/` among its workspaces.
+    pub lists_root: bool,
+}
+
 /// Makes `spec` one on `image`. What the request has set wins over the image, as with `docker run`.
-pub fn put_on_image(spec: &mut Spec, (name, image): (&Name, &Image), named: Named) -> Result<()> {
+pub fn put_on_image(spec: &mut Spec, (name, image): (&Name, &Image), asked: Asked) -> Result<()> {
     let refuse = |what: &str| Kind::Invalid.because(format!("image: {what} of {name} holds a NUL"));
-    let Spec { shape, workspaces, .. } = spec;
+    let Spec { shape, workspaces, hide, .. } = spec;
     let config = &image.config;
+    let snapshot = Snapshot::of(config)?.unwrap_or_default();
+    let takes_directory = shape.cwd.is_none() && workspaces.first().is_some_and(Workspace::is_root);
     let root =
-        shape.root.as_ref().ok_or_else(|| Kind::Internal.because("the spec has no root for the image"))?;
-    let image = Some(ImageRef { name: name.to_string(), digest: image.digest.to_string() });
-    shape.root = Some(WritableRoot { image, ..root.clone() });
+        shape.root.as_mut().ok_or_else(|| Kind::Internal.because("the spec has no root for the image"))?;
+    let stored = Some(ImageRef { name: name.to_string(), digest: image.digest.to_string() });
+    if !snapshot.over_container {
+        root.image = stored;
+    } else if image.is_made_here || asked.lists_root {
+        root.snapshot = stored;
+        // Its own `/tmp` is to show.
+        shape.profile = Profile::Strict;
+    } else {
+        return Err(Kind::Invalid.because(format!(
+            "image: {name} came from elsewhere, and is a snapshot that lies over the container's root; to let it \
+             see that, list {{\"path\": \"/\"}} in overlays"
+        )));
+    }
+    root.resume = snapshot.has_shell_state.then(|| Resume {
+        keeps_directory: takes_directory,
+        overridden: shape.envs.iter().map(|(name, _)| name.clone()).collect(),
+    });
+    let more_hidden: Vec<_> = snapshot.hide.into_iter().filter(|path| !hide.contains(path)).collect();
+    hide.extend(more_hidden);
+    if snapshot.is_mapped && !asked.names_uid_mode {
+        shape.uid_mode = UidMode::Userns;
+    }
 
     let user = config.user.as_deref().filter(|user| !user.is_empty()).unwrap_or("0");
-    match named {
+    match asked.named {
         Named::Nothing => shape.user = Some(user.into()),
         Named::Group => {
             shape.user = Some(format!("{}:{}", user.split(':').next().unwrap_or(user), shape.gid))
@@ -49,7 +84,7 @@ pub fn put_on_image(spec: &mut Spec, (name, image): (&Name, &Image), named: Name
     let directory = config.working_dir.as_deref().unwrap_or_default();
     if directory.contains('\0') {
         return Err(refuse("the working directory"));
-    } else if shape.cwd.is_none() && workspaces.first().is_some_and(Workspace::is_root) {
+    } else if takes_directory {
         shape.cwd = Some(from_root(directory.as_ref()));
     }
     Ok(())

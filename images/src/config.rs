@@ -5,11 +5,11 @@
 use std::fmt;
 
 use isoexec_protocol::{Kind, Result};
-use serde::de::{self, MapAccess, SeqAccess, Visitor};
+use serde::de::{self, DeserializeOwned, MapAccess, SeqAccess, Visitor};
 use serde::ser::{self, SerializeMap};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
-use serde_json::from_str;
 use serde_json::value::RawValue;
+use serde_json::{from_str, to_string};
 
 use crate::Digest;
 use crate::oci::{self, Platform};
@@ -79,6 +79,38 @@ impl Configuration {
 }
 
 impl Config {
+    /// One of the members that have no field here, such as `Labels`.
+    pub fn member<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        let rest = format!("{{{}}}", self.rest);
+        let mut found = "null";
+        let read = for_each_member(&rest, |name, value| {
+            found = if name.eq_ignore_ascii_case(key) { value.get() } else { found };
+            Ok(())
+        });
+        read.and_then(|()| from_str(found))
+            .map_err(|error| oci::invalid(&format!("the image's {key}"), &error))
+    }
+
+    /// Sets or removes such a member.
+    pub fn set_member(&mut self, key: &str, value: Option<&impl Serialize>) -> Result<()> {
+        let mut members = Vec::new();
+        let mut rewrite = || {
+            for_each_member(&format!("{{{}}}", self.rest), |name, value| {
+                if !name.eq_ignore_ascii_case(key) {
+                    members.push(format!("{}:{value}", to_string(name)?));
+                }
+                Ok(())
+            })?;
+            value.iter().try_for_each(|value| {
+                members.push(format!("{}:{}", to_string(key)?, to_string(value)?));
+                Ok(())
+            })
+        };
+        rewrite().map_err(|error| oci::invalid(&format!("the image's {key}"), &error))?;
+        self.rest = members.join(",");
+        Ok(())
+    }
+
     fn parse(json: &str) -> serde_json::Result<Self> {
         let mut config = Self::default();
         for_each_member(json, |key, value| {
@@ -93,7 +125,7 @@ impl Config {
                     let comma = if config.rest.is_empty() { "" } else { "," };
                     // JSON has these only between its tokens.
                     let value = value.replace(['\n', '\r', '\t'], "");
-                    config.rest += &format!("{comma}{}:{value}", serde_json::to_string(key)?);
+                    config.rest += &format!("{comma}{}:{value}", to_string(key)?);
                 }
             }
             Ok(())

@@ -9,10 +9,16 @@ mod name;
 pub mod oci;
 mod pace;
 pub mod registry;
+mod snapshot;
 mod store;
 mod stream;
 
 pub use crate::digest::Digest;
 pub use crate::name::{Name, Version};
 pub use crate::pace::Pace;
-pub use crate::store::{Blobs, Held, Image, Limits, Lookup, NameRecord, Origin, Progress, Pruned, Store};
+pub use crate::snapshot::Snapshot;
+pub use crate::store::{
+    Blobs, Held, Image, Limits, Lookup, NameRecord, NewLayer, NewMembers, Origin, Packed, Progress, Pruned,
+    Recipe, Store,
+};
+pub use crate::stream::failure_in;

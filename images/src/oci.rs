@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::io::Read;
 
-use isoexec_protocol::{Failure, Kind, Result};
+use isoexec_protocol::{Context, Failure, Kind, Result};
 use isoexec_tree::Compression;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize};
@@ -155,6 +156,11 @@ pub(crate) fn layer_type(compression: Compression) -> &'static str {
         Compression::Zstd => "application/vnd.oci.image.layer.v1.tar+zstd",
         Compression::None | Compression::Other(_) => "application/vnd.oci.image.layer.v1.tar",
     }
+}
+
+/// That of the layer in `blob`.
+pub(crate) fn layer_type_of(blob: &mut impl Read) -> Result<&'static str> {
+    Ok(layer_type(Compression::of(&crate::stream::read_start(blob).cannot("read a layer")?)))
 }
 
 /// Reads a document, which `what` names in the error.

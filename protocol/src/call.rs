@@ -7,8 +7,9 @@ use uuid::Uuid;
 
 use crate::{
     ArtifactRequest, BytePath, Change, Checkpoint, CheckpointRequest, Commit, Committed, Content, Create,
-    Created, FileInfo, FileRequest, Filter, Inspection, Kind, Lent, LogSpan, Part, Permissions, Progress,
-    Replacement, Reply, Request, Result, RunEvent, RunRequest, RunSpec, RunStatus, ShellState, Status,
+    Created, FileInfo, FileRequest, Filter, Inspection, Kind, Lent, LogSpan, NewImage, Part, Permissions,
+    Progress, Replacement, Reply, Request, Result, RunEvent, RunRequest, RunSpec, RunStatus, SaveAs,
+    ShellState, Status,
 };
 
 /// A request whose answer is an `A`, or a failure.
@@ -101,6 +102,7 @@ answers! {
     IsStale: Reply::Stale(is_stale) => IsStale(is_stale);
     Committed: Reply::Committed(committed) => committed;
     Progress: Reply::Progress(progress) => progress;
+    NewImage: Reply::NewImage(image) => image;
 }
 
 macro_rules! calls {
@@ -194,4 +196,6 @@ calls! {
     offer(checkpoint: Option<Uuid>) -> Checkpoint = Request::Checkpoint(CheckpointRequest::Offer(checkpoint));
     /// From a fork to its parent: gets the manifest of an offer. Its layers last until the connection closes.
     borrow(offer: Uuid) -> Piece<Lent, ShellState> = Request::Checkpoint(CheckpointRequest::Borrow(offer));
+    /// Saves a state as an image. The answer comes once that is on the disk.
+    snapshot(request: SaveAs) -> NewImage = Request::Snapshot(request.into());
 }

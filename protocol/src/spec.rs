@@ -58,6 +58,11 @@ impl Shape {
     pub fn image(&self) -> Option<&ImageRef> {
         self.root.as_ref()?.image.as_ref()
     }
+
+    /// What it uses of the image store: its image, or a snapshot over the container's root.
+    pub fn stored(&self) -> Option<&ImageRef> {
+        self.image().or(self.root.as_ref()?.snapshot.as_ref())
+    }
 }
 
 /// A root that is copy-on-write. The spec lists it among its workspaces too, as `/`.
@@ -69,12 +74,33 @@ pub struct WritableRoot {
     pub upper: Upper,
     /// How much of them; zero is no limit.
     pub max_size_bytes: u64,
+    /// With no `image`, a snapshot that lies over the container's root.
+    #[serde(default, with = "crate::appended::root_snapshot")]
+    pub snapshot: Option<ImageRef>,
+    /// Given if the shell is to start in the state that either of the two holds.
+    #[serde(default, with = "crate::appended::resume")]
+    pub resume: Option<Resume>,
+}
+
+/// How a create wins over the shell's state that a snapshot holds.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Resume {
+    /// Whether the create left open where the shell starts.
+    pub keeps_directory: bool,
+    /// The variables that it has set.
+    pub overridden: Vec<String>,
 }
 
 impl WritableRoot {
     /// What the workspace `/` asks for.
     pub fn over_container(workspace: &Workspace) -> Self {
-        Self { image: None, upper: workspace.upper, max_size_bytes: workspace.max_size_bytes }
+        Self {
+            image: None,
+            upper: workspace.upper,
+            max_size_bytes: workspace.max_size_bytes,
+            snapshot: None,
+            resume: None,
+        }
     }
 }
 

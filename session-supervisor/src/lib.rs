@@ -34,6 +34,7 @@ mod sandbox;
 mod server;
 mod session;
 pub mod shell_text;
+mod snapshot;
 mod spare;
 mod storage;
 mod tag;

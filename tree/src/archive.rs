@@ -209,3 +209,35 @@ impl Read for Ranges<'_> {
         Ok(read)
     }
 }
+
+/// Gives zeros once `inner` has ended or failed. A member must fill the length in its header, or what follows it could
+/// not say that the archive is broken.
+pub struct Padded<R> {
+    inner: R,
+    failure: Option<io::Error>,
+}
+
+impl<R> Padded<R> {
+    pub fn new(inner: R) -> Self {
+        Self { inner, failure: None }
+    }
+
+    /// Fails if any zeros were given.
+    pub fn finish(self) -> io::Result<()> {
+        self.failure.map_or(Ok(()), Err)
+    }
+}
+
+impl<R: Read> Read for Padded<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.failure.is_none() {
+            self.failure = Some(match self.inner.read(buffer) {
+                Ok(0) => io::Error::other("it shrank while it was read"),
+                Ok(length) => return Ok(length),
+                // Without its number, a walk cannot take it for a file that was removed.
+                Err(error) => io::Error::other(error),
+            });
+        }
+        io::repeat(0).read(buffer)
+    }
+}

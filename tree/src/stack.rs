@@ -45,6 +45,13 @@ impl Stack {
         self.find_from(0, path)
     }
 
+    /// What `path` shows, and the real directory that holds it.
+    pub fn look_up(&self, path: &Path) -> io::Result<Option<(OwnedFd, Meta)>> {
+        let mut parent = self.find(path.parent().unwrap_or(path))?;
+        let entry = parent.entry(path.file_name().unwrap_or_default())?.filter(|(_, meta)| !meta.is_whiteout);
+        Ok(entry.map(|(part, meta)| (parent.parts.swap_remove(part).directory, meta)))
+    }
+
     fn find_from(&self, first: usize, path: &Path) -> io::Result<Dir> {
         let root =
             |(layer, root)| Ok(Part { layer, path: PathBuf::new(), directory: crate::open_dir(root, "")? });

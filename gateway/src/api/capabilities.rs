@@ -46,6 +46,8 @@ pub struct Capabilities {
     limits_supported: bool,
     /// Whether there is a store of images. It lies in the upper root, so `unavailable.persist` says why not.
     images_supported: bool,
+    /// Whether a session can be saved as an image.
+    snapshot_supported: bool,
     /// Whether `/` can be an overlay.
     writable_root_supported: bool,
     /// Whether runs take `fresh`, `argv` and `user`.
@@ -101,6 +103,7 @@ pub async fn capabilities(State(api): Shared) -> Json<Capabilities> {
         own_supported: findings.has(Feature::Own),
         limits_supported: findings.has(Feature::Limits),
         images_supported: findings.has(Feature::Persist),
+        snapshot_supported: findings.has(Feature::Persist),
         writable_root_supported: overlay,
         fresh_runs_supported: findings.has(Feature::Isolation),
         files_archive_supported: findings.has(Feature::Isolation),

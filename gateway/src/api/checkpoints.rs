@@ -1,4 +1,4 @@
-//! Checkpoints, rollback and fork.
+//! Checkpoints, rollback, fork and snapshot.
 
 use axum::extract::State;
 use axum::http::StatusCode;
@@ -8,8 +8,10 @@ use utoipa::ToSchema;
 
 use super::Shared;
 use super::error::{Result, invalid};
+use super::images::parse_name;
 use super::sessions::NewSession;
 use super::wire::{Ids, Json, Timestamp};
+use crate::images::Snapshot;
 
 pub const MAX_FORKS: u32 = 1024;
 
@@ -53,6 +55,15 @@ pub struct ForkOptions {
 #[derive(Serialize, ToSchema)]
 pub struct Forks {
     sessions: Vec<NewSession>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SnapshotOptions {
+    /// Any image that has this name loses it.
+    name: String,
+    /// The session as it is now, by default.
+    checkpoint_id: Option<String>,
 }
 
 fn checkpoint_id(text: Option<String>) -> Result<Option<Uuid>> {
@@ -109,4 +120,15 @@ pub async fn fork(
     }
     let forks = api.sessions.fork(session, checkpoint_id(options.checkpoint_id)?, count).await?;
     Ok((StatusCode::CREATED, Json(Forks { sessions: forks.into_iter().map(Into::into).collect() })))
+}
+
+/// Save the session as an image
+#[utoipa::path(post, path = "/session/{session_id}/snapshot", request_body = SnapshotOptions, responses((status = 201, body = Snapshot)))]
+pub async fn snapshot(
+    State(api): Shared,
+    Ids([session]): Ids<1>,
+    Json(options): Json<SnapshotOptions>,
+) -> Result<(StatusCode, Json<Snapshot>)> {
+    let (name, checkpoint) = (parse_name("name", &options.name)?, checkpoint_id(options.checkpoint_id)?);
+    Ok((StatusCode::CREATED, Json(api.images.snapshot((&api.sessions, session), checkpoint, name).await?)))
 }

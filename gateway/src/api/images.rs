@@ -102,7 +102,7 @@ pub struct ImageEvent {
     data: String,
 }
 
-fn parse_name(field: &str, text: &str) -> Result<Name> {
+pub(super) fn parse_name(field: &str, text: &str) -> Result<Name> {
     text.parse().map_err(|failure: Failure| invalid(field, failure))
 }
 
@@ -131,8 +131,8 @@ fn events(name: Name, transfer: Transfer) -> Response {
             Ok(Step::Progress(news)) => {
                 news.iter().for_each(|blob| push_event(&mut out, None, "progress", blob))
             }
-            Ok(Step::Done(Ok(held))) => {
-                let named = Named { name: name.clone(), digest: held.image().digest.clone() };
+            Ok(Step::Done(Ok(arrived))) => {
+                let named = Named { name: name.clone(), digest: arrived.digest };
                 push_event(&mut out, None, "complete", &named);
             }
             Ok(Step::Done(Err(failure))) => push_event(&mut out, None, "error", &ApiError::from(failure)),

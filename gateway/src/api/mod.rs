@@ -118,6 +118,7 @@ fn routes() -> OpenApiRouter<Arc<Api>> {
         .routes(routes!(checkpoints::delete))
         .routes(routes!(checkpoints::rollback))
         .routes(routes!(checkpoints::fork))
+        .routes(routes!(checkpoints::snapshot))
         .routes(routes!(images::list, images::remove))
         .routes(routes!(images::pull))
         .routes(routes!(images::push))

@@ -165,9 +165,11 @@ pub async fn create(
     let mut first_run = None;
     // The image is held until the session's supervisor holds it too.
     let mut _held = None;
-    if let Some(Wanted { name, pull, starts_entrypoint, named }) = wanted {
+    if let Some(Wanted { name, pull, starts_entrypoint, asked }) = wanted {
         let image = _held.insert(api.images.obtain(&name, pull).await?).image();
-        put_on_image(&mut spec, (&name, image), named)?;
+        put_on_image(&mut spec, (&name, image), asked)?;
+        // A snapshot may bring its `uid_mode`.
+        check_support(&api.findings, &spec)?;
         first_run = starts_entrypoint.then(|| entrypoint(&spec, (&name, image))).transpose()?;
     }
     let entrypoint_run_id = first_run.as_ref().map(|run| run.id);
@@ -188,7 +190,10 @@ pub async fn get(State(api): Shared, Ids([id]): Ids<1>) -> Result<Json<SessionSt
     Ok(Json(SessionState {
         summary: (&seen).into(),
         settings: seen.status.as_ref().map(Into::into),
-        image_digest: seen.status.as_ref().and_then(|status| Some(status.spec.shape.image()?.digest.clone())),
+        image_digest: seen
+            .status
+            .as_ref()
+            .and_then(|status| Some(status.spec.shape.stored()?.digest.clone())),
         env_removed: seen.status.map(|status| status.env_removed).unwrap_or_default(),
     }))
 }

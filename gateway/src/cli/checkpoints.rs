@@ -1,11 +1,12 @@
-//! `checkpoint`, `rollback` and `fork`.
+//! `checkpoint`, `rollback`, `fork` and `snapshot`.
 
 use isoexec_protocol::{Result, Uuid, call};
 use serde_json::json;
 
 use super::finder::{by_prefix, resolve};
-use super::output::Output;
+use super::output::{Output, printable};
 use crate::api::Timestamp;
+use crate::images::Images;
 use crate::service::Sessions;
 
 pub async fn take(sessions: &Sessions, prefix: &str, output: Output) -> Result<()> {
@@ -38,4 +39,18 @@ pub async fn fork(
     let ids = || forks.iter().map(|fork| fork.status.id);
     let json: Vec<_> = ids().map(|id| json!({"session_id": id})).collect();
     output.show(&json!({"sessions": json}), || ids().map(|id| format!("{id}\n")).collect())
+}
+
+pub async fn snapshot(
+    (sessions, images): (&Sessions, &Images),
+    prefix: &str,
+    checkpoint: Option<&str>,
+    name: &str,
+    output: Output,
+) -> Result<()> {
+    let (name, session) = (name.parse()?, resolve(sessions, prefix).await?);
+    let saved =
+        images.snapshot((sessions, session), find(sessions, session, checkpoint).await?, name).await?;
+    saved.warnings.iter().for_each(|warning| eprintln!("isoexec: {}", printable(warning)));
+    output.show(&saved, || format!("{} {}\n", saved.name, saved.digest))
 }

@@ -156,8 +156,8 @@ fn inspect(entry: &Entry, output: Output) -> Result<()> {
 
 async fn follow(name: Name, start: impl FnOnce(&Name) -> Result<Transfer>) -> Result<Named> {
     let mut bars = Bars::default();
-    let held = start(&name)?.finish(|progress| bars.show(progress)).await?;
-    Ok(Named { name, digest: held.image().digest.clone() })
+    let arrived = start(&name)?.finish(|progress| bars.show(progress)).await?;
+    Ok(Named { name, digest: arrived.digest })
 }
 
 async fn import(images: &Images, file: &Path, name: Option<Name>) -> Result<Named> {

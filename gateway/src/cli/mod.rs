@@ -89,6 +89,14 @@ enum Command {
         #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=i64::from(crate::api::MAX_FORKS)))]
         count: u32,
     },
+    /// Save a session as an image, and print its name and digest
+    Snapshot {
+        id: String,
+        name: String,
+        /// Save this checkpoint, not the present state
+        #[arg(long)]
+        checkpoint: Option<String>,
+    },
     /// Work on the store of container images
     Image(images::Flags),
     /// Try each feature, and give the remedy for those that fail
@@ -180,6 +188,13 @@ fn execute(Cli { runtime_dir, json, command }: Cli) -> Result<ExitCode> {
         Command::Fork { id, checkpoint, count } => {
             crate::probe::raise_open_files();
             block_on(checkpoints::fork(&service, &id, checkpoint.as_deref(), count, output))
+        }
+        Command::Snapshot { id, name, checkpoint } => {
+            let never_served =
+                || Kind::Unavailable.because(format!("no gateway has run in {:?}", service.runtime_dir.0));
+            let setup = crate::serve::read_image_setup(&service.runtime_dir).ok_or_else(never_served)?;
+            let images = crate::images::Images::standalone(setup, (*service.runtime_dir).clone());
+            block_on(checkpoints::snapshot((&service, &images), &id, checkpoint.as_deref(), &name, output))
         }
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -6,7 +6,7 @@ use isoexec_protocol::{Kind, Mode, Result, RunSpec, Spec, WritableRoot};
 
 use super::bars::Bars;
 use crate::images::{Images, Pull, Setup};
-use crate::on_image::{Named, add_root, entrypoint, put_on_image};
+use crate::on_image::{Asked, Named, add_root, entrypoint, put_on_image};
 use crate::probe::Findings;
 use crate::settings::Isolation;
 
@@ -22,10 +22,11 @@ pub struct RootFlags {
 
 impl RootFlags {
     /// Gives `spec` its root, and `run` the image's command if it has none. The image stays for as long as the result.
+    /// `names_workspace` says that the spec's was asked for.
     pub async fn apply(
         self,
         (findings, isolation): (&Findings, &Isolation),
-        spec: &mut Spec,
+        (spec, names_workspace): (&mut Spec, bool),
         run: &mut RunSpec,
     ) -> Result<Option<Held>> {
         if let Some(root) = spec.workspaces.iter().find(|workspace| workspace.is_root()) {
@@ -39,11 +40,12 @@ impl RootFlags {
         let mut bars = Bars::default();
         let held =
             images.obtain_showing(&name, self.pull.unwrap_or_default(), |step| bars.show(step)).await?;
+        let lists_root = names_workspace && spec.shape.root.is_some();
         add_root(spec, isolation.upper_max_bytes);
         spec.shape.env = isoexec_protocol::EnvPolicy::Allow(Vec::new());
         spec.shape.user = run.user.take();
         let named = if spec.shape.user.is_some() { Named::User } else { Named::Nothing };
-        put_on_image(spec, (&name, held.image()), named)?;
+        put_on_image(spec, (&name, held.image()), Asked { named, names_uid_mode: false, lists_root })?;
         if run.code.is_empty() && run.argv.is_empty() {
             let RunSpec { argv, cwd, .. } = entrypoint(spec, (&name, held.image()))?;
             (run.argv, run.cwd) = (argv, cwd);

@@ -104,6 +104,7 @@ pub async fn run(isolation: Isolation, options: Options) -> Result<ExitCode> {
         Mode::Rw => (protocol::Mode::Rw, Feature::Isolation),
         Mode::Ro => (protocol::Mode::Ro, Feature::Isolation),
     };
+    let names_workspace = workspace.is_some();
     let workspace = workspace.unwrap_or_else(|| if root.image.is_some() { "/" } else { "." }.into());
     let workspace = workspace.canonicalize().cannot(format_args!("find the workspace {workspace:?}"))?;
     if commit && workspace.parent().is_none() {
@@ -118,7 +119,7 @@ pub async fn run(isolation: Isolation, options: Options) -> Result<ExitCode> {
     }
 
     let mut spec = plain_spec(workspace, mode, isolation.upper_max_bytes);
-    let _image = root.apply((&findings, &isolation), &mut spec, &mut run).await?;
+    let _image = root.apply((&findings, &isolation), (&mut spec, names_workspace), &mut run).await?;
     let mut session = findings.launcher().spare(Preparation::Nothing)?;
     let mut keeps_session = false;
     let work = async {

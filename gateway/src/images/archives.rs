@@ -1,5 +1,6 @@
 //! Importing and exporting, a piece at a time.
 
+use std::fmt::Display;
 use std::future::pending;
 use std::pin::pin;
 
@@ -42,10 +43,7 @@ impl Images {
     /// Holds the image that a worker has added, before the worker lets go of it.
     pub(super) async fn take_over(&self, worker: Worker, outcome: Result<Outcome>) -> Result<(Named, Held)> {
         let added = outcome.and_then(|outcome| {
-            for name in &outcome.pruned.names {
-                self.metrics.image_evictions.inc();
-                tracing::info!(image = %name, "image evicted");
-            }
+            self.note_evictions(&outcome.pruned.names);
             let named = outcome.added.ok_or_else(|| Kind::Internal.because("a worker added no image"))?;
             self.store.hold(&named.digest).map(|held| (named, held))
         });
@@ -54,6 +52,13 @@ impl Images {
             self.collect_soon().await;
         }
         added
+    }
+
+    pub(super) fn note_evictions(&self, names: &[impl Display]) {
+        for name in names {
+            self.metrics.image_evictions.inc();
+            tracing::info!(image = %name, "image evicted");
+        }
     }
 
     /// The image as an OCI archive. It waits for the first piece, so that most failures come before the stream.

@@ -65,7 +65,7 @@ pub enum Report {
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Outcome {
-    /// The image that a pull or an import added.
+    /// The image that a pull or an import added to the store, or a push to a registry.
     pub added: Option<Named>,
     /// What was removed, or evicted for that image.
     pub pruned: Pruned,

@@ -83,7 +83,7 @@ impl Images {
             }
         };
         let shared = transfer.finish(show).await?;
-        store.hold(&shared.image().digest)
+        store.hold(&shared.digest)
     }
 
     async fn find_on_a_thread(&self, name: &Name) -> Result<Option<Held>> {
@@ -151,7 +151,7 @@ impl Images {
         let result = tokio::select! {
             (result, was_pulled) = fetch => match was_pulled {
                 true => Some(result),
-                false => return pull.state.send_modify(|state| state.result = Some(result.map(Arc::new))),
+                false => return pull.state.send_modify(|state| state.result = Some(result.map(Into::into))),
             },
             () = self.abandoned(&pull) => None,
         };
@@ -165,7 +165,7 @@ impl Images {
         self.metrics.image_pulls.get_or_create(&[("result", label)]).inc();
         let error = result.as_ref().and_then(|result| result.as_ref().err()).map(|failure| &failure.message);
         tracing::info!(image = %pull.name, result = label, error, "pull ended");
-        pull.state.send_modify(|state| state.result = result.map(|result| result.map(Arc::new)));
+        pull.state.send_modify(|state| state.result = result.map(|result| result.map(Into::into)));
     }
 
     /// Takes a pull off the list if the store has its image by now, and that is all that its listeners want. The pull

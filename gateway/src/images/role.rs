@@ -84,7 +84,8 @@ fn work(job: Job, incoming: &mut Channel, reporter: &Reporter, added: &mut Optio
         }
         Task::Push(Named { name, digest }, credentials) => {
             let access = (&setup.registries, credentials.as_ref());
-            registry::push(&store.hold(&digest)?, &name, access, &progress).map(nothing)
+            let digest = registry::push(&store.hold(&digest)?, &name, access, &progress)?;
+            Ok(Outcome { added: Some(Named { name, digest }), ..Outcome::default() })
         }
         Task::Import(name) => {
             let mut archive = Incoming { channel: incoming, piece: Bytes::new(), has_ended: false };

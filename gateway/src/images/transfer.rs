@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use isoexec_images::registry::Credentials;
-use isoexec_images::{Held, Name, Progress};
+use isoexec_images::{Digest, Held, Name, Progress};
 use isoexec_protocol::{Kind, Result};
 use tokio::sync::watch;
 
@@ -17,8 +17,22 @@ use super::job::{Named, Task};
 pub(super) struct State {
     /// In the order in which they began.
     blobs: Vec<Progress>,
-    /// The image stays in the store until the last listener has gone.
-    pub result: Option<Result<Arc<Held>>>,
+    pub result: Option<Result<Arrived>>,
+}
+
+/// An image that has come to the store, or to a registry.
+#[derive(Clone)]
+pub struct Arrived {
+    /// That which it has there.
+    pub digest: Digest,
+    /// It stays in the store until the last listener has gone.
+    _held: Arc<Held>,
+}
+
+impl From<Held> for Arrived {
+    fn from(held: Held) -> Self {
+        Self { digest: held.image().digest.clone(), _held: Arc::new(held) }
+    }
 }
 
 impl State {
@@ -44,7 +58,7 @@ pub struct Transfer {
 pub enum Step {
     /// The blobs that have moved on.
     Progress(Vec<Progress>),
-    Done(Result<Arc<Held>>),
+    Done(Result<Arrived>),
 }
 
 impl Transfer {
@@ -69,7 +83,7 @@ impl Transfer {
     }
 
     /// Waits for its end, and gives `show` its progress meanwhile.
-    pub async fn finish(mut self, mut show: impl FnMut(Progress)) -> Result<Arc<Held>> {
+    pub async fn finish(mut self, mut show: impl FnMut(Progress)) -> Result<Arrived> {
         loop {
             match self.next().await {
                 Step::Progress(news) => news.into_iter().for_each(&mut show),
@@ -96,7 +110,9 @@ impl Images {
                 let post = |progress| state.send_modify(|state| _ = state.advance(progress));
                 let outcome = worker.outcome(post).await;
                 worker.end().await;
-                outcome.map(|_| Arc::new(held))
+                let pushed =
+                    outcome?.added.ok_or_else(|| Kind::Internal.because("a worker pushed no image"))?;
+                Ok(Arrived { digest: pushed.digest, ..held.into() })
             };
             tokio::select! {
                 result = push => state.send_modify(|state| state.result = Some(result)),

@@ -42,7 +42,7 @@ impl Images {
         };
         let mut users = HashMap::<_, Vec<_>>::new();
         for status in statuses.iter().flatten().filter(|status| status.death.is_none()) {
-            if let Some(image) = status.spec.shape.image() {
+            if let Some(image) = status.spec.shape.stored() {
                 users.entry(image.digest.clone()).or_default().push(status.id);
             }
         }

@@ -80,9 +80,15 @@ impl<'a> Cursor<'a> {
         self.here.parts.iter().any(|part| part.layer > 0)
     }
 
+    /// Whether a directory at this path beneath the whole stack would add to this one.
+    pub fn reaches_beneath_the_stack(&self) -> bool {
+        self.here.origin.is_some()
+    }
+
     /// Notes that this directory was made opaque.
     pub fn forget_lower_layers(&mut self) {
         self.here.parts.truncate(1);
+        self.here.origin = None;
     }
 
     /// This directory, which must be in the top layer, for changing its entries. It keeps its times.

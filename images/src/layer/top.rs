@@ -29,6 +29,8 @@ pub struct TopLayer<'a> {
     links: LinkIndex<'a>,
     charge: Charge<'a>,
     is_root_emptied: bool,
+    /// Whether the stack will lie over files that are not known yet.
+    is_open: bool,
 }
 
 /// The attributes of a directory that no layer has described.
@@ -46,7 +48,7 @@ pub fn room_for_xattrs(attributes: &Attributes) -> u64 {
 }
 
 impl<'a> TopLayer<'a> {
-    pub fn new(stack: &'a Stack, scratch: &'a Path, charge: Charge<'a>) -> io::Result<Self> {
+    pub fn new(stack: &'a Stack, is_open: bool, scratch: &'a Path, charge: Charge<'a>) -> io::Result<Self> {
         Ok(Self {
             stack,
             cursor: Cursor::new(stack)?,
@@ -54,6 +56,7 @@ impl<'a> TopLayer<'a> {
             links: LinkIndex::new(stack, scratch),
             charge,
             is_root_emptied: false,
+            is_open,
         })
     }
 
@@ -118,7 +121,7 @@ impl<'a> TopLayer<'a> {
         }
         let directory = tree::open_dir(self.cursor.topmost(), name)?;
         // What the directory replaces was hiding whatever has that name beneath.
-        if replaces && self.cursor.takes_in_lower_layers() {
+        if replaces && self.takes_in_anything() {
             make_opaque(&directory)?;
         }
         attributes.give(&directory.into())
@@ -137,9 +140,26 @@ impl<'a> TopLayer<'a> {
         }
     }
 
+    /// Hides `path`, which the stack does not have, if what it will lie over may.
+    pub fn hide_unknown(&mut self, path: &Path) -> io::Result<()> {
+        if self.is_open {
+            let name = self.go_to_parent_of(path)?;
+            if self.cursor.reaches_beneath_the_stack() {
+                self.charge(ENTRY_BYTES, 1)?;
+                self.put(name, |parent| stack::make_whiteout(parent, name))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether anything beneath the top layer may add to this directory.
+    fn takes_in_anything(&self) -> bool {
+        self.cursor.takes_in_lower_layers() || self.is_open && self.cursor.reaches_beneath_the_stack()
+    }
+
     /// Hides what this directory has from the layers beneath. The cursor may move.
     pub fn hide_contents(&mut self) -> io::Result<()> {
-        if !self.cursor.takes_in_lower_layers() {
+        if !self.takes_in_anything() {
             return Ok(());
         }
         if self.cursor.path().as_os_str().is_empty() {

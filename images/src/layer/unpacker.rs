@@ -32,8 +32,9 @@ pub struct Unpacker<'a> {
 }
 
 impl<'a> Unpacker<'a> {
-    /// `scratch` is a directory for temporary files.
-    pub fn new(stack: &'a Stack, scratch: &'a Path, charge: Charge<'a>) -> Result<Self> {
+    /// `is_open` says that the stack will lie over files that are not known yet. `scratch` is a directory for
+    /// temporary files.
+    pub fn new(stack: &'a Stack, is_open: bool, scratch: &'a Path, charge: Charge<'a>) -> Result<Self> {
         let root = &stack.0[0];
         let beneath = stack.0.get(1);
         if let Some(beneath) = beneath {
@@ -41,7 +42,7 @@ impl<'a> Unpacker<'a> {
                 Attributes::of_dir(beneath).and_then(|it| it.give_at(root, "", FileType::Directory));
             inherit.cannot("give its root the attributes of the one beneath")?;
         }
-        let top = TopLayer::new(stack, scratch, charge).cannot("open the layers")?;
+        let top = TopLayer::new(stack, is_open, scratch, charge).cannot("open the layers")?;
         Ok(Self { top, root, is_root_described: beneath.is_some() })
     }
 
@@ -92,7 +93,7 @@ impl<'a> Unpacker<'a> {
             EntryKind::HardLink(target) => self.link(path, target),
             EntryKind::Whiteout => match self.top.find(path)? {
                 Some((name, entry)) => self.top.hide(name, &entry),
-                None => Ok(()),
+                None => self.top.hide_unknown(path),
             },
             EntryKind::Opaque if self.top.cursor.seek(path)?.is_empty() => self.top.hide_contents(),
             EntryKind::Opaque => Ok(()),

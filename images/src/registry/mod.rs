@@ -98,13 +98,13 @@ pub fn pull(
     pull::pull(name, (settings, credentials), add).map_err(failure_to("pull", name))
 }
 
-/// Sends `image` to the registry of `name`, but for the blobs that it has.
+/// Sends `image` to the registry of `name`, but for the blobs that it has. Returns the digest that it has there.
 pub fn push(
     image: &Held,
     name: &Name,
     (settings, credentials): (&Settings, Option<&Credentials>),
     progress: &(dyn Fn(Progress) + Sync),
-) -> Result<()> {
+) -> Result<crate::Digest> {
     push::push(image, name, (settings, credentials), progress).map_err(failure_to("push", name))
 }
 

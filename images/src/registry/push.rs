@@ -25,15 +25,16 @@ pub fn push(
     name: &Name,
     configuration: (&Settings, Option<&Credentials>),
     progress: &(dyn Fn(Progress) + Sync),
-) -> Result<()> {
-    let bytes = image.manifest()?;
-    let digest = Digest::of(&bytes);
+) -> Result<Digest> {
+    let image = image.pack()?;
+    let bytes = &image.manifest;
+    let digest = Digest::of(bytes);
     if matches!(name.version(), Version::Digest(named) if *named != digest) {
         return Err(
             Kind::Invalid.because(format!("the image's own digest is {digest}; push it by that or by a tag"))
         );
     }
-    let manifest: Manifest = oci::parse("its manifest", &bytes)?;
+    let manifest: Manifest = oci::parse("its manifest", bytes)?;
     let repository = Repository::open(name, Access::Push, configuration)?;
     let blobs: BTreeMap<_, _> =
         manifest.layers.iter().chain([&manifest.config]).map(|blob| (&blob.digest, blob)).collect();
@@ -45,11 +46,11 @@ pub fn push(
     })?;
     let media_type = manifest.media_type.as_deref().unwrap_or(oci::MANIFEST_TYPE);
     let request =
-        repository.manifest_request(Method::PUT, name.version()).content(media_type, Content::Bytes(&bytes));
+        repository.manifest_request(Method::PUT, name.version()).content(media_type, Content::Bytes(bytes));
     let reply = retry(|| repository.expect_success(&request))?;
     match reply.stated_digest().filter(|stored| *stored != digest) {
         Some(stored) => Err(reply.failure(&format!("stored the manifest {digest} as {stored}"))),
-        None => Ok(()),
+        None => Ok(digest),
     }
 }
 

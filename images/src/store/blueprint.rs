@@ -5,9 +5,9 @@ use std::collections::HashSet;
 
 use isoexec_protocol::{Kind, Result};
 
-use crate::Digest;
 use crate::config::Configuration;
 use crate::oci::{self, Config, Descriptor, MAX_DOCUMENT_BYTES, Manifest, Platform};
+use crate::{Digest, Snapshot};
 
 /// Docker's limit.
 const MAX_LAYERS: usize = 127;
@@ -19,6 +19,8 @@ pub struct Blueprint {
     pub config: Config,
     /// Oldest first.
     pub layers: Vec<Layer>,
+    /// Whether they are changes to the container's root.
+    pub is_over_container: bool,
 }
 
 pub struct Layer {
@@ -32,6 +34,11 @@ pub struct Layer {
 /// states, which may be the chain id of another image's upper layer.
 pub fn layer_id(parent: Option<&Digest>, diff_id: &Digest) -> Digest {
     Digest::of(format!("isoexec layer {diff_id} over {}", parent.map_or("nothing", Digest::hex)))
+}
+
+/// That of the one layer of an image that lists none.
+pub fn empty_root_id() -> Digest {
+    Digest::of("isoexec empty root")
 }
 
 /// Refuses what is not an image that could be unpacked.
@@ -112,18 +119,21 @@ impl Blueprint {
                 diff_ids.len()
             )));
         }
+        let is_over_container = Snapshot::of(&config)?.is_some_and(|snapshot| snapshot.over_container);
+        // The same tar unpacks to another layer there, since its deletions are kept.
+        let beneath = is_over_container.then(|| Digest::of("isoexec container root"));
         let mut layers: Vec<Layer> = Vec::new();
         for (blob, diff_id) in manifest.layers.into_iter().zip(diff_ids) {
-            let id = layer_id(layers.last().map(|parent| &parent.id), &diff_id);
+            let id = layer_id(layers.last().map(|parent| &parent.id).or(beneath.as_ref()), &diff_id);
             layers.push(Layer { blob, diff_id, id });
         }
-        Ok(Self { config_digest: manifest.config.digest, config, layers })
+        Ok(Self { config_digest: manifest.config.digest, config, layers, is_over_container })
     }
 
     /// Oldest first. An image with no layers gets an empty one, so that it has a root.
     pub fn layer_ids(&self) -> Vec<Digest> {
         match self.layers.is_empty() {
-            true => vec![Digest::of("isoexec empty root")],
+            true => vec![empty_root_id()],
             false => self.layers.iter().map(|layer| layer.id.clone()).collect(),
         }
     }

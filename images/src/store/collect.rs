@@ -41,10 +41,12 @@ impl Store {
         }
         // The leases of killed processes go first, so that they keep nothing.
         self.clear_work()?;
-        let freed_bytes = self.take_out_unneeded(&self.lock()?)?;
+        let mut borrowed = Vec::new();
+        let freed_bytes = self.take_out_unneeded(&mut borrowed, &self.lock()?)?;
         if freed_bytes > 0 {
             // After a power cut, nothing that is half removed may be back in its place.
             Area::ALL.into_iter().try_for_each(|area| self.sync(area))?;
+            borrowed.iter().try_for_each(|name| self.give_back(name)).cannot("remove a saved layer")?;
             self.clear_work()?;
         }
         Ok(Pruned { names: Vec::new(), freed_bytes })
@@ -59,11 +61,15 @@ impl Store {
         Ok(draft)
     }
 
-    /// Moves what nothing needs under `work/`, and returns the room that it takes.
-    fn take_out_unneeded(&self, _: &Lock) -> Result<u64> {
+    /// Moves what nothing needs under `work/`, and returns the room that it takes. `borrowed` gets the layers of
+    /// sessions that were a part of it.
+    fn take_out_unneeded(&self, borrowed: &mut Vec<String>, _: &Lock) -> Result<u64> {
         let mut freed_bytes = 0;
         let mut take_out = |piece: &Piece| {
             freed_bytes += self.bytes_of(piece)?;
+            if piece.area == Area::Layers {
+                borrowed.extend(self.borrowed_by(&piece.id)?);
+            }
             fs::rename(self.path_of(piece), self.work().join(format!("removed-{}", new_id())))
                 .cannot("remove from the image store")
         };

@@ -104,9 +104,9 @@ pub fn next_batch(finished: &Receiver<Finished>) -> Vec<Finished> {
 }
 
 /// Syncs the drafts and moves them into place. `disk` was opened before they were written, so it reports any write
-/// that failed on its way to the disk.
-pub fn publish(store: &Store, disk: &OwnedFd, batch: &[Finished]) -> Result<()> {
-    sync(disk, batch).cannot("sync the image store")?;
+/// that failed on its way to the disk. `borrowed` are the directories of sessions' layers that they use.
+pub fn publish(store: &Store, disk: &OwnedFd, batch: &[Finished], borrowed: &[PathBuf]) -> Result<()> {
+    sync(disk, batch, borrowed).cannot("sync the image store")?;
     for area in Area::ALL.into_iter().rev() {
         let mut drafts = batch.iter().filter(|(_, piece)| piece.area == area).peekable();
         if drafts.peek().is_some() {
@@ -119,10 +119,15 @@ pub fn publish(store: &Store, disk: &OwnedFd, batch: &[Finished]) -> Result<()> 
     Ok(())
 }
 
-fn sync(disk: &OwnedFd, batch: &[Finished]) -> io::Result<()> {
-    let Some(files) = open_if_few(batch.iter().map(|(draft, _)| draft.content()))? else {
+fn sync(disk: &OwnedFd, batch: &[Finished], borrowed: &[PathBuf]) -> io::Result<()> {
+    let roots = borrowed.iter().map(|layer| layer.join(tree::pins::FILES));
+    let Some(mut files) = open_if_few(roots.chain(batch.iter().map(|(draft, _)| draft.content())))? else {
         return Ok(rustix::fs::syncfs(disk)?);
     };
+    for directory in borrowed.iter().map(|layer| &**layer).chain(borrowed.first().and_then(|it| it.parent()))
+    {
+        files.push(File::open(directory)?);
+    }
     // With the small files all on their way, one commit of the journal serves most of them.
     for file in &files {
         if file.metadata()?.len() < crate::layer::EARLY_WRITE_BYTES {

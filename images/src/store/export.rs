@@ -11,21 +11,21 @@ use serde_json::json;
 use super::Held;
 use super::import::{FULL_NAME_ANNOTATION, NAME_ANNOTATION, blob_path};
 use crate::oci::{self, Descriptor, Manifest};
-use crate::{Digest, Name, Version, stream};
+use crate::{Digest, Name, Version};
 
 impl Held {
     /// Writes it as an OCI archive, which `docker load` reads too.
     ///
-    /// Its blobs are as they came. So is its manifest, unless that has Docker's media types, which umoci refuses.
+    /// It is as [`Held::pack`] gives it, unless its manifest has Docker's media types, which umoci refuses.
     pub fn export(&self, name: &Name, to: &mut dyn Write) -> Result<()> {
-        let mut json = self.manifest()?;
+        let packed = self.pack()?;
+        let mut json = packed.manifest.clone();
         let mut manifest: Manifest = oci::parse("the manifest", &json)?;
         if !is_oci(&manifest) {
             manifest.media_type = Some(oci::MANIFEST_TYPE.into());
             manifest.config.media_type = oci::CONFIG_TYPE.into();
             for layer in &mut manifest.layers {
-                let start = stream::read_start(&mut self.open_blob(&layer.digest)?).cannot("read a layer")?;
-                layer.media_type = oci::layer_type(Compression::of(&start)).into();
+                layer.media_type = oci::layer_type_of(&mut packed.open_blob(&layer.digest)?)?.into();
             }
             json = serde_json::to_vec(&manifest).cannot("write the manifest")?;
         }
@@ -58,7 +58,7 @@ impl Held {
         let mut written = HashSet::new();
         for blob in [&manifest.config].into_iter().chain(&manifest.layers) {
             if written.insert(&blob.digest) {
-                let content = self.open_blob(&blob.digest)?;
+                let content = packed.open_blob(&blob.digest)?;
                 append(&mut archive, &blob_path(&blob.digest), blob.size, content)
                     .cannot("write the archive")?;
             }

@@ -21,8 +21,8 @@ const PIN_GRACE: Duration = Duration::from_secs(600);
 /// An image that stays in the store for as long as this value lives.
 #[derive(Debug)]
 pub struct Held {
-    store: Store,
-    record: Record,
+    pub(super) store: Store,
+    pub(super) record: Record,
     /// The image's directory, with a shared lock.
     directory: OwnedFd,
     pub(super) evicted: Vec<Name>,
@@ -90,8 +90,21 @@ impl Held {
 
     /// The roots of its layers in overlayfs's form, oldest first and no two the same. There is at least one.
     pub fn open_layers(&self) -> io::Result<Vec<OwnedFd>> {
-        let root = |id| self.store.path_of(&Area::Layers.piece(id)).join(LAYER_ROOT);
-        self.record.layer_ids.iter().map(|id| tree::open_trusted_dir(&root(id))).collect()
+        self.open_first_layers(self.record.layer_ids.len())
+    }
+
+    /// A layer that was saved here may have several.
+    pub(super) fn open_first_layers(&self, count: usize) -> io::Result<Vec<OwnedFd>> {
+        let mut roots = Vec::new();
+        for id in &self.record.layer_ids[..count] {
+            match self.record.saved.contains(id) {
+                true => roots.extend(self.store.open_saved(id)?),
+                false => roots.push(tree::open_trusted_dir(
+                    &self.store.path_of(&Area::Layers.piece(id)).join(LAYER_ROOT),
+                )?),
+            }
+        }
+        Ok(roots)
     }
 
     /// Keeps the image after this value has gone, for as long as the file `record` exists.
@@ -109,13 +122,19 @@ impl Held {
     }
 
     /// The bytes of its manifest.
-    pub fn manifest(&self) -> Result<Vec<u8>> {
+    pub(super) fn manifest(&self) -> Result<Vec<u8>> {
         let image = self.store.path_of(&Area::Images.piece(&self.image().digest));
         fs::read(image.join(MANIFEST)).cannot("read the image's manifest")
     }
 
+    /// The bytes of its configuration.
+    pub(super) fn configuration(&self) -> Result<Vec<u8>> {
+        let image = self.store.path_of(&Area::Images.piece(&self.image().digest));
+        fs::read(image.join(CONFIG)).cannot("read the image's configuration")
+    }
+
     /// A blob that its manifest names, as it came.
-    pub fn open_blob(&self, digest: &Digest) -> Result<File> {
+    pub(super) fn open_blob(&self, digest: &Digest) -> Result<File> {
         let opened = if *digest == self.record.config_digest {
             tree::open_file(&self.directory, CONFIG)
         } else if self.record.blobs.contains(digest) {

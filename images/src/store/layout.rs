@@ -11,27 +11,32 @@
 //!     root/               in overlayfs's form
 //!     layer.json          a `LayerRecord`
 //!     from-BLOB-DIFF      an empty file for each blob that was seen to hold this layer
+//!     packed/             of a layer that was saved here, its blob and that blob's digests, once it has been exported
 //! blobs/DIGEST            a layer as it came
 //! work/                   drafts, leases, and what is being removed
 //! ```
 //!
-//! A record lists its layers and its blobs apart, so a layer needs no blob and its id may be any digest.
+//! A layer that was saved here has a random ID and no entry in `blobs/`. Its record may name layers of sessions, which
+//! lie beneath its `root/`, and it then need not have one.
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-use isoexec_protocol::{Context, Kind, Result};
+use isoexec_protocol::{Context, Kind, Result, Time};
 use isoexec_tree as tree;
+use isoexec_tree::space::Amount;
 use rustix::fs::{FlockOperation, flock};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::draft::Draft;
+use super::room::Disk;
 use super::{Image, Store};
 use crate::Digest;
 use crate::layer::DISK_BLOCK_BYTES;
+use crate::oci::Config;
 
 const VERSION: &str = "1";
 pub const RECORD: &str = "image.json";
@@ -40,6 +45,9 @@ pub const CONFIG: &str = "config";
 pub const PINS: &str = "pins";
 pub const LAYER_ROOT: &str = "root";
 pub const LAYER_RECORD: &str = "layer.json";
+pub const PACKED: &str = "packed";
+pub const PACKED_BLOB: &str = "blob";
+pub const PACKED_RECORD: &str = "blob.json";
 
 /// A directory of the store whose entries are named by digests.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -77,16 +85,45 @@ pub struct Piece {
 }
 
 /// An image, and what it is made of.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Record {
     pub image: Image,
     pub config_digest: Digest,
     /// Oldest first.
     pub layer_ids: Vec<Digest>,
     pub blobs: Vec<Digest>,
+    /// Those of its layers that were saved here.
+    #[serde(default)]
+    pub saved: Vec<Digest>,
 }
 
 impl Record {
+    /// Of an image that has nothing yet.
+    pub fn blank() -> Self {
+        let nothing = Digest::of("");
+        let image = Image {
+            digest: nothing.clone(),
+            size_bytes: 0,
+            layers: Vec::new(),
+            config: Config::default(),
+            added_at: Time::now(),
+            is_made_here: false,
+        };
+        Self { image, config_digest: nothing, layer_ids: Vec::new(), blobs: Vec::new(), saved: Vec::new() }
+    }
+
+    /// Makes the image's `directory`.
+    pub fn write(&self, directory: &Path, (manifest, config): (&[u8], &[u8]), disk: &Disk) -> Result<()> {
+        disk.take(Amount { bytes: (manifest.len() + 2 * config.len()) as u64, inodes: 5 })?;
+        let write = || {
+            fs::create_dir_all(directory.join(PINS))?;
+            fs::write(directory.join(MANIFEST), manifest)?;
+            fs::write(directory.join(CONFIG), config)?;
+            write_json(&directory.join(RECORD), self)
+        };
+        write().cannot("write the image's record")
+    }
+
     pub fn pieces(&self) -> Vec<Piece> {
         pieces_of(&self.image.digest, &self.layer_ids, &self.blobs)
     }
@@ -103,6 +140,9 @@ pub fn pieces_of(image: &Digest, layer_ids: &[Digest], blobs: &[Digest]) -> Vec<
 pub struct LayerRecord {
     /// The room that it takes.
     pub bytes: u64,
+    /// The layers of sessions that are a part of it, oldest first.
+    #[serde(default)]
+    pub borrowed: Vec<String>,
 }
 
 /// The store's lock, until it is dropped.
@@ -188,7 +228,9 @@ impl Store {
                 Ok(files.sum::<Result<u64>>()? + 3 * DISK_BLOCK_BYTES)
             }
             Area::Layers => {
-                Ok(read_json(&path.join(LAYER_RECORD))?.map_or(0, |layer: LayerRecord| layer.bytes))
+                let unpacked =
+                    read_json(&path.join(LAYER_RECORD))?.map_or(0, |layer: LayerRecord| layer.bytes);
+                Ok(unpacked + of_file(&path.join(PACKED).join(PACKED_BLOB))?)
             }
         }
     }

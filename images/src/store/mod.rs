@@ -8,7 +8,9 @@
 
 mod add;
 mod blueprint;
+mod borrowed;
 mod collect;
+mod derive;
 mod draft;
 mod evict;
 mod export;
@@ -16,6 +18,7 @@ mod held;
 mod import;
 mod layout;
 mod names;
+mod pack;
 mod room;
 #[cfg(test)]
 mod tests;
@@ -27,10 +30,15 @@ use std::path::{Path, PathBuf};
 use isoexec_protocol::{Result, Time};
 use serde::{Deserialize, Serialize};
 
+pub use self::derive::{NewLayer, NewMembers, Recipe};
 pub use self::held::{Held, Lookup};
 pub use self::names::NameRecord;
+pub use self::pack::Packed;
 use crate::oci::{Config, Descriptor};
 use crate::{Digest, Name};
+
+/// In the upper root.
+const DIRECTORY: &str = "images";
 
 /// The images under one upper root. Any number of processes may use it at once.
 #[derive(Debug, Clone)]
@@ -53,7 +61,7 @@ pub struct Limits {
 pub enum Origin {
     /// From a registry, which has it still. It may be evicted.
     Pulled,
-    /// By import or tag. It stays until it is removed.
+    /// By import, tag or snapshot. It stays until it is removed.
     Kept,
 }
 
@@ -64,12 +72,15 @@ pub struct Image {
     pub digest: Digest,
     /// What its layers hold, unpacked.
     pub size_bytes: u64,
-    /// The digests of its layers' tars, oldest first.
+    /// The digests of its layers' tars, oldest first. A layer that was saved here has an id in place of that.
     pub layers: Vec<Digest>,
     /// How it is to be run.
     pub config: Config,
     /// When it was added.
     pub added_at: Time,
+    /// Whether it was made in this store, and did not come by pull or import.
+    #[serde(default)]
+    pub is_made_here: bool,
 }
 
 /// Where the blobs of an image that is being added come from.
@@ -98,6 +109,6 @@ pub struct Pruned {
 impl Store {
     /// Touches nothing. A store that was never written is empty.
     pub fn under(upper_root: &Path) -> Self {
-        Self { path: upper_root.join("images") }
+        Self { path: upper_root.join(DIRECTORY) }
     }
 }

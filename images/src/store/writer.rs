@@ -1,7 +1,7 @@
 //! Writing a file whose digest is wanted.
 
 use std::fs::File;
-use std::io::Write;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use isoexec_protocol::{Context, Result};
@@ -47,5 +47,15 @@ impl<'a> BlobWriter<'a> {
 
     pub fn finish(self) -> Written {
         Written { path: self.path, digest: self.hasher.into(), size: self.size }
+    }
+}
+
+impl Write for BlobWriter<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        BlobWriter::write(self, bytes).map(|()| bytes.len()).map_err(io::Error::other)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! Messages about checkpoints and forks.
+//! Messages about checkpoints, forks and snapshots.
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -19,6 +19,25 @@ pub enum CheckpointRequest {
 pub struct Checkpoint {
     pub id: Uuid,
     pub created_at: Time,
+}
+
+/// A state to be saved in the image store.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SaveAs {
+    pub name: String,
+    /// `None` is the session as it is now, or as it ended.
+    pub checkpoint: Option<Uuid>,
+    /// The bounds on the store and on one layer; zero is none.
+    pub store_bytes: u64,
+    pub layer_bytes: u64,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NewImage {
+    pub digest: String,
+    /// The names that went to make room for it.
+    pub evicted: Vec<String>,
+    pub warnings: Vec<String>,
 }
 
 /// A part of a parent's manifest on its way to a fork. The shell's state comes last.

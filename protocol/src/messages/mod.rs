@@ -43,6 +43,7 @@ pub enum Request {
         user: String,
         request: FileRequest,
     },
+    Snapshot(Box<SaveAs>),
 }
 
 impl Request {
@@ -82,6 +83,7 @@ pub enum Reply {
     Committed(Committed),
     Progress(Progress),
     LentPlan(String),
+    NewImage(NewImage),
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -13,7 +13,7 @@ use rustix::io::Errno;
 
 use super::{About, Files, Last, in_place};
 use crate::transfer::Outflow;
-use crate::tree::archive::{Archive, Body, Entry, Ranges};
+use crate::tree::archive::{Archive, Body, Entry, Padded, Ranges};
 use crate::tree::{self, Attributes, Linker, Meta};
 
 /// An entry that a walk has come to.
@@ -137,29 +137,8 @@ impl<W: Write> Packer<'_, W> {
         }
         let ranges = tree::data_ranges(&file, &meta)?;
         let entry = self.entry(path, attributes, meta.size, Body::File(ranges.clone()));
-        let mut content = Padded { inner: Ranges::new(&file, &ranges), failure: None };
+        let mut content = Padded::new(Ranges::new(&file, &ranges));
         self.archive.add(&entry, (&mut content).take(entry.stored_bytes()))?;
-        content.failure.map_or(Ok(()), Err)
-    }
-}
-
-/// Gives zeros once `inner` has ended or failed. A member must fill the length in its header, or what follows it could
-/// not say that the archive is broken.
-struct Padded<R> {
-    inner: R,
-    failure: Option<io::Error>,
-}
-
-impl<R: Read> Read for Padded<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.failure.is_none() {
-            self.failure = Some(match self.inner.read(buffer) {
-                Ok(0) => io::Error::other("it shrank while it was read"),
-                Ok(length) => return Ok(length),
-                // Without its number, a walk cannot take it for a file that was removed.
-                Err(error) => io::Error::other(error),
-            });
-        }
-        io::repeat(0).read(buffer)
+        content.finish()
     }
 }

@@ -1,9 +1,9 @@
 //! Layers: the directories that hold a session's writes.
 //!
 //! A layer is `<pool>/<session id>.<n>/`, with the files in `upper/` and overlayfs's scratch space in `work/`.
-//! Every supervisor that uses it holds a shared `flock` on it, and every persisted session that needs it has a
-//! `keep.<session id>` file in it. Whoever finds neither removes it. The kernel drops a dead process's locks, so
-//! no crash can leave a count wrong.
+//! Every supervisor that uses it holds a shared `flock` on it, and every persisted session or saved image that needs it
+//! has a pin in it. Whoever finds neither removes it. The kernel drops a dead process's locks, so no crash can leave
+//! a count wrong.
 
 pub mod allowance;
 mod journal;
@@ -20,7 +20,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use isoexec_protocol::Uuid;
-use rustix::fs::{self, OFlags};
+use rustix::fs;
 use rustix::io::Errno;
 
 pub use self::memory_pools::MemoryPools;
@@ -29,9 +29,8 @@ use crate::log::OrLog;
 use crate::mounts::{self, Reach};
 use crate::threads;
 use crate::tree;
+use crate::tree::pins::{self, remove_if_unused};
 use crate::tree::stack::Stack;
-
-const PIN_PREFIX: &str = "keep.";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Place {
@@ -77,7 +76,7 @@ impl Layer {
 
     /// Opens the root of its files.
     pub fn upper(&self) -> io::Result<OwnedFd> {
-        tree::open_dir(self.directory(), "upper")
+        tree::open_dir(self.directory(), pins::FILES)
     }
 
     /// A mount of a layer in memory, by which another supervisor can reach it.
@@ -88,13 +87,11 @@ impl Layer {
 
     /// Keeps the layer for as long as `session` has a record.
     pub fn pin(&self, session: Uuid) -> io::Result<()> {
-        let flags = OFlags::WRONLY | OFlags::CREATE;
-        tree::create(self.directory(), format!("{PIN_PREFIX}{session}"), flags, 0o600).map(drop)
+        pins::pin(self.directory(), session)
     }
 
     pub fn unpin(&self, session: Uuid) {
-        tree::remove_all(self.directory(), format!("{PIN_PREFIX}{session}"))
-            .or_log(format_args!("unpin {:?}", self.path));
+        pins::unpin(self.directory(), session).or_log(format_args!("unpin {:?}", self.path));
     }
 }
 
@@ -128,19 +125,6 @@ pub fn has_user_xattrs(directory: &OwnedFd) -> bool {
 /// From layers that are oldest first, as chains are.
 pub fn stack_of(chain: &[Arc<Layer>]) -> io::Result<Stack> {
     chain.iter().rev().map(|layer| layer.upper()).collect::<io::Result<_>>().map(Stack)
-}
-
-/// Removes a layer unless it is locked, or pinned by a session that `has_record`.
-fn remove_if_unused(path: &Path, has_record: impl Fn(Uuid) -> bool) -> io::Result<()> {
-    let Some(directory) = tree::claim_unused(path)? else { return Ok(()) };
-    let Some(entries) = tree::if_present(tree::entries(&directory))? else { return Ok(()) };
-    let mut pins =
-        entries.iter().filter_map(|(name, _)| name.to_str()?.strip_prefix(PIN_PREFIX)?.parse().ok());
-    if pins.any(has_record) {
-        return Ok(());
-    }
-    entries.iter().try_for_each(|(name, _)| tree::remove_all(&directory, name))?;
-    tree::if_present(std::fs::remove_dir(path)).map(drop)
 }
 
 /// Removes the layers on disk that crashes left behind. An entry that is not named like a layer is not ours.

@@ -52,7 +52,7 @@ pub struct LayerStore {
 }
 
 pub fn disk_pool(upper_root: &Path) -> PathBuf {
-    upper_root.join("layers")
+    tree::pins::pool(upper_root)
 }
 
 impl LayerStore {

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use isoexec_protocol::{Context, Host, Result, Shape};
 use rustix::fs::OFlags;
 
+use super::Sources;
 use crate::database::{Database, GROUPS, USERS};
 use crate::rights::Rights;
 use crate::tree::{Meta, Root};
@@ -26,9 +27,15 @@ pub struct Account {
 }
 
 impl Account {
-    pub fn resolve(host: &Host, root: &Root, shape: &Shape, daemon_home: Option<&OsStr>) -> Result<Self> {
-        let users = Database::read(root, USERS).cannot(format_args!("read {USERS}"))?;
-        let groups = Database::read(root, GROUPS).cannot(format_args!("read {GROUPS}"))?;
+    pub fn resolve(
+        host: &Host,
+        sources: &Sources,
+        shape: &Shape,
+        daemon_home: Option<&OsStr>,
+    ) -> Result<Self> {
+        let users = Database::read(sources.root_with(USERS), USERS).cannot(format_args!("read {USERS}"))?;
+        let groups =
+            Database::read(sources.root_with(GROUPS), GROUPS).cannot(format_args!("read {GROUPS}"))?;
         let user = user_of(shape, &users, &groups)?;
         let rights @ Rights { uid, gid, .. } = Rights::of(shape).for_user(&user);
         if shape.image().is_some() {
@@ -42,7 +49,10 @@ impl Account {
             });
         }
         let candidates = [daemon_home.map(Path::new), user.home.as_deref().map(Path::new)];
-        let own_home = candidates.into_iter().flatten().find_map(|home| own_home(host, root, &rights, home));
+        let own_home = candidates
+            .into_iter()
+            .flatten()
+            .find_map(|home| own_home(host, sources.root_with(home), &rights, home));
         let name = user.name.unwrap_or_else(|| users.new_name(uid));
 
         let mut account = Self { rights, name, own_home, databases: Vec::new() };

@@ -32,6 +32,11 @@ impl Asked<'_> {
 }
 
 impl Plan {
+    fn add_blank(&mut self, is_dir: bool, place: PathBuf) {
+        let source = BindSource::Blank { is_dir };
+        self.binds.push(BindPlan { dest: place.into(), source, access: Access::ReadOnly });
+    }
+
     /// Each bind and overlay of the container's, as where the session sees it and where the container has it.
     fn host_mounts(&self) -> impl Iterator<Item = (&Path, &Path)> {
         let binds = self.binds.iter().filter_map(|bind| match &bind.source {
@@ -50,7 +55,12 @@ impl Plan {
 }
 
 impl Resolved {
-    pub(super) fn hide(&mut self, host: &Host, field: &str, path: &Path) -> Result<()> {
+    pub(super) fn hide_all(&mut self, host: &Host) -> Result<()> {
+        let mut paths = self.plan.spec.hide.clone().into_iter().enumerate();
+        paths.try_for_each(|(index, path)| self.hide(host, &format!("hide[{index}]"), &path))
+    }
+
+    fn hide(&mut self, host: &Host, field: &str, path: &Path) -> Result<()> {
         let asked = Asked { field, path };
         let exists = match self.sources.image {
             Some(_) => self.hide_on_image(host, &asked)?,
@@ -59,7 +69,8 @@ impl Resolved {
                 let found = Found::look_up(&self.sources.root, field, &spelt)?;
                 asked.check_can_be_hidden(&found)?;
                 asked.check_not_mounted(&self.plan, &found.real)?;
-                self.hide_in_container(host, &spelt, found)
+                let is_in_snapshot = self.hide_in_snapshot(host, &asked, &found.real)?;
+                self.hide_in_container(host, &spelt, found) || is_in_snapshot
             }
         };
         let warning = || format!("{field}: {path:?} does not exist, and is hidden if it is made later");
@@ -75,6 +86,28 @@ impl Resolved {
             self.plan.hidden.push(found.real.into());
         }
         exists
+    }
+
+    /// Hides what a snapshot over the container's root has at the path, which the container resolves to `real`. Says
+    /// whether it has anything.
+    fn hide_in_snapshot(&mut self, host: &Host, asked: &Asked<'_>, real: &Path) -> Result<bool> {
+        let Some(snapshot) = self.sources.snapshot.clone() else { return Ok(false) };
+        let mut exists = false;
+        for path in [asked.path, real] {
+            let found = Found::follow(&snapshot.root, asked.field, path)?;
+            asked.check_can_be_hidden(&found)?;
+            if found.real != path {
+                // One of the snapshot's links may lead to something of the container's.
+                let target = Found::look_up(&self.sources.root, asked.field, &found.real)?;
+                exists |= self.hide_in_container(host, &found.real, target);
+            }
+            let mut mounts = self.plan.served.iter().filter(|mount| !mount.is_surrounding);
+            if found.exists() && !mounts.any(|mount| found.real.starts_with(&*mount.dest)) {
+                self.plan.add_blank(found.is_dir(), found.real);
+                exists = true;
+            }
+        }
+        Ok(exists)
     }
 
     /// Hides what the session would see at the path, and what the container has there if a mount shows that
@@ -105,8 +138,7 @@ impl Resolved {
         let is_own_file = self.plan.volumes.iter().any(|volume| volume.has_own_file(&found.real));
         let is_in_image = is_own_file || found.exists();
         if is_in_image || !exists {
-            let source = BindSource::Blank { is_dir: !is_own_file && found.is_dir() };
-            self.plan.binds.push(BindPlan { dest: found.real.into(), source, access: Access::ReadOnly });
+            self.plan.add_blank(!is_own_file && found.is_dir(), found.real);
         }
         Ok(is_in_image || exists)
     }

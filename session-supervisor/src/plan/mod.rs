@@ -27,7 +27,7 @@ pub use self::environment::Environment;
 pub use self::hosts::{HOSTNAME, HOSTS};
 pub use self::mounts::Resolved;
 pub use self::private::{RESOLV_CONF, RUN, temporary_volumes};
-pub use self::root::is_root;
+pub use self::root::{is_kernels, is_root};
 pub use self::shell::{Dialect, ShellPlan};
 pub use self::sources::Sources;
 use crate::id_map::IdMap;
@@ -74,6 +74,9 @@ pub struct VolumePlan {
     pub base: Option<BytePath>,
     pub pool: Pool,
     pub role: Role,
+    /// Whether what the session's snapshot has at `dest` lies over its base and its skeleton.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_resumed: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -103,6 +106,9 @@ pub enum Role {
         limit: u64,
         is_durable: bool,
         skeleton: Vec<SkeletonEntry>,
+        /// The directories that its snapshot holds whole. They show even where another mount would cover them.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        saved_workspaces: Vec<BytePath>,
     },
 }
 
@@ -180,7 +186,9 @@ impl Plan {
 
     /// Where the shell starts.
     pub fn start(&self) -> &Path {
-        self.spec.shape.cwd.as_deref().unwrap_or(&self.served[0].dest)
+        // A record lists no mounts but its volumes.
+        let first = || self.served.first().map_or(&*self.spec.workspaces[0].path, |mount| &mount.dest);
+        self.spec.shape.cwd.as_deref().unwrap_or_else(first)
     }
 
     /// How the spec spelt the path of a workspace.
@@ -236,6 +244,13 @@ impl VolumePlan {
     pub fn has_own_file(&self, place: &Path) -> bool {
         let is_there = |entry: &SkeletonEntry| matches!(entry, SkeletonEntry::File { path, .. } if self.dest.join(&**path) == place);
         self.skeleton().iter().any(is_there)
+    }
+
+    pub fn saved_workspaces(&self) -> &[BytePath] {
+        match &self.role {
+            Role::Root { saved_workspaces, .. } => saved_workspaces,
+            Role::Workspace { .. } | Role::Private { .. } => &[],
+        }
     }
 
     pub fn skeleton(&self) -> &[SkeletonEntry] {

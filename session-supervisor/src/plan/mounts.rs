@@ -51,15 +51,19 @@ impl Plan {
                 bind,
             )?;
         }
-        for (index, path) in spec.hide.iter().enumerate() {
-            resolved.hide(host, &format!("hide[{index}]"), path)?;
-        }
+        resolved.hide_all(host)?;
         for (index, path) in spec.devices.iter().enumerate() {
             resolved.add_device(host, &format!("devices[{index}]"), path)?;
         }
         resolved.plan.add_private(host, shell);
         resolved.warnings.extend(super::git::warnings(host, &resolved.sources.root, &resolved.plan));
         Ok(resolved)
+    }
+
+    /// A record's plan, with the paths of `hide` resolved as a create would resolve them now.
+    pub fn with_hidden_paths(&self, host: &Host, sources: Sources) -> Result<Self> {
+        let mut resolved = Resolved { plan: self.clone(), sources, warnings: Vec::new() };
+        resolved.hide_all(host).map(|()| resolved.plan)
     }
 
     /// Adds the private directories in whose place the spec has put nothing else, and has the file routes serve them.
@@ -118,14 +122,16 @@ impl Resolved {
         shell: &ShellPlan,
     ) -> Result<()> {
         let is_on_image = self.sources.image.is_some();
-        // An image's root is listed whether or not the request named it.
-        let field = match self.plan.spec.workspaces.len() - usize::from(is_on_image) {
+        // The root of an image or a snapshot is listed whether or not the request named it.
+        let field = match self.plan.spec.workspaces.len() - usize::from(self.sources.stored().is_some()) {
             ..=1 => "workspace".into(),
             _ => format!("overlays[{index}]"),
         };
         let path_field = format!("{field}.path");
         if let Some(root) = shell.volumes.iter().find(|volume| volume.is_root() && is_root(&asked.path)) {
-            if !is_on_image && !is_allowed_workspace(host, &asked.path) {
+            // A snapshot that was made here shows no more of the container than its session saw.
+            let is_own = self.sources.snapshot.as_ref().is_some_and(|it| it.held.image().is_made_here);
+            if !is_on_image && !is_own && !is_allowed_workspace(host, &asked.path) {
                 return Err(Kind::Invalid.because(format!("{path_field}: \"/\" {NOT_ALLOWED_WORKSPACE}")));
             }
             self.plan.volumes.push(root.clone());
@@ -166,6 +172,7 @@ impl Resolved {
             base: Some(path.into()),
             pool,
             role: Role::Workspace { limit, is_durable: asked.upper.retention().is_some(), owners },
+            is_resumed: false,
         });
         Ok(())
     }

@@ -34,6 +34,7 @@ fn volume(host: &Host, id: VolumeId, dest: PathBuf, mode: u32, skeleton: Vec<Ske
         base: None,
         pool,
         role: Role::Private { mode, owner: None, skeleton },
+        is_resumed: false,
     }
 }
 

@@ -6,13 +6,14 @@
 use std::ffi::OsStr;
 use std::path::Path;
 
-use isoexec_protocol::{Context, Host, Kind, Result, Upper, WritableRoot};
+use isoexec_protocol::{BytePath, Context, Host, Kind, Result, Upper, WritableRoot};
 use rustix::fs::OFlags;
 
 use super::hosts::{self, HOSTNAME, HOSTS};
 use super::private::{self, Private, RESOLV_CONF};
 use super::sources::Found;
 use super::{Access, BindPlan, BindSource, Role, SkeletonEntry, VolumeId, VolumePlan};
+use crate::image::MountedImage;
 use crate::layers::Pool;
 use crate::mounts::KERNEL_DIRECTORIES;
 use crate::tree::{self, Meta, Root};
@@ -22,7 +23,8 @@ pub fn is_root(place: &Path) -> bool {
     place == Path::new("/")
 }
 
-fn is_kernels(place: &Path) -> bool {
+/// Whether `place` is in `/dev`, `/proc` or `/sys`.
+pub fn is_kernels(place: &Path) -> bool {
     KERNEL_DIRECTORIES.iter().any(|directory| place.starts_with(directory))
 }
 
@@ -44,10 +46,14 @@ fn volume(host: &Host, asked: &WritableRoot, skeleton: Vec<SkeletonEntry>) -> Re
             return Err(Kind::Invalid.because(format!("persist: {}", super::mounts::NO_UPPER_ROOT)));
         }
     };
-    let role =
-        Role::Root { limit: asked.max_size_bytes, is_durable: asked.upper.retention().is_some(), skeleton };
+    let role = Role::Root {
+        limit: asked.max_size_bytes,
+        is_durable: asked.upper.retention().is_some(),
+        skeleton,
+        saved_workspaces: Vec::new(),
+    };
     let base = asked.image.is_none().then(|| "/".into());
-    Ok(VolumePlan { id: VolumeId::Root, dest: "/".into(), base, pool, role })
+    Ok(VolumePlan { id: VolumeId::Root, dest: "/".into(), base, pool, role, is_resumed: false })
 }
 
 /// Adds the first directory if the session would not see one, as Docker does. `is_covered` says whether the root's
@@ -151,6 +157,24 @@ pub fn on_container(
     add_first_directory(&mut skeleton, container, cwd, is_covered)?;
     apart.volumes.insert(0, volume(host, asked, skeleton)?);
     Ok(apart)
+}
+
+/// Has the volumes start with what a snapshot holds for them. An ordinary image holds only a root.
+pub fn resume(private: &mut Private, stored: &MountedImage) {
+    let Some(snapshot) = &stored.snapshot else { return };
+    for volume in &mut private.volumes {
+        volume.is_resumed = !volume.is_root() || snapshot.over_container;
+        let left_out: Vec<_> = volume.left_out().collect();
+        if let (true, Role::Root { skeleton, saved_workspaces, .. }) = (volume.is_resumed, &mut volume.role) {
+            let can_be_one = |place: &&BytePath| !is_kernels(place) || place.starts_with("/dev/shm");
+            saved_workspaces.extend(snapshot.workspaces.iter().filter(can_be_one).cloned());
+            // Nothing that the container has there shows any more, nor what it has mounted there.
+            let is_shown = |place: &&BytePath| left_out.iter().all(|covered| !place.starts_with(covered));
+            skeleton.extend(
+                saved_workspaces.iter().filter(is_shown).map(|place| directory(place, 0o755, (0, 0))),
+            );
+        }
+    }
 }
 
 impl VolumePlan {

@@ -43,7 +43,11 @@ impl ShellPlan {
     /// `daemon` is the daemon's environment.
     pub fn resolve(host: &Host, sources: &Sources, daemon: &Environment, shape: &Shape) -> Result<Self> {
         let (container, root) = (&*sources.root, sources.session_root());
-        let account = Account::resolve(host, root, shape, daemon.value("HOME"))?;
+        if sources.image.is_some() != shape.image().is_some() {
+            return Err(Kind::Invalid
+                .because("image: this is a snapshot over the container's root, and no root of its own"));
+        }
+        let account = Account::resolve(host, sources, shape, daemon.value("HOME"))?;
         let (environment, env_removed) = daemon.passed(shape, &account);
         let (program, dialect) = match find_shell(root, &environment) {
             Some((program, dialect)) => (Some(program.into()), dialect),
@@ -52,14 +56,17 @@ impl ShellPlan {
         };
         let cwd = shape.cwd.as_deref();
         let usual = || private::resolve(host, container, shape.profile, &account);
-        let Private { volumes, binds } = match &shape.root {
+        let mut private = match &shape.root {
             None => usual()?,
             Some(asked) if asked.image.is_some() => {
                 super::root::on_image(host, (container, root), asked, cwd)?
             }
             Some(asked) => super::root::on_container(host, container, asked, cwd, usual()?)?,
         };
-        let shape = shape.clone();
+        if let Some(stored) = sources.stored() {
+            super::root::resume(&mut private, stored);
+        }
+        let (Private { volumes, binds }, shape) = (private, shape.clone());
         Ok(Self { shape, rights: account.rights, environment, env_removed, program, dialect, volumes, binds })
     }
 

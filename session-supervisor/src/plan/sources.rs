@@ -19,7 +19,10 @@ use crate::tree::{self, Meta, Root};
 pub struct Sources {
     /// The container's.
     pub root: Arc<Root>,
+    /// The session's root, if that is not the container's.
     pub image: Option<Arc<MountedImage>>,
+    /// What lies over the container's root, if anything does.
+    pub snapshot: Option<Arc<MountedImage>>,
     checked: HashMap<PathBuf, Arc<OwnedFd>>,
     /// Directories made for a workspace that was absent, each as its parent and its name, outermost first.
     created: Vec<(OwnedFd, PathBuf)>,
@@ -118,8 +121,21 @@ fn unsuitable(field: &str, path: &Path, error: &io::Error) -> Failure {
 }
 
 impl Sources {
-    pub fn new(root: Arc<Root>, image: Option<Arc<MountedImage>>) -> Self {
-        Self { root, image, checked: HashMap::new(), created: Vec::new() }
+    pub fn new(root: Arc<Root>, stored: Option<Arc<MountedImage>>) -> Self {
+        let snapshot = stored.clone().filter(|stored| stored.is_over_container());
+        let image = stored.filter(|_| snapshot.is_none());
+        Self { root, image, snapshot, checked: HashMap::new(), created: Vec::new() }
+    }
+
+    /// The image or the snapshot.
+    pub fn stored(&self) -> Option<&Arc<MountedImage>> {
+        self.image.as_ref().or(self.snapshot.as_ref())
+    }
+
+    /// The root from which the session gets `path`.
+    pub(super) fn root_with(&self, path: impl AsRef<Path>) -> &Root {
+        let snapshot = self.snapshot.as_ref().filter(|snapshot| snapshot.has(path));
+        snapshot.map_or(self.session_root(), |snapshot| &snapshot.root)
     }
 
     /// The root that the session starts from.

@@ -43,7 +43,14 @@ impl Record {
             let id = VolumeId::Workspace(index);
             let owners = IdMap { owner, session };
             let role = Role::Workspace { limit: asked.max_size_bytes, is_durable: true, owners };
-            volumes.push(VolumePlan { id, dest: path.clone(), base: Some(path), pool: Pool::Disk, role });
+            volumes.push(VolumePlan {
+                id,
+                dest: path.clone(),
+                base: Some(path),
+                pool: Pool::Disk,
+                role,
+                is_resumed: false,
+            });
             chains.push(Chain { volume: id, layers, ledger: Arc::new(ledger) });
         }
         let manifest =

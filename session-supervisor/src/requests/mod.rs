@@ -10,6 +10,7 @@ mod masks;
 mod memory;
 mod run_io;
 mod runs;
+mod snapshots;
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -42,6 +43,9 @@ pub async fn serve(session: &Rc<Session>, request: Request, client: &mut Client)
             Box::pin(artifacts::serve(session, workspace, request, filter, client)).await
         }
         Request::Checkpoint(request) => Box::pin(serve_checkpoint(session, request, client)).await,
+        Request::Snapshot(request) => {
+            Box::pin(snapshots::take(session, *request, client)).await.map(Reply::NewImage)
+        }
     }
 }
 

@@ -22,6 +22,7 @@ mod outlet;
 mod record;
 mod registry;
 mod reports;
+mod saved;
 mod saving;
 mod script;
 mod shell;
@@ -42,6 +43,7 @@ pub use self::launcher::Launcher;
 use self::launcher::NOWHERE;
 pub use self::record::{Output, Run};
 pub use self::registry::{Admission, Registry};
+pub use self::saved::SavedShell;
 use self::saving::LastDump;
 use self::script::Script;
 use self::shell::Shell;
@@ -115,7 +117,7 @@ impl Runner {
         shell.carry_out(&self.launcher, script).await.map(drop)
     }
 
-    /// Sends the shell into `workspace`, or for a fork into its parent's state. Says whether it can write there.
+    /// Sends the shell into `workspace`, or into the state that it has `inherited`. Says whether it can write there.
     pub async fn begin(
         &mut self,
         main: &mut Main,

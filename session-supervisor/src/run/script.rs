@@ -209,7 +209,7 @@ pub fn initial_state(environment: &BTreeMap<OsString, OsString>, directory: &Pat
     ShellState { directory, umask: b"022".to_vec(), variables, ..ShellState::default() }
 }
 
-fn export(name: &[u8], value: &[u8]) -> Vec<u8> {
+pub fn export(name: &[u8], value: &[u8]) -> Vec<u8> {
     let mut script = Script::new(Dialect::Posix);
     script.raw("export ").raw(name).raw("=").word(value).raw("\n");
     script.text

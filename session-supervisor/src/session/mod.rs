@@ -98,7 +98,7 @@ impl Session {
         let root = Arc::new(Root::open("/".as_ref()).cannot("open the root")?);
         let store = Arc::new(LayerStore::mount(&host, id)?);
         let plan = &record.manifest.plan;
-        let image = plan.spec.shape.image().filter(|_| plan.volumes.iter().any(VolumePlan::is_root));
+        let image = plan.spec.shape.stored().filter(|_| plan.volumes.iter().any(VolumePlan::is_root));
         let image = image.map(|image| MountedImage::mount(&host, &store, image).map(Arc::new)).transpose()?;
         let storage = Storage::reopen(store, &Sources::new(root, image), &record.manifest)?;
         recorder.adopt(&storage);

@@ -87,7 +87,7 @@ impl Recorder {
     pub fn begin(&self, storage: &Storage) -> Result<()> {
         let id = self.record.borrow().id;
         let persisted = storage.volumes().iter().filter(|volume| volume.plan.is_durable());
-        for image in persisted.filter_map(|volume| volume.base.as_ref()?.image.as_ref()) {
+        for image in persisted.filter_map(|volume| volume.base.as_ref()?.stored()) {
             image.held.pin(id, &self.records.path(id)).cannot("keep the image")?;
         }
         self.update(storage)

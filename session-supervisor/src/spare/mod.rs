@@ -14,7 +14,7 @@ use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use isoexec_protocol::{Context, Create, Created, Host, Preparation, Result, Shape, Uuid};
+use isoexec_protocol::{Context, Create, Created, Host, Preparation, Result, Shape, ShellState, Uuid};
 
 use self::namespace::Namespace;
 use self::session::PreparedSession;
@@ -96,7 +96,7 @@ impl Spare {
                 prepared.discard(host)?;
             }
             // An image that was mounted in what has been discarded must be mounted anew.
-            if leads_there || shape.image().is_none() {
+            if leads_there || shape.stored().is_none() {
                 break (shell, resolved);
             }
         };
@@ -111,7 +111,13 @@ impl Spare {
                 if shape.root.is_some() && inherited.is_some() {
                     shell.ready().await?;
                 }
-                PreparedSession::enter(shell, mounted, inherited.map(|manifest| manifest.shell)).await?
+                let state = match inherited {
+                    Some(manifest) => Some(manifest.shell),
+                    None => {
+                        resumed_state(&mounted.plan, shell.plan(), &sources, &mut warnings)?.map(Arc::new)
+                    }
+                };
+                PreparedSession::enter(shell, mounted, state).await?
             }
         };
         warnings.extend(ready.warnings(&create).await?);
@@ -123,6 +129,23 @@ impl Spare {
         let status = session.status();
         Ok((session, Created { status, warnings, namespace_micros }))
     }
+}
+
+/// The state that the session's snapshot holds for its shell, if it is to start in one.
+fn resumed_state(
+    plan: &Plan,
+    shell: &ShellPlan,
+    sources: &Sources,
+    warnings: &mut Vec<String>,
+) -> Result<Option<ShellState>> {
+    let resume = plan.spec.shape.root.as_ref().and_then(|root| root.resume.as_ref());
+    let Some((resume, stored)) = resume.zip(sources.stored()) else { return Ok(None) };
+    let Some(saved) = stored.saved_shell()? else { return Ok(None) };
+    if !saved.suits(shell) {
+        warnings.push("the snapshot holds the state of a bash, but has none to take it on".into());
+        return Ok(None);
+    }
+    Ok(Some(saved.resumed(shell, resume, plan.start())))
 }
 
 impl Supervisor {
@@ -155,7 +178,7 @@ impl Supervisor {
 
     /// The image of `shape`, which must be that of any shell that is `prepared`. It is mounted in a namespace's store.
     async fn image(&self, shape: &Shape, prepared: &mut Prepared) -> Result<Option<Arc<MountedImage>>> {
-        if shape.image().is_some() && matches!(prepared, Prepared::Nothing) {
+        if shape.stored().is_some() && matches!(prepared, Prepared::Nothing) {
             *prepared = Prepared::Namespace(Namespace::start(self).await?.into());
         }
         if let Prepared::Namespace(namespace) = prepared {

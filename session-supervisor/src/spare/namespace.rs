@@ -68,10 +68,10 @@ impl Namespace {
         Ok(namespace)
     }
 
-    /// Mounts the image of `shape` in the layer store, if it has one. The session sees nothing of it yet.
+    /// Mounts the image or snapshot of `shape` in the layer store, if it has one. The session sees nothing of it yet.
     pub(super) fn mount_image(&mut self, host: &Host, shape: &Shape) -> Result<()> {
         let mount = |image| MountedImage::mount(host, &self.storage.store, image).map(Arc::new);
-        self.image = shape.image().map(mount).transpose()?;
+        self.image = shape.stored().map(mount).transpose()?;
         Ok(())
     }
 

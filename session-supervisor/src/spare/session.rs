@@ -81,7 +81,7 @@ pub(super) fn mount_ahead(
 }
 
 impl PreparedSession {
-    /// Shows the shell what is `mounted`, and sends it into the workspace or, for a fork, into its parent's `state`.
+    /// Shows the shell what is `mounted`, and sends it into the workspace, or into the `state` of a parent or a snapshot.
     pub async fn enter(
         mut shell: PreparedShell,
         mounted: Mounted,

@@ -24,6 +24,10 @@ pub struct Base {
     pub directory: Arc<OwnedFd>,
     /// If it is an image, `directory` is a mount of that.
     pub image: Option<Arc<MountedImage>>,
+    /// If it is the container's root, the snapshot that lies over that.
+    snapshot: Option<Arc<MountedImage>>,
+    /// What a snapshot holds for the volume, as layers above the skeleton, topmost first.
+    pub(super) resumed: Vec<OwnedFd>,
     /// Carries the lock by which commits know that this session reads it.
     reader: OwnedFd,
     /// A mount of it with other owners, made when it is first needed as a lower.
@@ -36,15 +40,22 @@ pub struct Base {
 impl Base {
     /// That of `plan`, if it has one.
     pub(super) fn open(store: &LayerStore, sources: &Sources, plan: &VolumePlan) -> io::Result<Option<Self>> {
+        let resumed = sources.stored().filter(|_| plan.is_resumed).map(|stored| stored.layers_at(&plan.dest));
+        let resumed = resumed.transpose()?.unwrap_or_default();
         let mut base = match (&plan.base, &sources.image) {
-            (Some(path), _) if plan.is_root() => Self::new(sources, path, container_root(store, sources)?)?,
+            (Some(path), _) if plan.is_root() => Self {
+                snapshot: sources.snapshot.clone(),
+                ..Self::new(sources, path, container_root(store, sources)?)?
+            },
             (Some(path), _) => Self::new(sources, path, sources.open(path)?)?,
             (None, Some(image)) if plan.is_root() => {
                 let directory = image.root.as_fd().try_clone_to_owned()?;
                 Self { image: Some(image.clone()), ..Self::new(sources, &plan.dest, directory)? }
             }
-            (None, _) => return Ok(None),
+            (None, _) if resumed.is_empty() => return Ok(None),
+            (None, _) => Self::new(sources, &plan.dest, tree::open_trusted_dir(&store.new_mount_point()?)?)?,
         };
+        base.resumed = resumed;
         if !plan.skeleton().is_empty() {
             let layer = tree::open_trusted_dir(&store.new_mount_point()?)?;
             skeleton::lay_out(plan.skeleton(), &layer, Some(&base.directory))?;
@@ -68,10 +79,22 @@ impl Base {
             reader: tree::open_dir(&directory, "")?,
             directory,
             image: None,
+            snapshot: None,
+            resumed: Vec::new(),
             id_mapped: OnceLock::new(),
             skeleton: None,
             host_root: sources.root.clone(),
         })
+    }
+
+    /// What it needs of the image store.
+    pub fn stored(&self) -> Option<&Arc<MountedImage>> {
+        self.image.as_ref().or(self.snapshot.as_ref())
+    }
+
+    /// The directory whose attributes its root shows.
+    pub(super) fn topmost(&self) -> &OwnedFd {
+        self.resumed.first().unwrap_or(&self.directory)
     }
 
     /// Begins a session's reading of it, between two commits.

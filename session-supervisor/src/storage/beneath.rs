@@ -104,7 +104,7 @@ impl Volume {
 
 /// Reads the base through the undo layers. Entries have the inode numbers and change times that they had in the base.
 pub struct Beneath {
-    /// The undo layers, the skeleton, and last the base.
+    /// The undo layers, a snapshot's, the skeleton, and last the base.
     pub stack: Stack,
     undos: Vec<Arc<Undo>>,
     ledger: Arc<Ledger>,
@@ -115,7 +115,12 @@ pub struct Beneath {
 impl Beneath {
     pub fn of(volume: &Volume, base: &Base) -> io::Result<Self> {
         let undos = volume.undone.layers.clone();
-        let roots = undos.iter().map(|undo| &undo.root).chain(&base.skeleton).chain([&*base.directory]);
+        let roots = undos
+            .iter()
+            .map(|undo| &undo.root)
+            .chain(&base.resumed)
+            .chain(&base.skeleton)
+            .chain([&*base.directory]);
         let stack = Stack(roots.map(|root| tree::open_dir(root, "")).collect::<io::Result<_>>()?);
         Ok(Self { stack, undos, ledger: volume.ledger.clone(), is_root: volume.plan.is_root() })
     }

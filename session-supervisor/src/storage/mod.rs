@@ -215,6 +215,17 @@ impl Storage {
         })
     }
 
+    /// Storage of its own for reading just `chains`, which is yet to be mounted. `hidden` is as for
+    /// [`Storage::caught_up`].
+    pub fn showing(&self, chains: &[Chain], hidden: &[PathBuf]) -> Result<Self> {
+        let show = |chain: &Chain| {
+            let volume = self.volume(chain.volume).restarted(&self.store, chain.layers.clone());
+            Ok(volume.cannot("make an upper")?.with_ledger(chain.ledger.clone()))
+        };
+        Self { store: self.store.clone(), volumes: chains.iter().map(show).collect::<Result<_>>()? }
+            .caught_up(hidden)
+    }
+
     /// Whether a commit has come to some workspace since it was last [`Storage::caught_up`].
     pub fn is_behind(&self) -> bool {
         self.workspaces().any(|volume| volume.is_behind(&self.store.commits))

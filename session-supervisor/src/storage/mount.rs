@@ -58,7 +58,7 @@ impl Volume {
                 lower.push(self.lower(store, &undo.root, &undo.id_mapped)?);
             }
             if let Some(base) = &self.base {
-                lower.extend(&base.skeleton);
+                lower.extend(base.resumed.iter().chain(&base.skeleton));
                 match &image {
                     // These serve better than their own overlay, through which every lookup would go twice.
                     Some(layers) => lower.extend(layers),

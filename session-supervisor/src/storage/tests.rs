@@ -43,13 +43,21 @@ impl Fixture {
         let private = Role::Private { owner: None, mode: 0o755, skeleton: vec![locks] };
         let plans = [
             VolumePlan {
+                is_resumed: false,
                 id: WORK,
                 dest: "/work".into(),
                 base: Some("/project".into()),
                 pool: Pool::Disk,
                 role: workspace,
             },
-            VolumePlan { id: HOME, dest: "/home".into(), base: None, pool: Pool::Scratch, role: private },
+            VolumePlan {
+                id: HOME,
+                dest: "/home".into(),
+                base: None,
+                pool: Pool::Scratch,
+                role: private,
+                is_resumed: false,
+            },
         ];
         let sources = Sources::new(root, None);
         let storage = Storage::empty(Arc::new(store.unwrap())).provide(&plans, &sources, &[]).unwrap();

@@ -79,7 +79,7 @@ impl Volume {
             }
             // Its top may be in a tmpfs, which may have no extended attributes.
             (Some(base), Role::Private { .. }) => {
-                Attributes { xattrs: Vec::new(), ..Attributes::of_dir(&base.directory)? }
+                Attributes { xattrs: Vec::new(), ..Attributes::of_dir(base.topmost())? }
             }
             (None, Role::Private { mode, owner, .. }) => Attributes::plain(*mode, owner.unwrap_or(daemon)),
             (None, _) => return Err(io::Error::other("the volume has no base")),
@@ -292,7 +292,7 @@ impl Volume {
 
 /// Those of a workspace's own directory, as far as `top` can hold them.
 fn root_attributes(base: &Base, owners: IdMap, top: &Layer) -> io::Result<Attributes> {
-    let mut attributes = owners.attributes_of(&base.directory)?;
+    let mut attributes = owners.attributes_of(base.topmost())?;
     if !attributes.xattrs.is_empty() && !has_user_xattrs(top.directory()) {
         attributes.take_user_xattrs();
     }

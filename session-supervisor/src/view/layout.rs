@@ -56,7 +56,19 @@ impl BindMount {
 pub(super) enum Source {
     /// By its id, since checkpoints replace its mount.
     Volume(VolumeId),
+    /// A directory of the root volume, which another mount would cover.
+    PartOfRoot(PathBuf),
     Fixed(Arc<OwnedFd>),
+}
+
+impl Source {
+    /// Where it lies beneath its [`root_of`].
+    fn part(&self) -> &Path {
+        match self {
+            Self::PartOfRoot(part) => part,
+            Self::Volume(_) | Self::Fixed(_) => Path::new(""),
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -125,6 +137,7 @@ impl Layout {
             layout.mounts.insert(volume.plan.dest.0.clone(), mount);
         }
         layout.show_submounts(container, storage)?;
+        layout.uncover_saved_workspaces(storage);
         layout.hide_all(container, storage, hidden)?;
         layout.pin_parents(storage);
         Ok(layout)
@@ -169,6 +182,23 @@ impl Layout {
         Ok(())
     }
 
+    /// A snapshot's workspace is a part of the root, also where the container or a private directory has a mount
+    /// around it. What the request has put there stays.
+    fn uncover_saved_workspaces(&mut self, storage: &Storage) {
+        for place in storage.volumes().iter().flat_map(|volume| volume.plan.saved_workspaces()) {
+            let is_covered = self.cover(place).is_some_and(|(dest, mount)| match mount.source {
+                Source::Volume(id) => !storage.volume(id).plan.has_changes(),
+                _ => self.submounts.contains(dest),
+            });
+            let source = Source::PartOfRoot(tree::relative(place).into());
+            if is_covered && tree::open_dir(root_of(&source, storage), source.part()).is_ok() {
+                self.submounts.retain(|point| *point != **place);
+                let mount = Mount { source, origin: None, access: Access::Writable, is_mask: false };
+                self.mounts.insert(place.0.clone(), mount);
+            }
+        }
+    }
+
     /// A mount moves with a renamed parent, and the next time that it is mounted, by path, it would miss: a mask
     /// would leave its secret in the open. The kernel refuses to rename a directory that is a mount point
     /// anywhere in the namespace, so each such parent is mounted on in a corner, which leaves it ordinary in place.
@@ -176,14 +206,18 @@ impl Layout {
         let mut pins = BTreeMap::new();
         for (dest, mount) in &self.mounts {
             let Some((above, cover)) = dest.parent().and_then(|parent| self.cover(parent)) else { continue };
-            let is_overlay = matches!(cover.source, Source::Volume(id) if storage.volume(id).base.is_some());
+            let is_overlay = match cover.source {
+                Source::Volume(id) => storage.volume(id).base.is_some(),
+                Source::PartOfRoot(_) => true,
+                Source::Fixed(_) => false,
+            };
             if cover.access != Access::Writable || !(mount.is_mask || is_overlay) {
                 continue;
             }
             for parent in dest.ancestors().skip(1).take_while(|parent| parent != above) {
-                let part = parent.strip_prefix(above).unwrap_or(parent);
-                if tree::open(root_of(&cover.source, storage), part, OFlags::PATH).is_ok() {
-                    pins.insert(parent, (cover.source.clone(), part.to_owned()));
+                let part = cover.source.part().join(parent.strip_prefix(above).unwrap_or(parent));
+                if tree::open(root_of(&cover.source, storage), &part, OFlags::PATH).is_ok() {
+                    pins.insert(parent, (cover.source.clone(), part));
                 }
             }
         }
@@ -195,14 +229,17 @@ impl Layout {
         self.mounts.keys()
     }
 
+    /// Every place where the session sees a mount, or is to see a mask as soon as anything is there.
+    pub fn covered(&self) -> Vec<PathBuf> {
+        self.dests().chain(&self.guarded).cloned().collect()
+    }
+
     /// The view of a state of the storage that the layout was made for.
     pub fn view(&self, storage: &Storage) -> View {
         let mounts = self.mounts.iter().map(|(dest, mount)| {
             let source = root_of(&mount.source, storage).clone();
-            Attachment {
-                dest: dest.clone(),
-                content: Content::Mount { source, part: None, access: mount.access },
-            }
+            let part = matches!(mount.source, Source::PartOfRoot(_)).then(|| mount.source.part().into());
+            Attachment { dest: dest.clone(), content: Content::Mount { source, part, access: mount.access } }
         });
         let frozen =
             self.frozen.keys().map(|dest| Attachment { dest: dest.clone(), content: Content::Frozen });
@@ -221,8 +258,10 @@ impl Layout {
 }
 
 pub(super) fn root_of<'a>(source: &'a Source, storage: &'a Storage) -> &'a Arc<OwnedFd> {
+    let of_volume = |id| storage.volume(id).root().expect("a volume is mounted before it is shown");
     match source {
-        Source::Volume(id) => storage.volume(*id).root().expect("a volume is mounted before it is shown"),
+        Source::Volume(id) => of_volume(*id),
+        Source::PartOfRoot(_) => of_volume(VolumeId::Root),
         Source::Fixed(source) => source,
     }
 }

@@ -38,7 +38,7 @@ struct Attachment {
 enum Content {
     Mount {
         source: Arc<OwnedFd>,
-        /// For a pin, the directory of `source` to mount.
+        /// The directory of `source` to mount, if not all of it.
         part: Option<PathBuf>,
         access: Access,
     },

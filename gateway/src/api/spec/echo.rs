@@ -65,7 +65,7 @@ impl From<&Status> for SessionSettings {
         Self {
             isolation: None,
             profile: Some(profile_name(profile).into()),
-            image: spec.shape.image().map(|image| image.name.clone()),
+            image: spec.shape.stored().map(|image| image.name.clone()),
             pull: None,
             entrypoint: None,
             workspace: (spec.workspaces.len() == 1).then(|| (&spec.workspaces[0]).into()),

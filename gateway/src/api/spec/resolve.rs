@@ -17,7 +17,7 @@ use super::{
 use crate::api::error::{Result, abridged, invalid};
 use crate::api::wire::MAX_USER_BYTES;
 use crate::images::Pull;
-use crate::on_image::{Named, add_root};
+use crate::on_image::{Asked, Named, add_root};
 use crate::plain::plain_shape;
 use crate::settings::millicpus;
 
@@ -88,7 +88,7 @@ pub struct Wanted {
     pub name: Name,
     pub pull: Pull,
     pub starts_entrypoint: bool,
-    pub named: Named,
+    pub asked: Asked,
 }
 
 impl SessionSettings {
@@ -116,7 +116,8 @@ impl SessionSettings {
         match &self.image {
             Some(name) => {
                 let name = name.parse().map_err(|failure| invalid("image", failure))?;
-                Ok(Some(Wanted { name, pull: self.pull.unwrap_or_default(), starts_entrypoint, named }))
+                let asked = Asked { named, names_uid_mode: self.uid_mode.is_some(), lists_root: false };
+                Ok(Some(Wanted { name, pull: self.pull.unwrap_or_default(), starts_entrypoint, asked }))
             }
             None if self.pull.is_some() => Err(invalid("pull", "needs an image")),
             None if starts_entrypoint => Err(invalid("entrypoint", "needs an image")),
@@ -125,7 +126,7 @@ impl SessionSettings {
     }
 
     fn resolve(self, is_wrapped: bool, defaults: Defaults) -> Result<(Spec, Option<Wanted>)> {
-        let image = self.wanted_image()?;
+        let mut image = self.wanted_image()?;
         let profile = match self.profile.as_deref() {
             None | Some("strict") => Profile::Strict,
             Some("balanced") => Profile::Balanced,
@@ -205,7 +206,8 @@ impl SessionSettings {
                 .unwrap_or(if is_wrapped { 1800 } else { 0 }),
             run_timeout_seconds: if is_wrapped { 300 } else { 0 },
         };
-        if image.is_some() {
+        if let Some(Wanted { asked, .. }) = &mut image {
+            asked.lists_root = spec.shape.root.is_some();
             add_root(&mut spec, defaults.upper_max_bytes);
         }
         Ok((spec, image))

@@ -207,7 +207,7 @@ impl Table {
             None => self.forget(id),
         }
         entry.settle();
-        if let Some(image) = lock(&entry.seen).status.as_ref().and_then(|status| status.spec.shape.image()) {
+        if let Some(image) = lock(&entry.seen).status.as_ref().and_then(|status| status.spec.shape.stored()) {
             lock(&self.released).insert(image.digest.clone(), image.clone());
             self.has_released.notify_one();
         }

@@ -88,13 +88,13 @@ impl Add<'_> {
         let root: OwnedFd =
             fs::create_dir_all(&root).and_then(|()| tree::open_trusted_dir(&root)).cannot("make it")?;
         stack.0.insert(0, root);
-        let mut unpacker = Unpacker::new(stack, &draft.path, &mut charge)?;
+        let mut unpacker = Unpacker::new(stack, self.blueprint.is_over_container, &draft.path, &mut charge)?;
         if let Some((layer, blob)) = content {
             self.read(layer, blob, |member| unpacker.unpack(member))?;
             File::create(directory.join(proof_of(layer))).cannot("write its record")?;
         }
         unpacker.finish()?;
-        layout::write_json(&directory.join(LAYER_RECORD), &LayerRecord { bytes })
+        layout::write_json(&directory.join(LAYER_RECORD), &LayerRecord { bytes, borrowed: Vec::new() })
             .cannot("write its record")?;
         Ok(bytes)
     }

@@ -9,15 +9,14 @@ mod layers;
 
 use std::collections::HashMap;
 use std::fs;
-use std::io::{self, Read};
-use std::path::{Path, PathBuf};
+use std::io::Read;
+use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, SyncSender};
 use std::thread;
 
-use isoexec_protocol::{Context, Failure, Kind, Result, Time};
-use isoexec_tree::space::Amount;
+use isoexec_protocol::{Failure, Kind, Result, Time};
 
 use self::blobs::Queue;
 use super::blueprint::{self, Blueprint};
@@ -134,7 +133,7 @@ impl Add<'_> {
             let (publish, finished) = mpsc::sync_channel(draft::MAX_BATCH);
             scope.spawn(move || {
                 while let batch @ [_, ..] = &draft::next_batch(&finished)[..] {
-                    self.attempt(|| draft::publish(self.store, &self.disk.directory, batch));
+                    self.attempt(|| draft::publish(self.store, &self.disk.directory, batch, &[]));
                 }
             });
             for _ in 0..FETCHERS.min(digests.len()) {
@@ -188,17 +187,12 @@ impl Add<'_> {
             layers: self.blueprint.layers.iter().map(|layer| layer.diff_id.clone()).collect(),
             config: self.blueprint.config.clone(),
             added_at: Time::now(),
+            is_made_here: false,
         };
         let config_digest = self.blueprint.config_digest.clone();
-        let record = Record { image, config_digest, layer_ids: self.blueprint.layer_ids(), blobs };
-        self.disk.take(Amount { bytes: (self.manifest.len() + 2 * self.config.len()) as u64, inodes: 5 })?;
-        let write = |directory: &Path| -> io::Result<()> {
-            fs::create_dir_all(directory.join(layout::PINS))?;
-            fs::write(directory.join(layout::MANIFEST), self.manifest)?;
-            fs::write(directory.join(layout::CONFIG), self.config)?;
-            layout::write_json(&directory.join(layout::RECORD), &record)
-        };
-        write(&draft.content()).cannot("write the image's record")?;
+        let layer_ids = self.blueprint.layer_ids();
+        let record = Record { image, config_digest, layer_ids, blobs, saved: Vec::new() };
+        record.write(&draft.content(), (self.manifest, self.config), &self.disk)?;
         hand_over(publish, (draft, piece))
     }
 
