@@ -120,4 +120,10 @@ impl Client {
         let request = self.at(API).request("POST", "/images/import").query("name", name).body(archive);
         text(&request.send().expect(201).json()["digest"]).into()
     }
+
+    /// Exports an image, which must succeed.
+    #[track_caller]
+    pub fn export(&self, name: &str) -> Vec<u8> {
+        self.at(API).request("GET", "/images/export").query("name", name).send().expect(200).bytes
+    }
 }

@@ -97,3 +97,18 @@ def test_a_session_on_an_image_needs_no_workspace(client, root_tar, workspace):
         client.create(image=f"{NAME}b", pull="never")
     with pytest.raises(ValueError, match="workspace"):
         client.create(image=NAME, mode="rw")
+
+
+def test_a_snapshot_is_resumed_with_its_files_and_its_shell(client, root_tar):
+    client.images.import_(root_tar, NAME)
+    with client.create(image=NAME) as session:
+        session.run("echo first > /file; state=first").check()
+        first = session.checkpoint()
+        session.run("echo second > /file; state=second").check()
+        now, then = session.snapshot(f"{NAME}now"), session.snapshot(f"{NAME}then", checkpoint_id=first)
+    assert (now.name, now.digest, now.warnings) == (f"{NAME}now", client.images.get(now.name).digest, [])
+    for snapshot, expected in ((now, "second"), (then, "first")):
+        with client.create(image=snapshot.name) as resumed:
+            assert resumed.run("cat /file; echo $state").stdout.split() == [expected] * 2
+    for name in (now.name, then.name, NAME):
+        client.images.remove(name)

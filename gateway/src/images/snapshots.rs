@@ -18,8 +18,6 @@ pub struct Snapshot {
     #[schema(value_type = String)]
     pub digest: Digest,
     /// What the image does not hold, though the session showed it.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    #[schema(required = false)]
     pub warnings: Vec<String>,
 }
 

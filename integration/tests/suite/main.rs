@@ -20,6 +20,7 @@ mod runs;
 mod sandbox;
 mod sessions;
 mod settings;
+mod snapshots;
 mod trees;
 mod upgrade;
 mod watching;

@@ -42,6 +42,7 @@ from .models import (
     RunStatus,
     SessionInfo,
     SessionOptions,
+    Snapshot,
 )
 from .session import AsyncSession, Session
 
@@ -86,6 +87,7 @@ __all__ = [
     "SessionInfo",
     "SessionNotFound",
     "SessionOptions",
+    "Snapshot",
     "Stale",
     "Unauthorized",
     "Unavailable",

@@ -194,6 +194,12 @@ class NamedImage(_Reply):
 
 
 @dataclass(frozen=True)
+class Snapshot(NamedImage):
+    warnings: list[str]
+    """What the image does not hold, though the session showed it."""
+
+
+@dataclass(frozen=True)
 class Image(NamedImage):
     size_bytes: int
     layers: list[str]

@@ -23,6 +23,7 @@ from .models import (
     RunOptions,
     RunResult,
     RunStatus,
+    Snapshot,
     SessionInfo,
     Source,
     StrPath,
@@ -223,6 +224,14 @@ class _Session(FileCalls, Generic[S]):
         reply = await self._call("POST", "fork", {"count": count, "checkpoint_id": checkpoint_id})
         forks = reply.json()["sessions"]
         return [cast(S, type(self)(self._http, fork["session_id"], fork["warnings"])) for fork in forks]
+
+    @operation
+    async def snapshot(self, name: str, *, checkpoint_id: str | None = None) -> Snapshot:
+        """Saves a checkpoint, or the session as it is now, as an image that `create(image=name)` resumes."""
+        reply = await self._call(
+            "POST", "snapshot", {"name": name, "checkpoint_id": checkpoint_id}, timeout=UNTIMED
+        )
+        return Snapshot._parse(reply.json())
 
 
 class Session(_Session["Session"], Blocking):

@@ -2,4 +2,4 @@
 
 mod registry;
 mod routes;
-mod store;
+pub mod store;

@@ -2,9 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use isoexec_integration::{Gateway, Image, Session, json, merged};
+use isoexec_integration::{Gateway, Session, json};
 
-use super::{Trial, for_each_seed};
+use super::{Trial, for_each_seed, on_project_image};
 use crate::trees::{Calls, Gate, Place, copy_of, layer, workspace_with};
 
 const STEPS: usize = 60;
@@ -198,11 +198,7 @@ fn every_session_of_a_family_equals_its_plain_copy() {
 #[test]
 fn every_session_of_a_family_on_an_image_equals_its_plain_copy() {
     for_each_seed(2, |gateway, trial| {
-        let project = trial.random_workspace(gateway);
-        let image = Image::default().with_bash().layer(&format!("mkdir tmp; cp -a {project:?} project"));
-        gateway.import("test", image.archive());
-        let tools = json!([{"source": "/usr", "readonly": true}]);
-        let fields = json!({"image": "test", "workspace": {"path": "/"}, "cwd": "/project", "binds": tools});
-        live(gateway, trial, gateway.create(merged(fields, trial.create_fields())), &project, None);
+        let (session, project) = on_project_image(gateway, trial);
+        live(gateway, trial, session, &project, None);
     });
 }

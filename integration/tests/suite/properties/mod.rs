@@ -3,10 +3,13 @@
 mod artifacts;
 mod edits;
 mod families;
+mod lineages;
 mod rivals;
 
+use std::path::PathBuf;
+
 use fastrand::Rng;
-use isoexec_integration::{Gateway, Value, host, json};
+use isoexec_integration::{Gateway, Image, Session, Value, host, json, merged};
 
 /// One seed's random choices, and a record of what was done, which a failure prints.
 struct Trial {
@@ -45,10 +48,23 @@ impl Drop for Trial {
     }
 }
 
+/// A gateway on which an image can get its tools from `/usr`.
+fn with_tools() -> Gateway {
+    Gateway::builder().args(["--isolation-allowed-writable", "/usr"]).start()
+}
+
+/// A session that stands in an image's random `/project`, and a plain directory with the same files.
+fn on_project_image(gateway: &Gateway, trial: &mut Trial) -> (Session, PathBuf) {
+    let project = trial.random_workspace(gateway);
+    let image = Image::default().with_bash().layer(&format!("mkdir tmp; cp -a {project:?} project"));
+    gateway.import("test", image.archive());
+    let tools = json!([{"source": "/usr", "readonly": true}]);
+    let fields = json!({"image": "test", "workspace": {"path": "/"}, "cwd": "/project", "binds": tools});
+    (gateway.create(merged(fields, trial.create_fields())), project)
+}
+
 fn for_each_seed(cases: u64, property: impl Fn(&Gateway, &mut Trial)) {
     for seed in host::seeds(cases) {
-        // An image gets its tools from there.
-        let gateway = Gateway::builder().args(["--isolation-allowed-writable", "/usr"]).start();
-        property(&gateway, &mut Trial { seed, rng: Rng::with_seed(seed), operations: Vec::new() });
+        property(&with_tools(), &mut Trial { seed, rng: Rng::with_seed(seed), operations: Vec::new() });
     }
 }

@@ -2,7 +2,7 @@
 
 mod generated;
 mod layer;
-mod oracle;
+pub mod oracle;
 mod refusals;
 mod room;
 mod tools;

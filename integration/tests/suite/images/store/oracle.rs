@@ -37,7 +37,7 @@ fn xattrs(path: &Path) -> BTreeMap<String, String> {
 }
 
 /// Each entry, with its time apart. A file with several names is described with the first of them.
-fn describe(root: &Path) -> BTreeMap<PathBuf, (String, i64)> {
+pub fn describe(root: &Path) -> BTreeMap<PathBuf, (String, i64)> {
     let mut described = BTreeMap::new();
     let mut first_names = HashMap::new();
     let mut pending = BTreeSet::from([PathBuf::new()]);
