@@ -44,6 +44,7 @@ fields!(env_removed, own_gid, own_groups);
 fields!(own_uid, root, session_cwd, session_envs, session_user);
 fields!(argv, foreground_stdin_open, fractional_timeout, fresh, max_output_bytes, run_user);
 fields!(resume, root_snapshot);
+fields!(since);
 fields!(log_wait, run_truncated, stream_truncated);
 
 pub(crate) trait Field: Serialize + DeserializeOwned + Default + PartialEq {}

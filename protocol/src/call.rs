@@ -177,6 +177,9 @@ calls! {
     /// Reads the changes as an archive, which follows the answer as data. The size is that before compression.
     diff(workspace: Option<BytePath>, filter: Filter) -> Content =
         Request::Artifact { workspace, request: ArtifactRequest::Diff, filter };
+    /// Reads the changes as a patch, which follows the answer as data. The size is that of the files, old and new.
+    patch(workspace: Option<BytePath>, filter: Filter) -> Content =
+        Request::Artifact { workspace, request: ArtifactRequest::Patch, filter };
     /// Unpacks the archive that follows the request.
     apply(workspace: Option<BytePath>) -> () =
         Request::Artifact { workspace, request: ArtifactRequest::Apply, filter: Filter::default() };

@@ -5,7 +5,7 @@ use axum::extract::State;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use isoexec_protocol::{
-    BytePath, Change, ChangeKind, Commit, Committed, FileKind, Filter, Strategy, Uuid, call,
+    BytePath, Call, Change, ChangeKind, Commit, Committed, Content, FileKind, Filter, Strategy, Uuid, call,
 };
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
@@ -44,6 +44,8 @@ struct Selection {
     path: Option<Vec<String>>,
     /// Globs for what to leave out.
     exclude: Option<Vec<String>>,
+    /// Tell the changes from this checkpoint, or with `fork` from the session as created.
+    since: Option<String>,
 }
 
 impl Selection {
@@ -54,7 +56,44 @@ impl Selection {
             text.ok_or_else(|| invalid("exclude", format_args!("{glob:?} is not UTF-8")))
         };
         let exclude = checked_globs(query.all("exclude").map(text).collect::<Result<_>>()?)?;
-        Ok(Filter { paths: (!paths.is_empty()).then_some(paths), exclude })
+        let since = query.get("since", "a checkpoint's id, or fork")?;
+        Ok(Filter { paths: (!paths.is_empty()).then_some(paths), exclude, since })
+    }
+}
+
+#[derive(IntoParams)]
+#[into_params(parameter_in = Query)]
+#[expect(dead_code, reason = "it only describes the query")]
+struct Form {
+    /// `tar` by default.
+    #[param(pattern = "^(tar|patch)$")]
+    format: Option<String>,
+}
+
+/// The form of a diff.
+#[derive(Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum DiffFormat {
+    /// A tar.gz in the OCI layer convention
+    #[default]
+    Tar,
+    /// What `git apply` takes
+    Patch,
+}
+
+impl DiffFormat {
+    fn of(query: &Query) -> Result<Self> {
+        match query.get::<String>("format", "tar or patch")?.as_deref() {
+            None | Some("tar") => Ok(Self::Tar),
+            Some("patch") => Ok(Self::Patch),
+            Some(other) => Err(invalid("format", format_args!("{other:?} is not tar or patch"))),
+        }
+    }
+
+    pub fn call(self, workspace: Option<BytePath>, filter: Filter) -> Call<Content> {
+        match self {
+            Self::Tar => call::diff(workspace, filter),
+            Self::Patch => call::patch(workspace, filter),
+        }
     }
 }
 
@@ -177,15 +216,24 @@ pub async fn changes(State(api): Shared, Ids([session]): Ids<1>, query: Query) -
     Ok(Json(ChangeList::fetch(link(&api, session).await?, Which::of(&query), filter).await?))
 }
 
-/// Download the changes as an OCI layer
-#[utoipa::path(get, path = "/session/{session_id}/diff", params(Which, Selection), responses((status = 200, body = Binary, content_type = "application/gzip")))]
+/// Download the changes as an OCI layer or a patch
+#[utoipa::path(
+    get, path = "/session/{session_id}/diff", params(Which, Selection, Form),
+    responses((status = 200, content((Binary = "application/gzip"), (Binary = "text/x-diff")))),
+)]
 pub async fn diff(State(api): Shared, Ids([session]): Ids<1>, query: Query) -> Result<Response> {
     let filter = Selection::of(&query)?;
+    let format = DiffFormat::of(&query)?;
     let mut link = link(&api, session).await?;
-    link.call(call::diff(Which::of(&query), filter)).await?;
-    let disposition = format!("attachment; filename=\"{session}.tar.gz\"");
+    link.call(format.call(Which::of(&query), filter)).await?;
+    // A patch holds the files' own bytes, so it has no charset.
+    let (content_type, extension) = match format {
+        DiffFormat::Tar => ("application/gzip", "tar.gz"),
+        DiffFormat::Patch => ("text/x-diff", "patch"),
+    };
+    let disposition = format!("attachment; filename=\"{session}.{extension}\"");
     Ok((
-        [(header::CONTENT_TYPE, "application/gzip".into()), (header::CONTENT_DISPOSITION, disposition)],
+        [(header::CONTENT_TYPE, content_type.into()), (header::CONTENT_DISPOSITION, disposition)],
         relay_out(link),
     )
         .into_response())

@@ -40,6 +40,8 @@ pub struct Capabilities {
     share_net_overridable: bool,
     overlay_supported: bool,
     diff_supported: bool,
+    /// Whether `changes` and `diff` take `since`, and `diff` takes `format=patch`.
+    patch_supported: bool,
     commit_supported: bool,
     checkpoint_supported: bool,
     own_supported: bool,
@@ -98,6 +100,7 @@ pub async fn capabilities(State(api): Shared) -> Json<Capabilities> {
         share_net_overridable: findings.has(Feature::PrivateNetwork),
         overlay_supported: overlay,
         diff_supported: overlay,
+        patch_supported: overlay,
         commit_supported: overlay,
         checkpoint_supported: overlay,
         own_supported: findings.has(Feature::Own),

@@ -37,7 +37,7 @@ use utoipa::ToSchema;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-pub use self::artifacts::{ChangeList, CommitResult};
+pub use self::artifacts::{ChangeList, CommitResult, DiffFormat};
 pub use self::auth::Tokens;
 use self::body::Room;
 pub use self::checkpoints::MAX_FORKS;

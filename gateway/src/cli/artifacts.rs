@@ -6,13 +6,14 @@ use std::path::{Path, PathBuf};
 
 use clap::{Args, ValueEnum};
 use isoexec_protocol::{
-    self as protocol, BytePath, ChangeKind, Commit, Committed, Context, FileKind, Filter, Kind, Progress,
-    Result, call,
+    self as protocol, BytePath, Call, ChangeKind, Commit, Committed, Content, Context, FileKind, Filter,
+    Kind, Progress, Result, Since, call,
 };
 
+use super::checkpoints;
 use super::finder::resolve;
 use super::output::{Output, printable, progress, table};
-use crate::api::{ChangeList, CommitResult};
+use crate::api::{ChangeList, CommitResult, DiffFormat};
 use crate::service::Sessions;
 use crate::supervisors::Link;
 
@@ -37,8 +38,53 @@ pub struct Selection {
 
 impl From<Selection> for Filter {
     fn from(Selection { path, exclude }: Selection) -> Self {
-        Self { paths: (!path.is_empty()).then(|| path.into_iter().map(Into::into).collect()), exclude }
+        Self {
+            paths: (!path.is_empty()).then(|| path.into_iter().map(Into::into).collect()),
+            exclude,
+            since: None,
+        }
     }
+}
+
+#[derive(Args)]
+pub struct ChangesFlags {
+    #[command(flatten)]
+    target: Target,
+    #[command(flatten)]
+    selection: Selection,
+    /// Tell the changes from this checkpoint, or with `fork` from the session as created
+    #[arg(long, value_name = "CHECKPOINT|fork")]
+    since: Option<String>,
+}
+
+impl ChangesFlags {
+    async fn open(self, sessions: &Sessions) -> Result<(Link, Option<BytePath>, Filter)> {
+        let since = match self.since.as_deref().map(|text| (text, text.parse())) {
+            None => None,
+            Some((_, Ok(since))) => Some(since),
+            Some((prefix, Err(_))) => {
+                let session = resolve(sessions, &self.target.id).await?;
+                checkpoints::find(sessions, session, Some(prefix)).await?.map(Since::Checkpoint)
+            }
+        };
+        let (link, workspace) = self.target.open(sessions).await?;
+        Ok((link, workspace, Filter { since, ..self.selection.into() }))
+    }
+}
+
+#[derive(Args)]
+pub struct DiffFlags {
+    #[command(flatten)]
+    changes: ChangesFlags,
+    /// The form to write
+    #[arg(long, default_value = "tar")]
+    format: DiffFormat,
+    /// Short for --format patch
+    #[arg(long, conflicts_with = "format")]
+    patch: bool,
+    /// Write here and not to standard output
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
 }
 
 // How a commit writes.
@@ -57,7 +103,7 @@ impl CommitPolicy {
         self.strategy.is_some() || self.keep_special_bits
     }
 
-    pub fn request(&self, Filter { paths, exclude }: Filter) -> Commit {
+    pub fn request(&self, Filter { paths, exclude, .. }: Filter) -> Commit {
         let strategy = match self.strategy {
             None => protocol::Strategy::default(),
             Some(Strategy::Overwrite) => protocol::Strategy::Overwrite,
@@ -95,8 +141,8 @@ impl Target {
     }
 }
 
-pub async fn changes(sessions: &Sessions, target: Target, filter: Filter, output: Output) -> Result<()> {
-    let (link, workspace) = target.open(sessions).await?;
+pub async fn changes(sessions: &Sessions, flags: ChangesFlags, output: Output) -> Result<()> {
+    let (link, workspace, filter) = flags.open(sessions).await?;
     let list = ChangeList::fetch(link, workspace, filter).await?;
     output.show(&list, || {
         table(list.changes.iter().map(|change| {
@@ -119,23 +165,34 @@ pub async fn changes(sessions: &Sessions, target: Target, filter: Filter, output
     })
 }
 
-pub async fn diff(sessions: &Sessions, target: Target, filter: Filter, file: Option<PathBuf>) -> Result<()> {
-    if file.is_none() && io::stdout().is_terminal() {
+pub async fn diff(
+    sessions: &Sessions,
+    DiffFlags { changes, format, patch, output }: DiffFlags,
+) -> Result<()> {
+    let format = if patch { DiffFormat::Patch } else { format };
+    let to_terminal = output.is_none() && io::stdout().is_terminal();
+    if to_terminal && format == DiffFormat::Tar {
         return Err(Kind::Invalid.because("a diff is a tar.gz; pass -o FILE, or redirect it"));
     }
-    let (link, workspace) = target.open(sessions).await?;
-    save_diff(link, workspace, filter, file.as_deref()).await
+    let (mut link, workspace, filter) = changes.open(sessions).await?;
+    let call = format.call(workspace, filter);
+    if !to_terminal {
+        return save_diff(link, call, output.as_deref()).await;
+    }
+    link.call(call).await?;
+    while let Some(bytes) = link.data().await? {
+        // The files are the session's, and must not give orders to the terminal.
+        let text = String::from_utf8_lossy(&bytes);
+        let text = text.replace(|c: char| c.is_control() && !matches!(c, '\n' | '\t'), "\u{fffd}");
+        io::stdout().write_all(text.as_bytes()).cannot("write the patch")?;
+    }
+    Ok(())
 }
 
 /// Opens `file` only once there is a diff to put in it.
-pub async fn save_diff(
-    mut link: Link,
-    workspace: Option<BytePath>,
-    filter: Filter,
-    file: Option<&Path>,
-) -> Result<()> {
+pub async fn save_diff(mut link: Link, call: Call<Content>, file: Option<&Path>) -> Result<()> {
     let bar = progress("{spinner} diff: {bytes} ({bytes_per_sec})");
-    link.call(call::diff(workspace, filter)).await?;
+    link.call(call).await?;
     let mut sink: Box<dyn Write> = match file {
         Some(path) => Box::new(File::create(path).cannot(format_args!("write {path:?}"))?),
         None => Box::new(io::stdout()),

@@ -15,7 +15,7 @@ pub async fn take(sessions: &Sessions, prefix: &str, output: Output) -> Result<(
     output.show(&json, || format!("{}\n", taken.id))
 }
 
-async fn find(sessions: &Sessions, session: Uuid, prefix: Option<&str>) -> Result<Option<Uuid>> {
+pub async fn find(sessions: &Sessions, session: Uuid, prefix: Option<&str>) -> Result<Option<Uuid>> {
     let Some(prefix) = prefix else { return Ok(None) };
     let all = sessions.link(session).await?.ask(call::list_checkpoints()).await?;
     by_prefix("checkpoint", prefix, all.iter().map(|checkpoint| checkpoint.id)).map(Some)

@@ -86,7 +86,7 @@ impl Changes<'_> {
 
     /// Like `commit`, it takes a connection of its own, since a failure may leave one in the middle of a reply.
     async fn save(&self, path: &Path, filter: Filter) -> Result<()> {
-        save_diff(self.sessions.link(self.session).await?, None, filter, Some(path)).await
+        save_diff(self.sessions.link(self.session).await?, call::diff(None, filter), Some(path)).await
     }
 
     async fn commit(&self, request: Commit) -> Result<()> {

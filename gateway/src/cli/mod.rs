@@ -57,22 +57,9 @@ enum Command {
     /// End a session and drop its upper
     Rm { id: String },
     /// List what a session changed
-    Changes {
-        #[command(flatten)]
-        target: artifacts::Target,
-        #[command(flatten)]
-        selection: artifacts::Selection,
-    },
-    /// Write a session's changes as a tar.gz
-    Diff {
-        #[command(flatten)]
-        target: artifacts::Target,
-        #[command(flatten)]
-        selection: artifacts::Selection,
-        /// Write here and not to standard output
-        #[arg(short, long, value_name = "FILE")]
-        output: Option<PathBuf>,
-    },
+    Changes(artifacts::ChangesFlags),
+    /// Write a session's changes as a tar.gz or a patch
+    Diff(artifacts::DiffFlags),
     /// Write a session's changes to its workspace
     Commit(artifacts::CommitFlags),
     /// Take a checkpoint and print its id
@@ -174,12 +161,8 @@ fn execute(Cli { runtime_dir, json, command }: Cli) -> Result<ExitCode> {
         Command::Logs { id, run } => block_on(sessions::logs(&service, &id, run.as_deref(), output)),
         Command::Kill { id } => block_on(sessions::end(&service, &id, false)),
         Command::Rm { id } => block_on(sessions::end(&service, &id, true)),
-        Command::Changes { target, selection } => {
-            block_on(artifacts::changes(&service, target, selection.into(), output))
-        }
-        Command::Diff { target, selection, output } => {
-            block_on(artifacts::diff(&service, target, selection.into(), output))
-        }
+        Command::Changes(flags) => block_on(artifacts::changes(&service, flags, output)),
+        Command::Diff(flags) => block_on(artifacts::diff(&service, flags)),
         Command::Commit(flags) => block_on(artifacts::commit(&service, flags, output)),
         Command::Checkpoint { id } => block_on(checkpoints::take(&service, &id, output)),
         Command::Rollback { id, checkpoint } => {

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{BytePath, FileKind, appended};
+use crate::{BytePath, FileKind, Uuid, appended};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum ArtifactRequest {
@@ -10,6 +10,7 @@ pub enum ArtifactRequest {
     Diff,
     Apply,
     Commit(Commit),
+    Patch,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,6 +41,25 @@ pub struct Filter {
     pub paths: Option<Vec<BytePath>>,
     /// Globs for what to leave out.
     pub exclude: Vec<String>,
+    /// What they are told from; `None` is the workspace as the session found it, or last committed it.
+    #[serde(default, with = "appended::since")]
+    pub since: Option<Since>,
+}
+
+/// A saved state of a session.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Since {
+    /// The session as created, which for a fork is where it left its parent.
+    Fork,
+    Checkpoint(Uuid),
+}
+
+impl std::str::FromStr for Since {
+    type Err = uuid::Error;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        if text == "fork" { Ok(Self::Fork) } else { text.parse().map(Self::Checkpoint) }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

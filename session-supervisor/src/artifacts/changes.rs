@@ -20,8 +20,8 @@ use crate::tree::{self, Attributes, Digest, Meta};
 #[derive(Debug, Clone)]
 pub struct Source {
     /// Among the session's layers, topmost first, and then those beneath them.
-    root: usize,
-    path: PathBuf,
+    pub root: usize,
+    pub path: PathBuf,
     pub meta: Meta,
 }
 
@@ -45,12 +45,27 @@ pub struct Change {
     /// What the workspace has there now.
     pub present: Option<Meta>,
     /// Whether its mode, owner or extended attributes are not those found.
-    has_new_access: bool,
+    pub has_new_access: bool,
     /// Why it cannot be written, if it cannot.
     pub obstacle: Option<Box<Failure>>,
 }
 
 impl Change {
+    /// What each change starts as, until the session's version is compared.
+    pub fn deletion(path: PathBuf, parent: usize, found: Found, present: Option<Meta>) -> Self {
+        Self { path, parent, action: Action::Delete, found, present, has_new_access: false, obstacle: None }
+    }
+
+    /// The obstacle that it has if the kernel would refuse its path.
+    pub fn length_obstacle(&self) -> Option<Box<Failure>> {
+        let paths = [Some(&self.path), self.source().map(|source| &source.path)];
+        paths.into_iter().flatten().any(|path| path.as_os_str().len() >= tree::MAX_PATH_BYTES).then(|| {
+            let message =
+                format!("{}; shorten it, or leave it out with paths or exclude", tree::too_long(&self.path));
+            Box::new(Failure { paths: vec![self.name()], ..Kind::Conflict.because(message) })
+        })
+    }
+
     pub fn source(&self) -> Option<&Source> {
         match &self.action {
             Action::Write(source) | Action::Keep(source) => Some(source),
@@ -195,8 +210,16 @@ pub fn locate<'p>(root: &OwnedFd, path: &'p Path) -> io::Result<(OwnedFd, &'p Os
     }
 }
 
+/// The obstacle of a directory at `path` that was renamed from `origin`, once that has changed.
+pub fn lost_origin(path: &Path, origin: &Path) -> Box<Failure> {
+    Box::new(Kind::Stale.because(format!(
+        "{path:?} was renamed from {origin:?}, which has since changed in the workspace, so its contents can no longer \
+         be told; exclude it to get the other changes"
+    )))
+}
+
 /// The names of one file are written together, or a new one would not be linked to the old.
-fn join_links(list: &mut [Change]) {
+pub fn join_links(list: &mut [Change]) {
     let linked =
         |source: &Source| (source.meta.links > 1 && !source.meta.is_dir()).then_some(source.meta.inode);
     let written = list
@@ -239,15 +262,7 @@ impl<'a> Walk<'a> {
         let site = self.survey.root()?;
         let found = self.notes.root.found.map_or_else(|| self.survey.observe_root(&site), Ok)?;
         let source = Source { root: 0, path: PathBuf::new(), meta: Meta::of(&site.view.parts[0].directory)? };
-        let mut change = Change {
-            path: PathBuf::new(),
-            parent: 0,
-            action: Action::Delete,
-            found,
-            present: Some(Meta::of(base)?),
-            has_new_access: false,
-            obstacle: None,
-        };
+        let mut change = Change::deletion(PathBuf::new(), 0, found, Some(Meta::of(base)?));
         self.compare(&site, &mut change, &site.view.parts[0], source)?;
         self.list.push(change);
         let present = Some(base.try_clone()?);
@@ -292,11 +307,7 @@ impl<'a> Walk<'a> {
         self.renamed.extend(is_outermost.then(|| site.path.clone()));
         let origin = self.survey.find(old, self.notes)?;
         if origin.below.parts.is_empty() || origin.is_displaced || self.is_behind && !origin.is_quiet {
-            self.list[*index].obstacle = Some(Box::new(Kind::Stale.because(format!(
-                "{:?} was renamed from {old:?}, which has since changed in the workspace, so its contents can no \
-                 longer be told; exclude it to get the other changes",
-                site.path
-            ))));
+            self.list[*index].obstacle = Some(lost_origin(&site.path, old));
         }
         Ok(Some(origin))
     }
@@ -319,15 +330,7 @@ impl<'a> Walk<'a> {
         let found = note.and_then(|note| note.found).map_or_else(|| self.survey.observe(site, name), Ok)?;
         let present =
             level.present.as_ref().map_or(Ok(None), |present| tree::if_present(Meta::at(present, name)))?;
-        let mut change = Change {
-            path,
-            parent: level.index,
-            action: Action::Delete,
-            found,
-            present,
-            has_new_access: false,
-            obstacle: None,
-        };
+        let mut change = Change::deletion(path, level.index, found, present);
         match shown.filter(|(.., meta)| !meta.is_whiteout) {
             Some((part, root, meta)) if is_carried(&meta) => {
                 self.compare(site, &mut change, part, Source { root, path: part.path.join(name), meta })?;
@@ -355,14 +358,8 @@ impl<'a> Walk<'a> {
         note: Option<&'a Note>,
         mut change: Change,
     ) -> io::Result<()> {
-        let paths = [Some(&change.path), change.source().map(|source| &source.path)];
-        if paths.into_iter().flatten().any(|path| path.as_os_str().len() >= tree::MAX_PATH_BYTES) {
-            let message = format!(
-                "{}; shorten it, or leave it out with paths or exclude",
-                tree::too_long(&change.path)
-            );
-            change.obstacle =
-                Some(Box::new(Failure { paths: vec![change.name()], ..Kind::Conflict.because(message) }));
+        change.obstacle = change.length_obstacle();
+        if change.obstacle.is_some() {
             self.list.push(change);
             return Ok(());
         }
@@ -402,12 +399,7 @@ impl<'a> Walk<'a> {
         };
         let (has_new_access, is_changed) = match change.found {
             Found::Directory(found) if ours.is_dir() => {
-                // Its time moves whenever its entries change, so only one that was set on purpose counts.
-                // A mount point made at create can have the stamp just before `began`.
-                let is_dated = modified(ours) != found.modified
-                    && !(Time(self.survey.began.0.saturating_sub(1))..=self.now)
-                        .contains(&ours.modified_at());
-                (Some(access()?) != found.access, is_dated)
+                (Some(access()?) != found.access, found.is_dated(ours, self.survey.began, self.now))
             }
             Found::File(found) if found.kind == ours.file_kind() => match access()? == found.access {
                 true => (false, self.is_rewritten(site, change, &found, part, ours)?),
@@ -447,6 +439,6 @@ impl<'a> Walk<'a> {
 }
 
 /// Sockets and devices stay in the session.
-fn is_carried(meta: &Meta) -> bool {
+pub fn is_carried(meta: &Meta) -> bool {
     matches!(meta.kind, FileType::Directory | FileType::RegularFile | FileType::Symlink | FileType::Fifo)
 }

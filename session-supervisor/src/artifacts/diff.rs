@@ -8,14 +8,14 @@ use std::path::{Path, PathBuf};
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use isoexec_protocol::{Channel, Content, Context, Failure, Filter, Kind, Reply, Result};
+use isoexec_protocol::{Channel, Content, Context, Failure, Kind, Reply, Result};
 use rustix::fs::{FileType, OFlags};
 use rustix::io::Errno;
 
 use super::changes::{Action, Change, Changes, Source};
 use super::notes::Found;
 use super::selection::{Fate, Selection, check_obstacles};
-use super::{Overlay, Witness};
+use super::{Overlay, Scope, Witness};
 use crate::layers::Layer;
 use crate::transfer::Outflow;
 use crate::tree::archive::{Archive, Body, Entry, Ranges};
@@ -38,9 +38,9 @@ enum Member {
 
 impl<'a> Diff<'a> {
     /// Nothing may write to the overlay meanwhile. Fails if the files hold more than `limit` bytes; zero is no limit.
-    pub fn of(overlay: &'a Overlay, witness: &mut Witness, filter: &Filter, limit: u64) -> Result<Self> {
-        let selection = Selection::new(overlay, filter.paths.as_deref(), &filter.exclude)?;
-        let changes = Changes::of(overlay, witness)?;
+    pub fn of(overlay: &'a Overlay, witness: &mut Witness, scope: &Scope, limit: u64) -> Result<Self> {
+        let selection = Selection::new(overlay, scope.paths.as_deref(), &scope.exclude)?;
+        let changes = overlay.changes(witness, scope)?;
         let fates = selection.fates(&changes, |_| false);
         check_obstacles(&changes, |index| fates[index].is_step())?;
         let mut members = Vec::new();
@@ -55,11 +55,7 @@ impl<'a> Diff<'a> {
         let stored =
             |member: &Member| if let Member::Entry { entry, .. } = member { entry.stored_bytes() } else { 0 };
         let size = members.iter().map(stored).sum();
-        if limit > 0 && size > limit {
-            return Err(Kind::TooLarge.because(format!(
-                "the diff holds {size} bytes, over the limit of {limit}; commit instead, or raise --isolation-diff-max-bytes"
-            )));
-        }
+        check_size(size, limit)?;
         Ok(Self { changes, members, spool: None, size })
     }
 
@@ -122,6 +118,16 @@ impl<'a> Diff<'a> {
         archive.add(entry, Ranges::new(&file, ranges))?;
         check_same(&file, source)
     }
+}
+
+/// Zero is no limit.
+pub(super) fn check_size(size: u64, limit: u64) -> Result<()> {
+    if limit > 0 && size > limit {
+        return Err(Kind::TooLarge.because(format!(
+            "the diff holds {size} bytes, over the limit of {limit}; commit instead, or raise --isolation-diff-max-bytes"
+        )));
+    }
+    Ok(())
 }
 
 fn check_name(change: &Change) -> Result<()> {

@@ -58,6 +58,10 @@ impl Access {
         let xattrs = attributes.xattrs.iter().flat_map(|(name, value)| [name.as_bytes(), value]);
         Self(attributes.mode, attributes.owner.unwrap_or_default(), Digest::of_all(xattrs))
     }
+
+    pub fn mode(&self) -> u32 {
+        self.0
+    }
 }
 
 pub fn modified(meta: &Meta) -> (i64, i64) {
@@ -75,6 +79,16 @@ impl File {
         self.stamp == (meta.inode.1, meta.changed)
             && self.size == meta.size
             && self.modified == modified(meta)
+    }
+}
+
+impl Directory {
+    /// Whether `ours` has another time, and one that was set on purpose: a directory's time moves whenever its entries
+    /// change, which they have between `began` and `now`.
+    pub fn is_dated(&self, ours: &Meta, began: Time, now: Time) -> bool {
+        // A mount point made at create can have the stamp just before `began`.
+        modified(ours) != self.modified
+            && !(Time(began.0.saturating_sub(1))..=now).contains(&ours.modified_at())
     }
 }
 

@@ -35,14 +35,19 @@ pub struct Selection {
     /// Relative to the workspace.
     paths: Option<HashSet<PathBuf>>,
     exclude: GlobSet,
+    /// Another directory that the globs start from, besides the workspace.
+    anchor: PathBuf,
 }
 
 impl Selection {
     pub fn new(overlay: &Overlay, paths: Option<&[BytePath]>, exclude: &[String]) -> Result<Self> {
-        let dest = &*overlay.volume.plan.dest;
+        let spellings = [Some(&overlay.volume.plan.dest.0), overlay.spelt.as_ref()];
+        let inside = |path: &Path| -> Option<PathBuf> {
+            spellings.iter().flatten().find_map(|top| Some(path.strip_prefix(top).ok()?.into()))
+        };
         let relative = |asked: &BytePath| {
-            let path: PathBuf =
-                asked.strip_prefix(dest).unwrap_or(asked).iter().filter(|name| *name != ".").collect();
+            let path = inside(asked).unwrap_or_else(|| asked.0.clone());
+            let path: PathBuf = path.iter().filter(|name| *name != ".").collect();
             if path.is_absolute() || path.iter().any(|name| name == "..") {
                 return Err(Kind::Invalid.because(format!("paths: {asked:?} is outside the workspace")));
             }
@@ -53,7 +58,8 @@ impl Selection {
         for pattern in exclude {
             // As in `.gitignore`, a pattern with no slash before its end matches a name at any depth.
             let pattern = pattern.trim_end_matches('/');
-            let inside = Path::new(pattern).strip_prefix(dest).ok().and_then(Path::to_str).unwrap_or(pattern);
+            let inside = inside(pattern.as_ref());
+            let inside = inside.as_deref().and_then(Path::to_str).unwrap_or(pattern);
             let glob = match pattern.contains('/') {
                 true => inside.trim_start_matches("./").trim_start_matches('/').to_owned(),
                 false => format!("**/{pattern}"),
@@ -61,7 +67,23 @@ impl Selection {
             globs.add(GlobBuilder::new(&glob).literal_separator(true).build().map_err(invalid)?);
         }
         let paths = paths.map(|paths| paths.iter().map(relative).collect()).transpose()?;
-        Ok(Self { paths, exclude: globs.build().map_err(invalid)? })
+        Ok(Self { paths, exclude: globs.build().map_err(invalid)?, anchor: PathBuf::new() })
+    }
+
+    /// Relative to the workspace.
+    pub fn paths(&self) -> Option<&HashSet<PathBuf>> {
+        self.paths.as_ref()
+    }
+
+    /// The same, with globs that also match paths relative to `anchor`.
+    pub fn excluding_from(self, anchor: &Path) -> Self {
+        Self { anchor: anchor.into(), ..self }
+    }
+
+    fn excludes(&self, path: &Path) -> bool {
+        let anchored =
+            path.strip_prefix(&self.anchor).ok().filter(|rest| *rest != path && rest.file_name().is_some());
+        self.exclude.is_match(path) || anchored.is_some_and(|rest| self.exclude.is_match(rest))
     }
 
     /// Fails for a path that names nothing, which is likely to be misspelt. A deletion that has been committed
@@ -92,7 +114,7 @@ impl Selection {
         for (index, change) in list.iter().enumerate() {
             is_asked[index] = is_asked[change.parent]
                 || self.paths.as_ref().is_some_and(|paths| paths.contains(&change.path));
-            is_barred[index] = is_barred[change.parent] || index > 0 && self.exclude.is_match(&change.path);
+            is_barred[index] = is_barred[change.parent] || index > 0 && self.excludes(&change.path);
             if !is_barred[index] && is_skipped(index) {
                 is_barred[index] = true;
                 fates[index] = if is_asked[index] { Fate::Skipped } else { Fate::Left };

@@ -11,7 +11,7 @@ use isoexec_protocol::{Death, Spec, Time, Uuid, ids_in};
 use serde::{Deserialize, Serialize};
 
 use crate::log::OrLog;
-use crate::storage::Manifest;
+use crate::storage::{Chain, Manifest};
 use crate::tree::if_present;
 
 /// The format that this build writes.
@@ -33,11 +33,23 @@ pub struct Record {
     pub death: Option<Death>,
     /// The layers are names under `<upper-root>/layers`, and the last of each chain took the writes.
     pub(crate) manifest: Manifest<String>,
+    /// The chains that it began with, but for those of workspaces that it has committed to.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) origin: Vec<Chain<String>>,
 }
 
 impl Record {
     pub(crate) fn new(id: Uuid, runtime_dir: PathBuf, created_at: Time, manifest: Manifest<String>) -> Self {
-        Self { version: VERSION, id, runtime_dir, created_at, closed_at: None, death: None, manifest }
+        Self {
+            version: VERSION,
+            id,
+            runtime_dir,
+            created_at,
+            closed_at: None,
+            death: None,
+            manifest,
+            origin: Vec::new(),
+        }
     }
 
     fn parse(json: &[u8]) -> io::Result<Self> {

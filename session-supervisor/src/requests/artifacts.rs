@@ -11,7 +11,8 @@ use tokio::sync::oneshot;
 
 use super::{files, guards, isolation};
 use crate::artifacts::diff::Diff;
-use crate::artifacts::{Committing, Overlay, Witness, Written, apply};
+use crate::artifacts::patch::{Patch, Surroundings};
+use crate::artifacts::{Committing, Earlier, Overlay, Scope, Witness, Written, apply};
 use crate::client::Client;
 use crate::files::WholeFiles;
 use crate::layers::Layer;
@@ -27,19 +28,21 @@ pub async fn serve(
     filter: Filter,
     client: &mut Client,
 ) -> Result<Reply> {
+    let path = path.or_else(|| overlay_around(session, filter.paths.as_ref()?.first()?));
     let workspace = pick(session, path.as_deref())?;
+    let limit = session.host.diff_max_bytes;
+    let spool = || session.live().is_ok().then(|| new_spool(session));
     match request {
-        ArtifactRequest::Changes => {
-            read(session, workspace.id, client, move |reading, client| send_changes(reading, &filter, client))
-                .await
-        }
+        ArtifactRequest::Changes => read(session, workspace.id, filter, client, send_changes).await,
         ArtifactRequest::Diff => {
-            let limit = session.host.diff_max_bytes;
-            let spool = session.live().is_ok().then(|| new_spool(session));
-            read(session, workspace.id, client, move |reading, client| {
-                send_diff(reading, &filter, limit, spool, client)
-            })
-            .await
+            let spool = spool();
+            let send = move |reading, client: &Channel| send_diff(reading, limit, spool, client);
+            read(session, workspace.id, filter, client, send).await
+        }
+        ArtifactRequest::Patch => {
+            let spool = spool();
+            let send = move |reading, client: &Channel| send_patch(reading, limit, spool, client);
+            read(session, workspace.id, filter, client, send).await
         }
         ArtifactRequest::Apply => apply(session, workspace, client).await,
         ArtifactRequest::Commit(_) if workspace.is_root() => Err(Kind::Invalid.because(
@@ -49,6 +52,14 @@ pub async fn serve(
             commit(session, workspace, request, client).await.map(Reply::Committed)
         }
     }
+}
+
+/// The place of the innermost overlay that an absolute `path` lies in.
+fn overlay_around(session: &Session, path: &Path) -> Option<BytePath> {
+    let plan = &session.plan;
+    let overlays = plan.volumes.iter().filter(|volume| volume.has_changes());
+    let places = overlays.flat_map(|volume| [Some(&volume.dest.0), plan.spelt(volume.id)]).flatten();
+    places.filter(|place| path.starts_with(place)).max_by_key(|place| place.iter().count()).map(Into::into)
 }
 
 /// The overlay workspace or writable root at `path`, or the first.
@@ -78,6 +89,8 @@ pub(super) fn new_spool(session: &Session) -> std::io::Result<Arc<Layer>> {
 /// A workspace whose session is paused until `moment` is dropped.
 struct Reading {
     overlay: Overlay,
+    scope: Scope,
+    surroundings: Surroundings,
     moment: Moment,
 }
 
@@ -94,17 +107,34 @@ impl Moment {
     fn witness(&mut self) -> &mut Witness {
         self.witnesses.entry(self.workspace).or_default()
     }
+
+    /// Lets the session go on, once `copy` has put in `spool` whatever that could change.
+    fn end_with_copy(self, spool: Spool, copy: impl FnOnce(&Layer) -> std::io::Result<()>) -> Result<()> {
+        match spool.map_or(Ok(()), |spool| copy(&*spool?)) {
+            // A full disk must not keep anyone from saving their work.
+            Err(error) if tree::has_errno(&error, &[Errno::NOSPC, Errno::DQUOT]) && !self.has_writers => {
+                Ok(())
+            }
+            copied => copied.cannot("take a copy of the changed files"),
+        }
+    }
 }
 
 /// Has a thread read the workspace at one moment, and then answer `client` while the session goes on.
 async fn read(
     session: &Session,
     workspace: VolumeId,
+    Filter { paths, exclude, since }: Filter,
     client: &mut Client,
-    work: impl FnOnce(Reading, &mut Channel) -> Result<Reply> + Send + 'static,
+    work: impl FnOnce(Reading, &Channel) -> Result<Reply> + Send + 'static,
 ) -> Result<Reply> {
     isolation::await_beginning(session)?;
     let _transfer = guards::begin_transfer(session).await?;
+    let saved = since.map(|since| session.checkpoints.borrow().since(since, workspace)).transpose()?;
+    let earlier = saved.map(|saved| Earlier { chains: saved.manifest.chains.clone(), at: saved.at });
+    let scope = Scope { paths, exclude, earlier };
+    let overlay = session.masked_overlay(workspace)?;
+    let mut surroundings = surroundings(session, &overlay)?;
     let pause = session.pause().await?;
     let (over, is_over) = oneshot::channel();
     let moment = Moment {
@@ -114,14 +144,14 @@ async fn read(
         _whole_files: WholeFiles::wait().await,
         _over: over,
     };
-    let overlay = session.overlay(workspace)?;
     let mount_points = session.live().ok().map(Live::mount_points);
     let work = move |client: &mut Channel| {
         let overlay = match mount_points {
             Some(hidden) => overlay.with_commits_undone(&hidden),
             None => overlay,
         };
-        work(Reading { overlay, moment }, client)
+        surroundings.overlays.push(overlay.clone());
+        work(Reading { overlay, scope, surroundings, moment }, client)
     };
     let resume = async {
         is_over.await.unwrap_or_default();
@@ -130,34 +160,41 @@ async fn read(
     tokio::join!(client.on_thread(work), resume).0
 }
 
-fn send_changes(
-    Reading { overlay, mut moment }: Reading,
-    filter: &Filter,
-    client: &Channel,
-) -> Result<Reply> {
-    let changes = overlay.list(moment.witness(), filter)?;
+/// All that the session sees but `overlay` itself.
+fn surroundings(session: &Session, overlay: &Overlay) -> Result<Surroundings> {
+    let own = &overlay.volume;
+    let others =
+        session.plan.volumes.iter().filter(|volume| volume.has_changes() && volume.id != own.plan.id);
+    let base = own.base.as_ref().filter(|_| session.plan.spec.shape.image().is_none());
+    Ok(Surroundings {
+        overlays: others.map(|volume| session.overlay(volume.id)).collect::<Result<_>>()?,
+        container: base.map(|base| base.host_root.clone()),
+    })
+}
+
+fn send_changes(Reading { overlay, scope, mut moment, .. }: Reading, client: &Channel) -> Result<Reply> {
+    let changes = overlay.list(moment.witness(), &scope)?;
     drop(moment);
     let mut batches = Batches::new(client, Reply::Changes);
     changes.into_iter().try_for_each(|change| batches.push(change))?;
     batches.finish().map(|_| Reply::Stale(overlay.is_stale()))
 }
 
-/// A session in which nothing can run needs no `spool`.
-fn send_diff(
-    Reading { overlay, mut moment }: Reading,
-    filter: &Filter,
-    limit: u64,
-    spool: Option<std::io::Result<Arc<Layer>>>,
-    client: &Channel,
-) -> Result<Reply> {
-    let mut diff = Diff::of(&overlay, moment.witness(), filter, limit)?;
-    match spool.map_or(Ok(()), |spool| diff.spool(&*spool?)) {
-        // A full disk must not keep anyone from saving their work.
-        Err(error) if tree::has_errno(&error, &[Errno::NOSPC, Errno::DQUOT]) && !moment.has_writers => {}
-        spooled => spooled.cannot("take a copy of the changed files")?,
-    }
-    drop(moment);
+/// A place for a copy of what is to be sent. A session in which nothing can run needs none.
+type Spool = Option<std::io::Result<Arc<Layer>>>;
+
+fn send_diff(reading: Reading, limit: u64, spool: Spool, client: &Channel) -> Result<Reply> {
+    let Reading { overlay, scope, mut moment, .. } = reading;
+    let mut diff = Diff::of(&overlay, moment.witness(), &scope, limit)?;
+    moment.end_with_copy(spool, |layer| diff.spool(layer))?;
     diff.send(client)
+}
+
+fn send_patch(reading: Reading, limit: u64, spool: Spool, client: &Channel) -> Result<Reply> {
+    let Reading { overlay, scope, surroundings, mut moment } = reading;
+    let mut patch = Patch::of(&overlay, moment.witness(), &scope, &surroundings, limit)?;
+    moment.end_with_copy(spool, |layer| patch.spool(layer))?;
+    patch.send(client)
 }
 
 async fn apply(session: &Session, workspace: &VolumePlan, client: &mut Client) -> Result<Reply> {
@@ -232,6 +269,7 @@ async fn write(
     match written.successor.as_ref().map(|successor| &successor.ledger).or(written.fresh_ledger.as_ref()) {
         Some(ledger) => {
             checkpoints.outdate(workspace, ledger);
+            session.recorder.iter().for_each(|recorder| recorder.forget_origin(workspace));
             log::event(format!("committed to {:?}", written.volume.plan.dest));
         }
         None => checkpoints.share_commits(workspace, &written.volume.ledger),

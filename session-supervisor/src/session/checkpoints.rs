@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use isoexec_protocol::{Checkpoint, Kind, Ledger, Result, Time, Uuid, new_id};
+use isoexec_protocol::{Checkpoint, Kind, Ledger, Result, Since, Time, Uuid, new_id};
 
 use crate::layers::Layer;
 use crate::plan::VolumeId;
@@ -25,13 +25,15 @@ pub struct Checkpoints {
     taken: Vec<(Checkpoint, Rc<Saved>)>,
     /// The session as created.
     origin: Rc<Saved>,
+    /// The workspaces that it has committed to, for which `origin` is no longer how it began.
+    committed: Vec<VolumeId>,
     /// What forks may borrow.
     pub offers: HashMap<Uuid, Rc<Saved>>,
 }
 
 impl Checkpoints {
     pub fn new(origin: Saved) -> Self {
-        Self { taken: Vec::new(), origin: Rc::new(origin), offers: HashMap::new() }
+        Self { taken: Vec::new(), origin: Rc::new(origin), committed: Vec::new(), offers: HashMap::new() }
     }
 
     pub fn check_room(&self) -> Result<()> {
@@ -58,6 +60,19 @@ impl Checkpoints {
 
     pub fn origin(&self) -> Rc<Saved> {
         self.origin.clone()
+    }
+
+    /// The state that the changes to `volume` are to be told from.
+    pub fn since(&self, since: Since, volume: VolumeId) -> Result<Rc<Saved>> {
+        let is_kept = self.origin.manifest.chains.iter().any(|chain| chain.volume == volume);
+        match since {
+            Since::Checkpoint(id) => self.get(id),
+            Since::Fork if is_kept && !self.committed.contains(&volume) => Ok(self.origin()),
+            Since::Fork => Err(Kind::Conflict.because(
+                "since: the state that this session began with is gone, because it has committed or its record is \
+                 from an earlier release; without since you get all that is not committed",
+            )),
+        }
     }
 
     pub fn remove(&mut self, id: Uuid) -> Result<()> {
@@ -93,6 +108,9 @@ impl Checkpoints {
     pub fn outdate(&mut self, volume: VolumeId, ledger: &Arc<Ledger>) {
         self.taken.clear();
         self.offers.clear();
+        if !self.committed.contains(&volume) {
+            self.committed.push(volume);
+        }
         if let Some(chain) = Rc::make_mut(&mut self.origin).manifest.chain_mut(volume) {
             chain.layers.clear();
             chain.ledger = ledger.clone();

@@ -101,9 +101,8 @@ impl Session {
         let image = plan.spec.shape.stored().filter(|_| plan.volumes.iter().any(VolumePlan::is_root));
         let image = image.map(|image| MountedImage::mount(&host, &store, image).map(Arc::new)).transpose()?;
         let storage = Storage::reopen(store, &Sources::new(root, image), &record.manifest)?;
-        recorder.adopt(&storage);
-        let origin =
-            Manifest { plan: record.manifest.plan, chains: Vec::new(), shell: record.manifest.shell };
+        let chains = recorder.adopt(&storage)?;
+        let origin = Manifest { plan: record.manifest.plan, chains, shell: record.manifest.shell };
         let origin = Saved { manifest: origin, at: record.created_at };
         let session = Self::new(id, host, record.created_at, Life::Retained(record.death), storage, origin);
         Ok(Self { recorder: Some(recorder), ..session })

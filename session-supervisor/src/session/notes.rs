@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use isoexec_protocol::{Context, Result};
 use tokio::sync::OwnedMutexGuard;
 
-use super::Session;
+use super::{Live, Session};
 use crate::artifacts::{Overlay, Witness};
 use crate::log::OrLog;
 use crate::plan::VolumeId;
@@ -35,7 +35,15 @@ impl Session {
             .chain(self.plan.volumes.iter().map(|other| &other.dest.0));
         let mount_points =
             dests.chain(&spec.extra_writable).chain(hidden).chain(planned).filter_map(inside).collect();
-        Overlay::new(volume, store, mount_points)
+        Overlay::new(volume, store, self.plan.spelt(id).cloned(), mount_points)
+    }
+
+    /// The same for reading its base too, which must not show what the session never could see.
+    pub fn masked_overlay(&self, id: VolumeId) -> Result<Overlay> {
+        let mount_points = self.live.as_ref().map(Live::mount_points).unwrap_or_default();
+        Ok(self
+            .overlay(id)?
+            .covered_at(&mount_points, self.host.state.iter().chain(&self.host.private_files)))
     }
 
     pub async fn witnesses(&self) -> OwnedMutexGuard<Witnesses> {

@@ -11,9 +11,9 @@ use rustix::fs::{self, FlockOperation};
 use crate::commits::stamps::lock_by;
 use crate::layers::Layer;
 use crate::log::OrLog;
-use crate::plan::Plan;
+use crate::plan::{Plan, VolumeId};
 use crate::record::{Record, Records};
-use crate::storage::{Manifest, Storage};
+use crate::storage::{Chain, Manifest, Storage};
 use crate::{threads, tree};
 
 /// For another supervisor to finish with a closed session, which may take a whole commit.
@@ -24,6 +24,8 @@ pub struct Recorder {
     record: RefCell<Record>,
     /// The layers that the record names.
     pinned: RefCell<Vec<Arc<Layer>>>,
+    /// What the persisted workspaces began with. A merge may leave no other chain with these layers.
+    origin: RefCell<Vec<Chain>>,
     lock: RefCell<Option<File>>,
 }
 
@@ -71,22 +73,50 @@ impl Recorder {
     }
 
     fn new(records: Records, record: Record, lock: File) -> Self {
-        Self { records, record: record.into(), pinned: RefCell::default(), lock: Some(lock).into() }
+        Self {
+            records,
+            record: record.into(),
+            pinned: RefCell::default(),
+            origin: RefCell::default(),
+            lock: Some(lock).into(),
+        }
     }
 
     pub fn record(&self) -> Record {
         self.record.borrow().clone()
     }
 
-    /// Takes charge of the pins of `storage`, which was opened from the record.
-    pub fn adopt(&self, storage: &Storage) {
-        self.pinned.replace(storage.volumes().iter().flat_map(|volume| volume.layers()).collect());
+    /// Takes charge of the pins of `storage`, which was opened from the record, and returns the chains that it began with.
+    pub fn adopt(&self, storage: &Storage) -> Result<Vec<Chain>> {
+        let mut pinned: Vec<_> = storage.volumes().iter().flat_map(|volume| volume.layers()).collect();
+        let mut origin = Vec::new();
+        for Chain { volume, layers: names, ledger } in self.record().origin {
+            let mut layers = Vec::new();
+            for name in names {
+                let layer = match pinned.iter().find(|layer| layer.name() == name) {
+                    Some(layer) => layer.clone(),
+                    None => storage.store.open_layer(&name).cannot(format_args!("open the layer {name}"))?,
+                };
+                layers.push(layer);
+            }
+            pinned.extend(lacking(&layers, &pinned));
+            origin.push(Chain { volume, layers, ledger });
+        }
+        self.pinned.replace(pinned);
+        self.origin.replace(origin.clone());
+        Ok(origin)
+    }
+
+    /// Has the next update leave out how `volume` began, which a commit has made meaningless.
+    pub fn forget_origin(&self, volume: VolumeId) {
+        self.origin.borrow_mut().retain(|chain| chain.volume != volume);
     }
 
     /// Writes the first record. A persisted root needs its image for as long as that exists.
     pub fn begin(&self, storage: &Storage) -> Result<()> {
         let id = self.record.borrow().id;
         let persisted = storage.volumes().iter().filter(|volume| volume.plan.is_durable());
+        self.origin.replace(persisted.clone().map(|volume| volume.chain_of(volume.sealed.clone())).collect());
         for image in persisted.filter_map(|volume| volume.base.as_ref()?.stored()) {
             image.held.pin(id, &self.records.path(id)).cannot("keep the image")?;
         }
@@ -100,7 +130,11 @@ impl Recorder {
         let chains: Vec<_> = persisted.map(|volume| volume.chain_of(volume.layers())).collect();
         let mut record = self.record();
         record.manifest.chains = chains.iter().map(|chain| chain.by_name()).collect();
-        let layers: Vec<_> = chains.into_iter().flat_map(|chain| chain.layers).collect();
+        let mut layers: Vec<_> = chains.into_iter().flat_map(|chain| chain.layers).collect();
+        record.origin = self.origin.borrow().iter().map(Chain::by_name).collect();
+        for chain in self.origin.borrow().iter() {
+            layers.extend(lacking(&chain.layers, &layers));
+        }
 
         let added = lacking(&layers, &self.pinned.borrow());
         let saved = added.iter().try_for_each(|layer| layer.pin(record.id));

@@ -34,7 +34,7 @@ pub struct Base {
     pub(super) id_mapped: OnceLock<OwnedFd>,
     /// The volume's skeleton as a layer above it, so that a top which holds nothing else counts as empty.
     pub(super) skeleton: Option<OwnedFd>,
-    host_root: Arc<Root>,
+    pub host_root: Arc<Root>,
 }
 
 impl Base {

@@ -23,8 +23,8 @@ from .models import (
     RunOptions,
     RunResult,
     RunStatus,
-    Snapshot,
     SessionInfo,
+    Snapshot,
     Source,
     StrPath,
 )
@@ -131,42 +131,62 @@ class _Session(FileCalls, Generic[S]):
         await self._call("POST", f"runs/{run_id}/interrupt", {"signal": signal})
 
     # Artifacts. `workspace` picks one of several overlays, `paths` takes only those and what lies beneath
-    # them, and `exclude` holds globs for what to leave out.
+    # them, and `exclude` holds globs for what to leave out. `since` is a checkpoint's id, or "fork" for the
+    # session as created.
 
     @operation
     async def changes(
         self,
         *,
+        since: str | None = None,
         paths: Sequence[StrPath] | None = None,
         exclude: Sequence[str] = (),
         workspace: StrPath | None = None,
     ) -> list[Change]:
-        """What the session has changed and not yet committed."""
-        reply = await self._get("changes", **_selection(paths, exclude, workspace))
+        """What the session has changed and not yet committed, or what differs from `since`."""
+        reply = await self._get("changes", **_selection(since, paths, exclude, workspace))
         return [Change._parse(change) for change in reply["changes"]]
 
     @operation
     async def diff(
         self,
         *,
+        since: str | None = None,
+        format: Literal["tar", "patch"] = "tar",
         paths: Sequence[StrPath] | None = None,
         exclude: Sequence[str] = (),
         workspace: StrPath | None = None,
     ) -> bytes:
-        """The changes as a tar.gz in the OCI layer convention."""
-        return (await self._call("GET", "diff", query=_selection(paths, exclude, workspace))).content
+        """The changes as a tar.gz in the OCI layer convention, or as a patch."""
+        query = _selection(since, paths, exclude, workspace, format)
+        return (await self._call("GET", "diff", query=query)).content
 
     @operation
     async def download_diff(
         self,
         into: IO[bytes],
         *,
+        since: str | None = None,
+        format: Literal["tar", "patch"] = "tar",
         paths: Sequence[StrPath] | None = None,
         exclude: Sequence[str] = (),
         workspace: StrPath | None = None,
     ) -> None:
         """Copies the diff out without holding it in memory."""
-        await self._call("GET", "diff", query=_selection(paths, exclude, workspace), into=into)
+        await self._call("GET", "diff", query=_selection(since, paths, exclude, workspace, format), into=into)
+
+    @operation
+    async def patch(
+        self,
+        since: str | None = None,
+        *,
+        path: StrPath | Sequence[StrPath] | None = None,
+        exclude: Sequence[str] = (),
+        workspace: StrPath | None = None,
+    ) -> bytes:
+        """The changes as `git apply` takes them in the directory `path`, without what git ignores."""
+        query = _selection(since, path, exclude, workspace, "patch")
+        return (await self._call("GET", "diff", query=query)).content
 
     @operation
     async def apply(self, diff: bytes, *, workspace: StrPath | None = None) -> None:
@@ -242,19 +262,31 @@ class AsyncSession(_Session["AsyncSession"], Awaited):
     """A session of an `AsyncClient`. Leaving its `async with` block deletes it."""
 
 
-def _listed(items: Sequence[StrPath]) -> list[StrPath]:
+def _listed(items: StrPath | Sequence[StrPath]) -> list[StrPath]:
     """A lone string is a sequence too, but is meant as one item: the `*` of `"*.pyc"` would match all."""
     return [items] if isinstance(items, str | os.PathLike) else list(items)
 
 
 def _selection(
-    paths: Sequence[StrPath] | None, exclude: Sequence[str], workspace: StrPath | None
+    since: str | None,
+    paths: StrPath | Sequence[StrPath] | None,
+    exclude: Sequence[str],
+    workspace: StrPath | None,
+    format: str = "tar",
 ) -> dict[str, object]:
     """The query of `changes` and `diff`."""
     selected = None if paths is None else _listed(paths)
     if selected == []:
         raise ValueError("paths is empty, which a query cannot tell from None, for everything")
-    return {"path": selected, "exclude": _listed(exclude) or None, "workspace": workspace}
+    if since == "":
+        raise ValueError("since is empty, which a query cannot tell from None")
+    return {
+        "since": since,
+        "format": None if format == "tar" else format,
+        "path": selected,
+        "exclude": _listed(exclude) or None,
+        "workspace": workspace,
+    }
 
 
 def _run_fields(code: str | None, options: RunOptions) -> dict[str, object]:

@@ -1,6 +1,6 @@
 //! Leaving changes out by `path` and `exclude`, and paths too long to be served.
 
-use isoexec_integration::{Gateway, Reply, Session, json, snapshot, text};
+use isoexec_integration::{Gateway, Session, json, snapshot, text};
 
 use super::{contents, edited_session};
 use crate::fixtures::{await_no_state, without_spares};
@@ -8,19 +8,15 @@ use crate::trees::{Calls, Place, layer, on_each_upper, workspace_with};
 
 const FILES: [&str; 6] = ["a.log", "build/out", "src/b.log", "src/build/out", "src/main.c", "top"];
 
-fn get(session: &Session, route: &str, query: &[(&str, &str)]) -> Reply {
-    query.iter().fold(session.request("GET", route), |request, (key, value)| request.query(key, value)).send()
-}
-
 /// Asserts which files `changes` lists and the diff holds.
 #[track_caller]
 fn assert_selects(session: &Session, query: &[(&str, &str)], expected: &[&str]) {
-    let reply = get(session, "/changes", query).expect(200).json();
+    let reply = session.ask("/changes", query).expect(200).json();
     let files = reply["changes"].as_array().unwrap().iter().filter(|entry| entry["type"] == "file");
     let mut listed: Vec<_> = files.map(|entry| text(&entry["path"])).collect();
     listed.sort_unstable();
     assert_eq!(listed, expected, "changes with {query:?}");
-    assert_eq!(layer::file_names(&get(session, "/diff", query).expect(200).bytes), expected, "{query:?}");
+    assert_eq!(layer::file_names(&session.ask("/diff", query).expect(200).bytes), expected, "{query:?}");
 }
 
 fn session_with_files(gateway: &Gateway) -> Session {
@@ -59,6 +55,22 @@ fn path_selects_files_and_directories() {
 }
 
 #[test]
+fn an_absolute_path_counts_in_either_spelling_and_picks_its_overlay() {
+    let gateway = Gateway::start();
+    let [first, second] = [gateway.workspace(), gateway.workspace()];
+    let link = gateway.workspace().join("link");
+    std::os::unix::fs::symlink(&second, &link).unwrap();
+    let session = gateway.create(json!({"overlays": [{"path": first}, {"path": link}]}));
+    session.edit(&format!("put src/first; cd {second:?}; put src/second; put src/left.log; put top"));
+    for top in [&second, &link] {
+        let [path, glob] = ["src", "src/*.log"].map(|inside| top.join(inside).display().to_string());
+        assert_selects(&session, &[("path", &path), ("exclude", &glob)], &["src/second"]);
+    }
+    let [one, other] = [&first, &second].map(|top| top.join("src").display().to_string());
+    session.ask("/changes", &[("path", &one), ("path", &other)]).expect(400);
+}
+
+#[test]
 fn what_is_excluded_neither_conflicts_nor_is_deleted() {
     let gateway = Gateway::start();
     let (session, workspace) = edited_session(&gateway, json!({}));
@@ -91,7 +103,8 @@ fn a_path_that_is_too_long_is_named_and_can_be_left_out() {
             assert!(!changes.iter().any(|line| line.ends_with("bottom")));
 
             let before = snapshot(&workspace);
-            for reply in [session.get("/diff"), session.post("/commit", json!({}))] {
+            let diffs = ["/diff", "/diff?since=fork", "/diff?format=patch"].map(|route| session.get(route));
+            for reply in diffs.into_iter().chain([session.post("/commit", json!({}))]) {
                 let refusal = reply.expect(409).json();
                 assert!(text(&refusal["message"]).contains(&format!("deep/{}", &name[..1])), "{refusal}");
             }

@@ -7,11 +7,14 @@ mod conflicts;
 mod diff;
 mod failures;
 mod filters;
+mod ignored;
 mod kinds;
 mod limits;
 mod locks;
 mod moments;
+mod patches;
 mod retention;
+mod since;
 mod stale;
 mod transfers;
 

@@ -33,6 +33,26 @@ fn changes_diff_and_commit_serve_live_and_retained_sessions() {
 }
 
 #[test]
+fn since_takes_a_prefix_and_diff_writes_a_patch() {
+    let orphan = Orphan::after("mkdir src; echo one > src/a; echo > prepared");
+    let checkpoint = orphan.ok("checkpoint", &[]);
+    orphan.ok("exec", &["--", r"printf 'two\033[2J\n' > src/a; echo > src/a.log"]);
+    let listed = |since| orphan.ok("changes", &["--since", since, "--exclude", "*.log"]).lines().count();
+    assert_eq!((listed(&checkpoint[..8]), listed("fork")), (1, 3));
+    let selection = ["--since", checkpoint.trim(), "--path", "src", "--exclude", "*.log"];
+    for form in ["--patch", "--format=patch"] {
+        let patch = orphan.ok("diff", &[&selection[..], &[form]].concat());
+        assert!(patch.ends_with("--- a/a\n+++ b/a\n@@ -1 +1 @@\n-one\n+two\x1b[2J\n"), "{patch}");
+    }
+    assert_fails(&mut orphan.command("changes", &["--since", "frok"]), "frok");
+
+    let (executable, runtime_dir) = (host::executable(), orphan.gateway.runtime_dir());
+    let command = format!("{executable:?} --runtime-dir {runtime_dir:?} diff {} --patch", orphan.id);
+    let shown = host::sh(orphan.gateway.root(), &format!("script -qec '{command}' /dev/null"));
+    assert!(shown.contains("+two\u{fffd}[2J"), "{shown}");
+}
+
+#[test]
 fn progress_shows_on_a_terminal_only() {
     let orphan = Orphan::after("touch {1..600}");
     let (root, id) = (orphan.gateway.root(), &orphan.id);

@@ -1,5 +1,6 @@
 //! Random trees of edit, checkpoint, rollback, fork, delete and commit.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use isoexec_integration::{Gateway, Session, json};
@@ -36,12 +37,24 @@ struct Member {
     as_created: State,
     checkpoints: Vec<(String, State)>,
     holder: Option<Gate>,
+    /// A fork that was made along with it, and only ever takes its diffs.
+    sibling: Option<Session>,
+    has_committed: bool,
 }
 
 impl Member {
     fn new(gateway: &Gateway, name: String, session: Session, state: &State) -> Self {
         let (now, as_created) = (state.copy(gateway), state.copy(gateway));
-        Self { name, session, now, as_created, checkpoints: Vec::new(), holder: None }
+        Self {
+            name,
+            session,
+            now,
+            as_created,
+            checkpoints: Vec::new(),
+            holder: None,
+            sibling: None,
+            has_committed: false,
+        }
     }
 
     #[track_caller]
@@ -55,15 +68,50 @@ impl Member {
 
     #[track_caller]
     fn assert_diff(&self, gateway: &Gateway) {
-        let (original, diff) = (&self.now.original, self.session.diff());
+        self.assert_leads_here(gateway, &self.now.original, &self.session.diff());
+    }
+
+    #[track_caller]
+    fn assert_leads_here(&self, gateway: &Gateway, original: &Path, diff: &[u8]) {
         let patched = match self.session.state()["image"].is_null() {
-            true => layer::applied(gateway, original, &diff),
+            true => layer::applied(gateway, original, diff),
             false => {
                 let root = workspace_with(gateway, &format!("cp -a {original:?} project"));
-                layer::applied(gateway, &root, &diff).join("project")
+                layer::applied(gateway, &root, diff).join("project")
             }
         };
         patched.tree().assert_is(&self.now.plain.tree(), &format!("the diff of {}", self.name));
+    }
+
+    /// Asserts that the diff since `earlier` leads here, and that no file is listed that is still the same.
+    #[track_caller]
+    fn assert_since(&self, gateway: &Gateway, since: &str, earlier: &State) {
+        self.assert_leads_here(gateway, &earlier.plain, &self.session.diff_since(since));
+        let (before, now) = (earlier.plain.tree().0, self.now.plain.tree().0);
+        for line in self.session.changes_since(since) {
+            let path = line.split_once(' ').unwrap().1;
+            let path = Path::new(path.strip_prefix("project/").unwrap_or(path));
+            // The names of one file are listed together.
+            let is_linked = || self.now.plain.join(path).symlink_metadata().unwrap().nlink() > 1;
+            let is_same = now.contains_key(path) && before.get(path) == now.get(path);
+            assert!(!is_same || is_linked(), "{} lists {line:?} since {since}", self.name);
+        }
+    }
+
+    #[track_caller]
+    fn assert_since_fork(&self, gateway: &Gateway) {
+        if !self.has_committed {
+            self.assert_since(gateway, "fork", &self.as_created);
+        }
+        if let Some(sibling) = &self.sibling {
+            sibling.apply(&self.session.diff_since("fork")).expect(200);
+            sibling.tree().assert_is(&self.now.plain.tree(), &format!("the sibling of {}", self.name));
+            sibling.rollback(None);
+        }
+    }
+
+    fn end(self) {
+        self.sibling.iter().chain([&self.session]).for_each(Session::end);
     }
 
     /// One of its checkpoints or none, by index, noted with the operation that is to use it.
@@ -88,7 +136,7 @@ impl Family<'_> {
         let index = trial.rng.usize(..size);
         let member = &mut self.members[index];
         let name = member.name.clone();
-        match trial.rng.u8(..24) {
+        match trial.rng.u8(..28) {
             0..=4 => {
                 trial.note(format!("{name}: checkpoint {}", member.checkpoints.len()));
                 member.checkpoints.push((member.session.checkpoint(), member.now.copy(gateway)));
@@ -103,17 +151,19 @@ impl Family<'_> {
             }
             8..=10 if size < MOST_SESSIONS => {
                 let chosen = member.choose_checkpoint(trial, &format!("fork as s{step}"));
-                let session =
-                    member.session.forks(json!({"checkpoint_id": chosen.map(|(id, _)| id)})).remove(0);
+                let mut forks =
+                    member.session.forks(json!({"checkpoint_id": chosen.map(|(id, _)| id), "count": 2}));
                 let state = chosen.map_or(&member.now, |(_, state)| state);
-                let fork = Member::new(gateway, format!("s{step}"), session, state);
+                let fork = Member::new(gateway, format!("s{step}"), forks.remove(0), state);
+                let fork = Member { sibling: forks.pop(), ..fork };
                 fork.assert_view();
                 self.members.push(fork);
             }
             11 if size > 1 => {
                 trial.note(format!("{name}: diff and delete"));
                 member.assert_diff(gateway);
-                self.members.remove(index).session.end();
+                member.assert_since_fork(gateway);
+                self.members.remove(index).end();
             }
             12 if !member.checkpoints.is_empty() => {
                 let doomed = trial.rng.usize(..member.checkpoints.len());
@@ -126,6 +176,10 @@ impl Family<'_> {
                 member.holder = Some(Gate::process(&member.session, ":"));
             }
             14 => self.commit(trial, index),
+            15..=18 => match member.choose_checkpoint(trial, "diff since") {
+                Some((id, state)) => member.assert_since(gateway, id, state),
+                None => member.assert_since_fork(gateway),
+            },
             _ => {
                 trial.note(format!("{name}: edit"));
                 for _ in 0..trial.rng.usize(1..5) {
@@ -147,6 +201,7 @@ impl Family<'_> {
         for member in &self.members {
             member.assert_view();
             member.assert_diff(self.gateway);
+            member.assert_since_fork(self.gateway);
         }
         let Some(workspace) = &self.workspace else { return };
         let mut winner = self.members.remove(index);
@@ -162,12 +217,14 @@ impl Family<'_> {
                 .tree()
                 .without_times()
                 .assert_is(&loser.now.plain.tree().without_times(), &format!("the diff of {}", loser.name));
-            loser.session.end();
+            loser.end();
         }
         let committed = copy_of(self.gateway, workspace);
         winner.now.original = committed.clone();
         winner.as_created = State { plain: committed.clone(), original: committed, step: None };
         winner.checkpoints.clear();
+        winner.sibling.take().iter().for_each(Session::end);
+        winner.has_committed = true;
         winner.assert_view();
         winner.assert_diff(self.gateway);
         self.members.push(winner);

@@ -4,6 +4,7 @@ mod artifacts;
 mod edits;
 mod families;
 mod lineages;
+mod patches;
 mod rivals;
 
 use std::path::PathBuf;

@@ -16,6 +16,7 @@ fn capabilities_describe_the_host_and_the_settings() {
         "allowed_workspaces": [root], "allowed_extra_writable_prefixes": [root], "allowed_devices": ["/dev/null"],
         "setpriv_available": true, "overlay_supported": true, "diff_supported": true, "commit_supported": true,
         "images_supported": true, "snapshot_supported": true, "writable_root_supported": true, "fresh_runs_supported": true, "files_archive_supported": true,
+        "patch_supported": true,
         "persist": {"available": true, "max_size_bytes_default": 2_u64 << 30, "max_size_bytes_limit": 8_u64 << 30,
             "retain_seconds_default": 3600},
     });

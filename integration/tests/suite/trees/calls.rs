@@ -32,6 +32,10 @@ pub fn layer_files_named(gateway: &Gateway, name: &str) -> usize {
 /// Calls that must succeed, but for those that return the reply.
 pub trait Calls {
     fn diff(&self) -> Vec<u8>;
+    /// `GET route?query`.
+    fn ask(&self, route: &str, query: &[(&str, &str)]) -> Reply;
+    /// What `GET changes` lists, as sorted lines like `added notes.txt`.
+    fn changes_since(&self, since: &str) -> Vec<String>;
     fn apply(&self, archive: &[u8]) -> Reply;
     fn commit(&self, options: Value) -> Value;
     fn checkpoint(&self) -> String;
@@ -40,6 +44,16 @@ pub trait Calls {
     fn forks(&self, options: Value) -> Vec<Session>;
     /// Asserts that `changes` and `diff` are both empty.
     fn assert_unchanged(&self);
+
+    #[track_caller]
+    fn diff_since(&self, since: &str) -> Vec<u8> {
+        self.ask("/diff", &[("since", since)]).expect(200).bytes
+    }
+
+    #[track_caller]
+    fn patch(&self, query: &[(&str, &str)]) -> Vec<u8> {
+        self.ask("/diff", &[&[("format", "patch")], query].concat()).expect(200).bytes
+    }
 
     #[track_caller]
     fn fork(&self) -> Session {
@@ -58,6 +72,23 @@ impl Calls for Session {
     #[track_caller]
     fn diff(&self) -> Vec<u8> {
         self.get("/diff").expect(200).bytes
+    }
+
+    #[track_caller]
+    fn ask(&self, route: &str, query: &[(&str, &str)]) -> Reply {
+        query
+            .iter()
+            .fold(self.request("GET", route), |request, (key, value)| request.query(key, value))
+            .send()
+    }
+
+    #[track_caller]
+    fn changes_since(&self, since: &str) -> Vec<String> {
+        let reply = self.ask("/changes", &[("since", since)]).expect(200).json();
+        let line = |entry: &Value| format!("{} {}", text(&entry["change"]), text(&entry["path"]));
+        let mut lines: Vec<_> = reply["changes"].as_array().unwrap().iter().map(line).collect();
+        lines.sort();
+        lines
     }
 
     #[track_caller]

@@ -2,6 +2,7 @@
 
 mod calls;
 mod gate;
+pub mod git;
 pub mod layer;
 
 use std::collections::{BTreeMap, BTreeSet};

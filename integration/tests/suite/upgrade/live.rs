@@ -238,6 +238,9 @@ fn runs_are_served_as_before_and_new_fields_are_a_conflict() {
             let refused = session.post("/run", json!({"code": "say", name: value}));
             refused.expect_error_naming(409, "CONFLICT", "earlier release");
         }
+        for route in ["/changes?since=fork", "/diff?since=fork", "/diff?format=patch"] {
+            session.get(route).expect_error_naming(409, "CONFLICT", "earlier release");
+        }
     });
 }
 
