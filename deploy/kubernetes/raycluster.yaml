@@ -1,4 +1,4 @@
-# For deploy/ray. Each actor starts a gateway on loopback with a token of its own, so there is no Secret.
+# For deploy/ray. Each worker Pod gets one gateway, on loopback with a token of its own, so there is no Secret.
 # isoexec.yaml explains the security context and the volumes.
 apiVersion: ray.io/v1
 kind: RayCluster
@@ -7,7 +7,7 @@ metadata:
 spec:
   rayVersion: "2.61.0"
   headGroupSpec:
-    # Keeps actors off the head, which cannot isolate.
+    # Keeps gateways and attempts off the head, which cannot isolate.
     rayStartParams: {num-cpus: "0"}
     template:
       spec:
@@ -38,8 +38,7 @@ spec:
             - name: worker
               image: isoexec-ray:0.1.0
               env:
-                # For each gateway. The memory allows for one gateway on each CPU.
-                - {name: ISOEXEC_MAX_SESSIONS, value: "256"}
+                - {name: ISOEXEC_MAX_SESSIONS, value: "1024"}
               securityContext:
                 runAsUser: 0
                 capabilities:

@@ -1,138 +1,137 @@
-"""Best-of-N on Ray: each actor prepares the task once, forks its rollouts, and sends its best diff home."""
+"""Best-of-N on Ray: one node prepares the task, all get its snapshot, and the best patch comes home."""
 
 import argparse
-import asyncio
-import io
-import shutil
-import tarfile
-import tomllib
+import sys
 import uuid
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import ray
 import ray.cloudpickle
 
 import isoexec
-import owned_gateway
+from node import Node
+from rollout import Graded, attempt, grade
+from task import Rules, Task
 
-RUN_SECONDS = 600
-# Sessions outlive a gateway. This ends those of an actor that Ray restarted on another node.
-IDLE_SECONDS = 3600
-RESTARTS = 3
+RETRIES = 3
+# The client resumes runs by itself, but does not repeat a create or a fork whose reply was lost.
+LOST = [isoexec.ConnectionLost, isoexec.Unavailable]
+CLOSE_SECONDS = 60
+NODE_LABEL = "ray.io/node-id"
 
-
-@dataclass(frozen=True)
-class Task:
-    repository: bytes
-    """A tar archive, so that the nodes need no shared file system."""
-    prepare: str
-    tests: list[str]
-    attempts: list[str]
-
-    @staticmethod
-    def load(path: Path) -> "Task":
-        fields, packed = tomllib.loads(path.read_text()), io.BytesIO()
-        with tarfile.open(fileobj=packed, mode="w") as archive:
-            archive.add(path.parent / fields.pop("repository"), arcname=".")
-        return Task(packed.getvalue(), **fields)
+Nodes = dict[str, Any]
+"""The handles of the `Node` actors, by the ids of their nodes."""
 
 
-@dataclass(frozen=True)
-class Rollout:
-    attempt: int
-    score: int
-    diff: bytes
-
-    def rank(self) -> tuple[int, int]:
-        return self.score, -self.attempt
+def live_nodes() -> dict[str, dict[str, Any]]:
+    """What Ray says of each, by its id."""
+    return {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}  # type: ignore[no-untyped-call]
 
 
-class Worker:
-    """An actor. A killed gateway costs it nothing; if it is killed itself, it starts its share again."""
-
-    def __init__(self, task: Task, executable: str, state: Path) -> None:
-        self._task, self._state = task, state
-        self._gateway = owned_gateway.OwnedGateway(executable, state)
-        self._client: isoexec.AsyncClient | None = None
-        self._prepared: isoexec.AsyncSession | None = None
-
-    async def best_of(self, attempts: list[int]) -> Rollout:
-        self._prepared = self._prepared or await self._prepare()
-        forks = await self._prepared.fork(len(attempts))
-        return max(await asyncio.gather(*map(self._roll_out, forks, attempts)), key=Rollout.rank)
-
-    async def close(self) -> None:
-        client = await self._clean_client()
-        await client.close()
-        await self._gateway.stop()
-        shutil.rmtree(self._state)
-
-    async def _clean_client(self) -> isoexec.AsyncClient:
-        """The gateway's client, with no session left, be it this actor's or a killed predecessor's."""
-        client = self._client = self._client or await self._gateway.start()
-        for left in await client.sessions():
-            await client.attach(left.session_id).delete()
-        return client
-
-    async def _prepare(self) -> isoexec.AsyncSession:
-        client, workspace = await self._clean_client(), self._state / "repository"
-        with tarfile.open(fileobj=io.BytesIO(self._task.repository)) as archive:
-            archive.extractall(workspace)  # The driver's own archive.
-        session = await client.create(workspace, idle_timeout_seconds=IDLE_SECONDS)
-        (await session.run(self._task.prepare, timeout_seconds=RUN_SECONDS)).check()
-        return session
-
-    async def _roll_out(self, session: isoexec.AsyncSession, attempt: int) -> Rollout:
-        async with session:
-            # An agent's loop of model calls and runs goes here.
-            await session.run(self._task.attempts[attempt], timeout_seconds=RUN_SECONDS, capture=False)
-            try:
-                # Before the tests, which leave caches behind.
-                diff = await session.diff()
-            except (isoexec.Conflict, isoexec.LimitExceeded):
-                return Rollout(attempt, -1, b"")
-            results = [await session.run(test, timeout_seconds=RUN_SECONDS) for test in self._task.tests]
-            return Rollout(attempt, sum(result.ok for result in results), diff)
+def roll_out(nodes: Nodes, rules: Rules, code: str) -> tuple[str, Graded | None]:
+    """A Ray task, which shares its node's gateway with the others there."""
+    here = ray.get_runtime_context().get_node_id()
+    with isoexec.Client(runtime_dir=ray.get(nodes[here].runtime_dir.remote())) as client:
+        patch = attempt(client, rules, code)
+        return here, None if patch is None else grade(client, rules, patch)
 
 
-def search(task: Task, workers: int, executable: str, state: Path) -> Rollout:
-    numbers = range(len(task.attempts))
-    shares = [list(numbers[first::workers]) for first in numbers[:workers]]
-    actor = ray.remote(Worker).options(max_restarts=RESTARTS, max_task_retries=RESTARTS)
-    job = uuid.uuid4().hex[:8]
-    actors = [actor.remote(task, executable, state / f"{job}-{index}") for index in range(len(shares))]
-    # The client resumes runs by itself, but does not repeat a create or a fork whose reply was lost.
-    lost = [isoexec.ConnectionLost, isoexec.Unavailable]
+@contextmanager
+def started_nodes(executable: str, state: Path) -> Iterator[Nodes]:
+    """Starts a gateway on each node that has CPUs, and removes them all afterwards."""
+    job, nodes = uuid.uuid4().hex[:8], Nodes()
+    for node_id, node in live_nodes().items():
+        if not node["Resources"].get("CPU"):
+            continue
+        actor = ray.remote(Node).options(
+            num_cpus=0, label_selector={NODE_LABEL: node_id}, max_restarts=RETRIES, max_task_retries=RETRIES
+        )
+        nodes[node_id] = actor.remote(executable, state / f"{job}-{node_id[:8]}")
+    if not nodes:
+        sys.exit("no node of the cluster has a CPU")
     try:
-        calls = [
-            worker.best_of.options(retry_exceptions=lost).remote(share)  # type: ignore[attr-defined]
-            for worker, share in zip(actors, shares, strict=True)
-        ]
-        rollouts: list[Rollout] = ray.get(calls)
-        return max(rollouts, key=Rollout.rank)
+        yield nodes
     finally:
-        closing = [worker.close.remote() for worker in actors]  # type: ignore[attr-defined]
-        ray.wait(closing, num_returns=len(closing), timeout=60)
+        closing = [nodes[node_id].close.remote() for node_id in nodes.keys() & live_nodes().keys()]
+        ray.wait(closing, num_returns=len(closing), timeout=CLOSE_SECONDS)
 
 
-def main() -> None:
+def prepare(nodes: Nodes, task: Task, hide: set[Path]) -> None:
+    """Prepares the task on one node, and gives the others its snapshot."""
+    first, *others = nodes.values()
+    ray.get(first.prepare.options(retry_exceptions=LOST).remote(task.repository, task.prepare, hide))
+    if others:
+        ray.get(first.export.options(retry_exceptions=LOST).remote())
+        ray.get([other.import_from.options(retry_exceptions=LOST).remote(first) for other in others])
+
+
+def roll_out_all(nodes: Nodes, task: Task, workers: int) -> Iterator[tuple[int, str, Graded | None]]:
+    """Each attempt's number, node and result as it ends, with at most `workers` under way."""
+    remote = ray.remote(roll_out).options(
+        label_selector={NODE_LABEL: f"in({','.join(nodes)})"},
+        scheduling_strategy="SPREAD",
+        max_retries=RETRIES,
+        retry_exceptions=LOST,
+    )
+    waiting = list(enumerate(task.attempts))[::-1]
+    running: dict[Any, int] = {}
+    while waiting or running:
+        while waiting and len(running) < workers:
+            number, code = waiting.pop()
+            running[remote.remote(nodes, task.rules, code)] = number
+        (ended,), _ = ray.wait(list(running))
+        node_id, graded = ray.get(ended)
+        yield running.pop(ended), node_id, graded
+
+
+def search(nodes: Nodes, task: Task, workers: int, output: Path) -> None:
+    """Prints each score, and writes the patch of the first attempt that has the highest."""
+    best: tuple[int, int, bytes] | None = None
+    for number, node_id, graded in roll_out_all(nodes, task, workers):
+        if graded is None:
+            print(f"attempt {number} on node {node_id[:8]}: no patch that applies")
+            continue
+        score = task.score(graded.outputs)
+        print(f"attempt {number} on node {node_id[:8]}: {score}")
+        if best is None or (score, -number) > (best[0], -best[1]):
+            best = score, number, graded.patch
+    if best is None:
+        sys.exit("no attempt gave a patch that applies")
+    score, number, patch = best
+    output.write_bytes(patch)
+    print(f"attempt {number} passed {score} of {len(task.answers)} tests: {output}")
+
+
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", type=Path, help="a TOML file such as example/task.toml")
-    parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--output", type=Path, default=Path("best.tar.gz"))
+    parser.add_argument("--workers", type=int, help="attempts at once; by default, one for each CPU")
+    parser.add_argument("--output", type=Path, default=Path("best.patch"))
+    parser.add_argument("--hide", type=Path, action="append", default=[], help="another copy of the answers")
     parser.add_argument("--isoexec", default="isoexec", help="the executable, on each node")
     parser.add_argument("--state", type=Path, default=Path("/var/lib/execd/ray"), help="not on an overlay")
     arguments = parser.parse_args()
-    if arguments.workers < 1:
+    if arguments.workers is not None and arguments.workers < 1:
         parser.error("--workers must be at least 1")
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments()
     task = Task.load(arguments.task)
     # The nodes need the isoexec package, but no copy of this directory.
-    ray.cloudpickle.register_pickle_by_value(owned_gateway)  # type: ignore[no-untyped-call]
+    for module in ("node", "owned_gateway", "rollout", "task"):
+        ray.cloudpickle.register_pickle_by_value(sys.modules[module])  # type: ignore[no-untyped-call]
     ray.init()
-    best = search(task, arguments.workers, arguments.isoexec, arguments.state.absolute())
-    arguments.output.write_bytes(best.diff)
-    print(f"attempt {best.attempt} passed {best.score} of {len(task.tests)} tests: {arguments.output}")
+    # Ray's own directories hold its sockets and spilled objects, and the output may hold an earlier winner.
+    of_ray = {Path(node["RayletSocketName"]).parents[1] for node in live_nodes().values()}
+    hide = task.private | of_ray | {path.resolve() for path in (arguments.output, *arguments.hide)}
+    with started_nodes(arguments.isoexec, arguments.state.absolute()) as nodes:
+        prepare(nodes, task, hide)
+        search(nodes, task, arguments.workers or int(ray.cluster_resources()["CPU"]), arguments.output)
 
 
 if __name__ == "__main__":

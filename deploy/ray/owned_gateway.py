@@ -1,45 +1,58 @@
 """A gateway that belongs to this process: restarted when it dies, and ended when this process does."""
 
-import asyncio
+import subprocess
+import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 
 import isoexec
 
 START_SECONDS = 60
+RESTART_PAUSE_SECONDS = 0.2
 
 
 class OwnedGateway:
-    def __init__(self, executable: str, state: Path) -> None:
-        self._runtime_dir = state / "run"
-        self._address_file = self._runtime_dir / "address"
-        self._address = "127.0.0.1:0"
+    def __init__(self, executable: str, state: Path, *flags: str) -> None:
+        self.runtime_dir = state / "run"
+        # A restart takes the same port, where clients will look for their runs. The port is kept in a file,
+        # because this process may be restarted too.
+        self._address_file = state / "address"
         self._command = [
-            *("setpriv", "--pdeathsig=TERM", executable, "serve", "--log-level=error"),
-            f"--runtime-dir={self._runtime_dir}",
+            *("setpriv", "--pdeathsig=TERM", executable, "serve", "--log-level=error", *flags),
+            f"--runtime-dir={self.runtime_dir}",
             f"--isolation-upper-root={state / 'upper'}",
         ]
+        self._stopped = threading.Event()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._keeper = threading.Thread(target=self._keep_running, daemon=True)
+        self._keeper.start()
 
-    async def start(self) -> isoexec.AsyncClient:
-        self._address_file.unlink(missing_ok=True)
-        self._keeper = asyncio.create_task(self._keep_running())
-        async with asyncio.timeout(START_SECONDS):
-            while not self._address_file.exists():
-                if self._keeper.done():
-                    self._keeper.result()
-                await asyncio.sleep(0.02)
-        # A restart takes the same port, where the client will look for its runs.
-        self._address = self._address_file.read_text().strip()
-        return isoexec.AsyncClient(runtime_dir=self._runtime_dir)
+    def connect(self) -> isoexec.Client:
+        """Waits until the gateway answers."""
+        deadline = time.monotonic() + START_SECONDS
+        while self._keeper.is_alive() and time.monotonic() < deadline:
+            with suppress(isoexec.ConnectionLost, isoexec.Unauthorized):
+                client = isoexec.Client(runtime_dir=self.runtime_dir)
+                client.capabilities()
+                if not self._address_file.exists():
+                    self._address_file.write_text((self.runtime_dir / "address").read_text().strip())
+                return client
+            time.sleep(0.02)
+        raise RuntimeError(f"the gateway did not start; the actor's log says why: {self._command}")
 
-    async def stop(self) -> None:
-        self._keeper.cancel()
-        with suppress(ProcessLookupError):
-            self._process.terminate()
-        await self._process.wait()
+    def stop(self) -> None:
+        self._stopped.set()
+        while self._keeper.is_alive():
+            if self._process:
+                self._process.terminate()
+            self._keeper.join(RESTART_PAUSE_SECONDS)
 
-    async def _keep_running(self) -> None:
+    def _keep_running(self) -> None:
         while True:
-            self._process = await asyncio.create_subprocess_exec(*self._command, f"--listen={self._address}")
-            await self._process.wait()
-            await asyncio.sleep(0.2)
+            address = self._address_file.read_text() if self._address_file.exists() else "127.0.0.1:0"
+            self._process = subprocess.Popen([*self._command, f"--listen={address}"])
+            exit_code = self._process.wait()
+            could_never_start = exit_code > 0 and not self._address_file.exists()
+            if could_never_start or self._stopped.wait(RESTART_PAUSE_SECONDS):
+                return

@@ -63,14 +63,11 @@ def default_of(flag):
 
 
 def most_sessions(container):
-    """Over all gateways of the container. A Ray worker is sized for one on each CPU."""
     if "command" in container:
         given = re.findall(r"--max-sessions=(\d+)", " ".join(container["command"]))
-        gateways = 1
     else:
         given = [entry["value"] for entry in container["env"] if entry["name"] == "ISOEXEC_MAX_SESSIONS"]
-        gateways = int(container["resources"]["limits"]["cpu"])
-    return gateways * (int(given[0]) if given else default_of("--max-sessions"))
+    return int(given[0]) if given else default_of("--max-sessions")
 
 
 @pytest.mark.parametrize("spec", [GATEWAY, WORKER], ids=["gateway", "worker"])
