@@ -111,8 +111,11 @@ impl Store {
         limits: Limits,
     ) -> Result<Held> {
         self.create()?;
+        let go_on = recipe.layer.as_ref().map(|layer| layer.go_on);
         let make = || {
             let mut held = self.make(recipe, limits)?;
+            // Whoever has given up meanwhile may have given the name to a later image.
+            go_on.map_or(Ok(()), |go_on| go_on())?;
             super::names::check_digest(name, &held.image().digest)?;
             held.evicted = self.give_name(&held, name, origin, limits)?;
             Ok(held)

@@ -60,7 +60,7 @@ fn archive_of(layers: &[(Vec<u8>, String)]) -> Vec<u8> {
     Image { layers, overrides: json!({"rootfs": {"diff_ids": diff_ids}}) }.archive()
 }
 
-fn import(target: &Target, name: &str, archive: &Path) -> Result<()> {
+pub fn import(target: &Target, name: &str, archive: &Path) -> Result<()> {
     let mut connection = target.connect()?;
     let mut archive = File::open(archive)?;
     let route = format!("/images/import?name={name}");

@@ -11,6 +11,7 @@ mod images;
 mod report;
 mod runs;
 mod sessions;
+mod snapshots;
 
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
@@ -99,7 +100,7 @@ impl Bench {
 
 type Group = (&'static str, fn(&mut Bench) -> Result<()>);
 
-const GROUPS: [Group; 22] = [
+const GROUPS: &[Group] = &[
     ("create", sessions::create),
     ("create without spares", sessions::create_cold),
     ("cycle with bwrap", sessions::cycle),
@@ -120,6 +121,7 @@ const GROUPS: [Group; 22] = [
     ("checkpoint beside a server", checkpoints::beside_server),
     ("fork", checkpoints::fork),
     ("sessions on an image", images::sessions),
+    ("snapshot", snapshots::large),
     ("image of 1 GB", images::large),
     ("images on one base", images::crowd),
 ];

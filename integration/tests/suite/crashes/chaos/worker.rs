@@ -10,10 +10,11 @@ use std::time::Duration;
 use fastrand::Rng;
 use isoexec_integration::process::{self, Signal};
 use isoexec_integration::{
-    API, Client, Gateway, Multipart, Reply, Request, Run, Session, TOKEN, Value, eventually, eventually_some,
-    host, json, merged, new_id, text, write_file,
+    API, Client, Gateway, Multipart, Reply, Session, TOKEN, Value, eventually, host, json, merged, text,
+    write_file,
 };
 
+use super::calls::{answer, durable_run, purge, state};
 use crate::fixtures::{await_exit, persisted};
 
 /// Prints every line of every file as `./name:line`.
@@ -149,7 +150,7 @@ impl<'a> Worker<'a> {
             Operation::Append => {
                 self.add_line(&name, step);
                 self.model.variable = Some(step);
-                self.run(&format!("echo {step} >> {name}; LAST={step}"))?;
+                durable_run(&self.session, &format!("echo {step} >> {name}; LAST={step}"))?;
             }
             Operation::Upload => {
                 self.remove_file(&name);
@@ -159,7 +160,7 @@ impl<'a> Worker<'a> {
             }
             Operation::Remove => {
                 self.remove_file(&name);
-                self.run(&format!("rm -f {name}"))?;
+                durable_run(&self.session, &format!("rm -f {name}"))?;
             }
             Operation::Checkpoint => {
                 let id = self.post("/checkpoints", json!({}))?.json()["checkpoint_id"].take();
@@ -196,7 +197,9 @@ impl<'a> Worker<'a> {
 
     /// What the live session holds.
     fn observe(&self) -> Lines {
-        let output = self.run(&format!("echo $LAST; {LIST_LINES}")).expect("the session works").stdout;
+        let output = durable_run(&self.session, &format!("echo $LAST; {LIST_LINES}"))
+            .expect("the session works")
+            .stdout;
         let (variable, lines) = output.split_once('\n').unwrap();
         if let Some(expected) = self.model.variable {
             assert_eq!(variable, expected.to_string(), "the shell's state");
@@ -214,18 +217,6 @@ impl<'a> Worker<'a> {
         sorted(&host::sh(&self.workspace, LIST_LINES))
     }
 
-    /// A durable run, posted again until its end is seen.
-    fn run(&self, code: &str) -> Result<Run, String> {
-        let body = json!({"code": code, "run_id": new_id()});
-        let run = eventually_some("the run ends", || {
-            match self.session.request("POST", "/run").json(&body).try_events().ok()? {
-                Ok(stream) => stream.try_finish().ok().map(Ok),
-                Err(refusal) => Some(Err(format!("{refusal:?}"))),
-            }
-        })?;
-        if run.ending() == (0, "exited") { Ok(run) } else { Err(format!("{run:?}")) }
-    }
-
     fn post(&self, path: &str, body: Value) -> Result<Reply, String> {
         successful(answer(|| self.session.request("POST", path).json(&body)))
     }
@@ -240,12 +231,6 @@ impl Drop for Worker<'_> {
     }
 }
 
-/// Repeats a request until some gateway answers it.
-#[track_caller]
-fn answer(request: impl Fn() -> Request) -> Reply {
-    eventually_some("a gateway answers", || request().try_send().ok())
-}
-
 fn successful(reply: Reply) -> Result<Reply, String> {
     if reply.status < 300 { Ok(reply) } else { Err(format!("{reply:?}")) }
 }
@@ -254,16 +239,6 @@ fn create(client: &Client, workspace: &Path) -> Session {
     let body = merged(persisted(), json!({"workspace": {"path": workspace}}));
     let created = answer(|| client.at(API).request("POST", "/session").json(&body));
     client.attach(text(&created.expect(201).json()["session_id"]))
-}
-
-fn state(session: &Session) -> Value {
-    answer(|| session.request("GET", "")).expect(200).json()
-}
-
-fn purge(session: &Session) {
-    // 404 follows a first attempt whose reply was lost.
-    let reply = answer(|| session.request("DELETE", "?purge=true"));
-    assert!(matches!(reply.status, 200 | 404), "{reply:?}");
 }
 
 fn sorted(output: &str) -> Lines {
