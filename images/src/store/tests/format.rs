@@ -9,8 +9,11 @@ use serde_json::Value;
 
 use super::*;
 
-/// Each path of a store with one image: `null` for a directory, and otherwise its text or `{"base64": ...}`.
+/// Each path of a store with one image: `null` for a directory, and otherwise its text, `{"base64": ...}`
+/// or `{"link": ...}`.
 const VERSION_1: &str = include_str!("v1.json");
+/// A snapshot of a snapshot that has been exported, with the sessions' layers that they have borrowed.
+const VERSION_1_SAVED: &str = include_str!("v1-saved.json");
 
 fn restore(fixture: &str) -> (TempDir, Store) {
     let (scratch, store) = empty_store();
@@ -20,6 +23,9 @@ fn restore(fixture: &str) -> (TempDir, Store) {
         match content {
             Value::Null => fs::create_dir(path),
             Value::String(text) => fs::write(path, text),
+            link if link["link"].is_string() => {
+                std::os::unix::fs::symlink(link["link"].as_str().unwrap(), path)
+            }
             binary => fs::write(path, BASE64_STANDARD.decode(binary["base64"].as_str().unwrap()).unwrap()),
         }
         .unwrap();
@@ -44,6 +50,31 @@ fn a_store_of_version_1_is_read_kept_and_exported() {
     held.export(&name("copy"), &mut archive).unwrap();
     let (_, copy) = store.import(None, &mut &archive[..], Limits::default(), &drop).unwrap();
     assert_eq!(copy.image(), held.image());
+}
+
+#[test]
+fn so_is_a_snapshot_in_one_and_its_sessions_layers_go_with_it() {
+    let (scratch, store) = restore(VERSION_1_SAVED);
+    let pool = isoexec_tree::pins::pool(scratch.path());
+    for layer in fs::read_dir(&pool).unwrap() {
+        isoexec_tree::pins::remove_if_unused(&layer.unwrap().path(), |_| false).unwrap();
+    }
+    assert_eq!(store.prune(), Ok(Pruned::default()));
+    let held = store.find(&name("fixture:1")).unwrap().unwrap();
+    assert!(crate::Snapshot::of(&held.image().config).unwrap().unwrap().has_shell_state);
+
+    let mut archive = Vec::new();
+    held.export(&name("copy"), &mut archive).unwrap();
+    let (_, copy) = store.import(None, &mut &archive[..], Limits::default(), &drop).unwrap();
+    assert_eq!((&copy.image().config, copy.image().is_made_here), (&held.image().config, false));
+    for image in [held, copy] {
+        let stack = isoexec_tree::stack::Stack(image.open_layers().unwrap().into_iter().rev().collect());
+        for path in ["lower", "borrowed", "later", crate::Snapshot::SHELL_STATE] {
+            assert!(stack.look_up(path.as_ref()).unwrap().is_some(), "{path}");
+        }
+    }
+    store.remove(&name("fixture:1")).unwrap();
+    assert_eq!(paths(&pool), [PathBuf::new(); 0]);
 }
 
 #[test]

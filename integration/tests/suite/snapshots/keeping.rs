@@ -4,7 +4,7 @@ use isoexec_integration::{Gateway, eventually, host, json};
 
 use super::{base, gateway_with_base, on_base, resume, save, try_save};
 use crate::fixtures::{await_no_state, without_spares};
-use crate::trees::{Calls, layer_files_named};
+use crate::trees::{Calls, layer_files_named, workspace_with};
 
 fn remove(gateway: &Gateway, name: &str) {
     gateway.request("DELETE", "/images").query("name", name).send().expect(200);
@@ -81,5 +81,31 @@ fn one_that_does_not_fit_is_refused_and_leaves_nothing() {
         session.end();
         await_no_state(&gateway);
         assert_eq!(layer_files_named(&gateway, "large"), 0);
+    }
+}
+
+#[test]
+#[ignore = "mounts loop devices; `make test-vm` runs it"]
+fn one_that_answered_survives_a_power_cut() {
+    assert!(host::is_vm(), "this test runs only in the VM");
+    // The journal would not be committed by itself while the test runs.
+    let mount = "mkdir upper; mount -o loop,commit=600 disk upper";
+    let gateway =
+        without_spares().mounts(&format!("truncate -s 512M disk; /sbin/mkfs.ext4 -q disk; {mount}")).start();
+    gateway.import("base", base().archive());
+    // A few files are synced one by one, and many all at once.
+    for count in [3, 400] {
+        let workspace = workspace_with(&gateway, "put copied");
+        let session = on_base(&gateway, json!({"workspace": {"path": workspace}}));
+        session.sh(&format!("mkdir /many; for n in {{1..{count}}}; do echo $n > /many/$n; done"));
+        session.checkpoint();
+        session.sh("echo last > /last; state=kept");
+        save(&session, "saved");
+
+        // The disk's file has just what the file system has written to it.
+        let after =
+            without_spares().mounts(&format!("cp {:?} disk; {mount}", gateway.root().join("disk"))).start();
+        let seen = resume(&after, "saved").sh("cat /many/* | wc -l; cat /last copied; echo \" $state\"");
+        assert_eq!(seen, format!("{count}\nlast\ncopied kept\n"));
     }
 }
