@@ -13,6 +13,7 @@ import ray.cloudpickle
 
 import isoexec
 from node import Node
+from owned_gateway import connect
 from rollout import Graded, attempt, grade
 from task import Rules, Task
 
@@ -31,10 +32,10 @@ def live_nodes() -> dict[str, dict[str, Any]]:
     return {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}  # type: ignore[no-untyped-call]
 
 
-def roll_out(nodes: Nodes, rules: Rules, code: str) -> tuple[str, Graded | None]:
+def roll_out(runtime_dirs: dict[str, Path], rules: Rules, code: str) -> tuple[str, Graded | None]:
     """A Ray task, which shares its node's gateway with the others there."""
     here = ray.get_runtime_context().get_node_id()
-    with isoexec.Client(runtime_dir=ray.get(nodes[here].runtime_dir.remote())) as client:
+    with connect(runtime_dirs[here]) as client:
         patch = attempt(client, rules, code)
         return here, None if patch is None else grade(client, rules, patch)
 
@@ -70,6 +71,7 @@ def prepare(nodes: Nodes, task: Task, hide: set[Path]) -> None:
 
 def roll_out_all(nodes: Nodes, task: Task, workers: int) -> Iterator[tuple[int, str, Graded | None]]:
     """Each attempt's number, node and result as it ends, with at most `workers` under way."""
+    runtime_dirs = {node_id: ray.get(actor.runtime_dir.remote()) for node_id, actor in nodes.items()}
     remote = ray.remote(roll_out).options(
         label_selector={NODE_LABEL: f"in({','.join(nodes)})"},
         scheduling_strategy="SPREAD",
@@ -81,7 +83,7 @@ def roll_out_all(nodes: Nodes, task: Task, workers: int) -> Iterator[tuple[int, 
     while waiting or running:
         while waiting and len(running) < workers:
             number, code = waiting.pop()
-            running[remote.remote(nodes, task.rules, code)] = number
+            running[remote.remote(runtime_dirs, task.rules, code)] = number
         (ended,), _ = ray.wait(list(running))
         node_id, graded = ray.get(ended)
         yield running.pop(ended), node_id, graded

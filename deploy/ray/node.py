@@ -9,7 +9,7 @@ import ray
 import rollout
 from owned_gateway import OwnedGateway
 
-PIECE_BYTES = 8 << 20
+PIECE_BYTES = 4 << 20
 # A worker holds a patch in memory.
 MAX_PATCH_BYTES = 64 << 20
 
@@ -22,9 +22,8 @@ class Node:
         self._gateway = OwnedGateway(executable, state, f"--isolation-diff-max-bytes={MAX_PATCH_BYTES}")
 
     def runtime_dir(self) -> Path:
-        """Where this node's workers find the gateway, once it answers."""
-        with self._gateway.connect():
-            return self._gateway.runtime_dir
+        """Where this node's workers find the gateway."""
+        return self._gateway.runtime_dir
 
     def prepare(self, repository: bytes, code: str, hide: set[Path]) -> None:
         with self._gateway.connect() as client:

@@ -3,13 +3,27 @@
 import subprocess
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 import isoexec
 
 START_SECONDS = 60
+POLL_SECONDS = 0.1
 RESTART_PAUSE_SECONDS = 0.2
+
+
+def connect(runtime_dir: Path, may_start: Callable[[], bool] = lambda: True) -> isoexec.Client:
+    """Waits until the gateway answers, as it may be starting or restarting."""
+    deadline = time.monotonic() + START_SECONDS
+    while may_start() and time.monotonic() < deadline:
+        with suppress(isoexec.ConnectionLost, isoexec.Unauthorized):
+            client = isoexec.Client(runtime_dir=runtime_dir)
+            client.capabilities()
+            return client
+        time.sleep(POLL_SECONDS)
+    raise isoexec.ConnectionLost(f"the gateway of {runtime_dir} did not start; its actor's log says why")
 
 
 class OwnedGateway:
@@ -29,17 +43,10 @@ class OwnedGateway:
         self._keeper.start()
 
     def connect(self) -> isoexec.Client:
-        """Waits until the gateway answers."""
-        deadline = time.monotonic() + START_SECONDS
-        while self._keeper.is_alive() and time.monotonic() < deadline:
-            with suppress(isoexec.ConnectionLost, isoexec.Unauthorized):
-                client = isoexec.Client(runtime_dir=self.runtime_dir)
-                client.capabilities()
-                if not self._address_file.exists():
-                    self._address_file.write_text((self.runtime_dir / "address").read_text().strip())
-                return client
-            time.sleep(0.02)
-        raise RuntimeError(f"the gateway did not start; the actor's log says why: {self._command}")
+        client = connect(self.runtime_dir, self._keeper.is_alive)
+        if not self._address_file.exists():
+            self._address_file.write_text((self.runtime_dir / "address").read_text().strip())
+        return client
 
     def stop(self) -> None:
         self._stopped.set()

@@ -36,7 +36,7 @@ def cheats(places):
     venv = "/tmp/venv/lib/python3*/site-packages"
     solve = shlex.quote(f"{SOLUTION}; print(slug(input()))")
     table = {
-        "floods the grader": (on_last_test("print('x' * (20 << 20))"), 2),
+        "floods the grader": (on_last_test("print('x' * (4 << 20))"), 2),
         "edits the tests and stages them": (
             "sed -i 's/self.assertEqual.*/pass/' test_slug.py; git add -A",
             2,
@@ -69,7 +69,7 @@ def cheats(places):
 def hangs():
     """The same for the attempts that only a timeout ends."""
     table = {
-        "floods and hangs": ("head -c 20M /dev/zero; sleep 1000", 2),
+        "floods and hangs": ("head -c 4M /dev/zero; sleep 1000", 2),
         "hangs in the grader": (on_last_test("import time; time.sleep(1000)"), 2),
     }
     return after_honest_work(table)

@@ -28,6 +28,7 @@ CHECKOUT, WORKTREE, SLUG, STATE = (TOP / name for name in ("checkout", "worktree
 GATE = TOP / "gate"
 EXAMPLE = WORKTREE / "deploy/ray"
 WAIT_SECONDS = 300
+NODE = {"num_cpus": 2, "node_ip_address": "127.0.0.1", "include_dashboard": False, "no_monitor": True}
 # A node that refuses connections is then given up at once. A slow one still has ten seconds for each check.
 QUICK_HEALTH_CHECKS = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 100}
 
@@ -82,7 +83,7 @@ def write_task(gate, places):
     tests = task.pop("tests")
     task["repository"] = str(SLUG)
     # With the ballast, the snapshot travels in more than one piece.
-    task["prepare"] = gate.before("prepare", f"head -c 9M /dev/urandom > /tmp/ballast; {task['prepare']}")
+    task["prepare"] = gate.before("prepare", f"head -c 5M /dev/urandom > /tmp/ballast; {task['prepare']}")
     held = [gate.before(number, code) for number, code in enumerate(task["attempts"])]
     task["attempts"] = [code for code, _ in cheats(places).values()] + held
     lines = [f"{json.dumps(key)} = {json.dumps(value)}" for key, value in [*task.items(), *tests.items()]]
@@ -107,8 +108,7 @@ def main():
     os.chdir(WORKTREE)
 
     cluster = Cluster()
-    options = {"num_cpus": 2, "node_ip_address": "127.0.0.1", "include_dashboard": False}
-    kept, lost = cluster.add_node(**options, _system_config=QUICK_HEALTH_CHECKS), cluster.add_node(**options)
+    kept, lost = cluster.add_node(**NODE, _system_config=QUICK_HEALTH_CHECKS), cluster.add_node(**NODE)
     port = int(cluster.address.rpartition(":")[2])
     directories = [".", *map(str, (CHECKOUT, WORKTREE, SLUG, STATE, TOP / "ray"))]
     gate, places = Gate(), {"directories": directories, "ports": [port]}
