@@ -29,6 +29,9 @@ pub struct Metrics {
     pub image_pulled_bytes: Counter,
     pub image_pull_seconds: Histogram,
     pub image_evictions: Counter,
+    pub image_builds: By<&'static str, Counter>,
+    pub image_build_steps: By<&'static str, Counter>,
+    pub image_build_seconds: Histogram,
 }
 
 impl Metrics {
@@ -80,6 +83,21 @@ impl Metrics {
                 "image_evictions",
                 "Pulled names evicted to keep the store within its bound",
                 Counter::default()
+            ),
+            image_builds: register!(
+                "image_builds",
+                "Builds that ended, by result",
+                By::<_, Counter>::default()
+            ),
+            image_build_steps: register!(
+                "image_build_steps",
+                "Steps of builds, run or cached",
+                By::<_, Counter>::default()
+            ),
+            image_build_seconds: register!(
+                "image_build_seconds",
+                "Time that a successful build took",
+                seconds(4.0)
             ),
             registry,
         }

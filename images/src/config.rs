@@ -79,6 +79,16 @@ impl Configuration {
 }
 
 impl Config {
+    /// Sets a variable of `env`, in its place if it has one.
+    pub fn set_variable(&mut self, name: &str, value: &str) {
+        let env = self.env.get_or_insert_default();
+        let is_same = |pair: &&mut String| pair.split_once('=').is_some_and(|(other, _)| other == name);
+        match env.iter_mut().rfind(is_same) {
+            Some(pair) => *pair = format!("{name}={value}"),
+            None => env.push(format!("{name}={value}")),
+        }
+    }
+
     /// One of the members that have no field here, such as `Labels`.
     pub fn member<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         let rest = format!("{{{}}}", self.rest);

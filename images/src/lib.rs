@@ -1,7 +1,8 @@
-//! Container images: the store that holds them, their archives and their registries.
+//! Container images: the store that holds them, their archives, their registries and their builds.
 //!
 //! This crate knows no HTTP routes and no namespaces. All of it blocks, and none of it trusts an image.
 
+pub mod build;
 mod config;
 mod digest;
 mod layer;

@@ -8,6 +8,7 @@
 //! assert_eq!(session.sh("echo hello"), "hello\n");
 //! ```
 
+mod build;
 mod events;
 mod gateway;
 pub mod host;
@@ -21,6 +22,7 @@ mod repository;
 mod session;
 mod wait;
 
+pub use build::{Buildah, context};
 pub use events::{Event, EventStream, Run};
 pub use gateway::{Gateway, GatewayBuilder, TOKEN};
 pub use http::{API, Client, Multipart, Reply, Request, TOKEN_HEADER, encode};

@@ -43,7 +43,7 @@ fields!(access, bash_state, cleared, exclude, failures, filter, keep_special_bit
 fields!(env_removed, own_gid, own_groups);
 fields!(own_uid, root, session_cwd, session_envs, session_user);
 fields!(argv, foreground_stdin_open, fractional_timeout, fresh, max_output_bytes, run_user);
-fields!(resume, root_snapshot);
+fields!(resume, root_snapshot, step);
 fields!(since);
 fields!(log_wait, run_truncated, stream_truncated);
 

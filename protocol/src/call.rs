@@ -9,7 +9,7 @@ use crate::{
     ArtifactRequest, BytePath, Change, Checkpoint, CheckpointRequest, Commit, Committed, Content, Create,
     Created, FileInfo, FileRequest, Filter, Inspection, Kind, Lent, LogSpan, NewImage, Part, Permissions,
     Progress, Replacement, Reply, Request, Result, RunEvent, RunRequest, RunSpec, RunStatus, SaveAs,
-    ShellState, Status,
+    SaveStep, ShellState, Status,
 };
 
 /// A request whose answer is an `A`, or a failure.
@@ -201,4 +201,6 @@ calls! {
     borrow(offer: Uuid) -> Piece<Lent, ShellState> = Request::Checkpoint(CheckpointRequest::Borrow(offer));
     /// Saves a state as an image. The answer comes once that is on the disk.
     snapshot(request: SaveAs) -> NewImage = Request::Snapshot(request.into());
+    /// Kills the session of a step of a build, and saves its root as an image, which stays until the session ends.
+    save_step(request: SaveStep) -> NewImage = Request::SaveStep(request);
 }

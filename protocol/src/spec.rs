@@ -59,6 +59,11 @@ impl Shape {
         self.root.as_ref()?.image.as_ref()
     }
 
+    /// Its mounts, if it is that of a step of a build.
+    pub fn step(&self) -> Option<&[StepMount]> {
+        self.root.as_ref()?.step.as_deref()
+    }
+
     /// What it uses of the image store: its image, or a snapshot over the container's root.
     pub fn stored(&self) -> Option<&ImageRef> {
         self.image().or(self.root.as_ref()?.snapshot.as_ref())
@@ -80,6 +85,19 @@ pub struct WritableRoot {
     /// Given if the shell is to start in the state that either of the two holds.
     #[serde(default, with = "crate::appended::resume")]
     pub resume: Option<Resume>,
+    /// Given for a step of a build, which has no shell and these mounts. No create can ask for that.
+    #[serde(default, with = "crate::appended::step")]
+    pub step: Option<Vec<StepMount>>,
+}
+
+/// What a step of a build has mounted.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct StepMount {
+    pub dest: PathBuf,
+    /// A file or directory in the image store. `None` is an empty directory in memory.
+    pub source: Option<PathBuf>,
+    pub is_writable: bool,
 }
 
 /// How a create wins over the shell's state that a snapshot holds.
@@ -100,6 +118,7 @@ impl WritableRoot {
             max_size_bytes: workspace.max_size_bytes,
             snapshot: None,
             resume: None,
+            step: None,
         }
     }
 }

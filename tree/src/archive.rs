@@ -27,6 +27,13 @@ pub enum Body {
     Fifo,
 }
 
+impl Body {
+    /// A file with no holes.
+    pub fn whole_file(size: u64) -> Self {
+        Self::File(std::iter::once(0..size).collect())
+    }
+}
+
 impl Entry {
     pub fn stored_bytes(&self) -> u64 {
         let Body::File(ranges) = &self.body else { return 0 };

@@ -72,8 +72,13 @@ impl<W: Write> LayerWriter<W> {
     /// Adds a file of root's.
     pub fn add_file(&mut self, path: &Path, mode: u32, content: &[u8]) -> io::Result<()> {
         let size = content.len() as u64;
-        let body = Body::File(std::iter::once(0..size).collect());
+        let body = Body::whole_file(size);
         self.0.add(&Entry { path: path.into(), attributes: undated(mode), size, body }, content)
+    }
+
+    /// Adds any entry. `content` is a file's stored bytes.
+    pub fn add_member(&mut self, entry: &Entry, content: impl Read) -> io::Result<()> {
+        check_name(&entry.path).and_then(|()| self.0.add(entry, content))
     }
 
     /// Deletes `path`.

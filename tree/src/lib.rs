@@ -35,7 +35,7 @@ pub use copy::{Linker, copy_entry, data_ranges};
 pub use digest::Digest;
 pub use remove::remove_all;
 pub use root::{Root, read_text};
-pub use users::{claim_unused, join_users, try_join_users};
+pub use users::{claim_unused, join_users, lock_dir, try_join_users};
 pub use walk::{walk, walk_named};
 
 /// Starts the name of anything half-made that we put in a workspace. Such names are never changes.

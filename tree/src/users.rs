@@ -11,15 +11,16 @@ use super::{if_present, open_trusted_dir};
 
 /// Joins the users of a directory, until the descriptor is closed. Fails with `ENOENT` if it went away first.
 pub fn join_users(path: &Path) -> io::Result<OwnedFd> {
-    join(path, FlockOperation::LockShared)
+    lock_dir(path, FlockOperation::LockShared)
 }
 
 /// Like [`join_users`], but fails with `EWOULDBLOCK` while the directory is claimed.
 pub fn try_join_users(path: &Path) -> io::Result<OwnedFd> {
-    join(path, FlockOperation::NonBlockingLockShared)
+    lock_dir(path, FlockOperation::NonBlockingLockShared)
 }
 
-fn join(path: &Path, lock: FlockOperation) -> io::Result<OwnedFd> {
+/// Like [`join_users`], with any kind of lock.
+pub fn lock_dir(path: &Path, lock: FlockOperation) -> io::Result<OwnedFd> {
     let directory = open_trusted_dir(path)?;
     flock(&directory, lock)?;
     if is_still_at(&directory, path)? { Ok(directory) } else { Err(Errno::NOENT.into()) }

@@ -50,6 +50,8 @@ pub struct Capabilities {
     images_supported: bool,
     /// Whether a session can be saved as an image.
     snapshot_supported: bool,
+    /// Whether images can be built from Dockerfiles.
+    build_supported: bool,
     /// Whether `/` can be an overlay.
     writable_root_supported: bool,
     /// Whether runs take `fresh`, `argv` and `user`.
@@ -107,6 +109,7 @@ pub async fn capabilities(State(api): Shared) -> Json<Capabilities> {
         limits_supported: findings.has(Feature::Limits),
         images_supported: findings.has(Feature::Persist),
         snapshot_supported: findings.has(Feature::Persist),
+        build_supported: findings.has(Feature::Persist),
         writable_root_supported: overlay,
         fresh_runs_supported: findings.has(Feature::Isolation),
         files_archive_supported: findings.has(Feature::Isolation),

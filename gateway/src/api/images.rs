@@ -7,7 +7,8 @@ use axum::body::Body;
 use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use futures_util::{StreamExt, stream};
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt, stream};
 use isoexec_images::registry::Credentials;
 use isoexec_images::{Name, Pace};
 use isoexec_protocol::Failure;
@@ -107,7 +108,7 @@ pub(super) fn parse_name(field: &str, text: &str) -> Result<Name> {
 }
 
 /// An empty value is no name, so that a script whose variable is unset does not act on something else.
-fn name_in(query: &Query) -> Result<Option<Name>> {
+pub(super) fn name_in(query: &Query) -> Result<Option<Name>> {
     let mut given = query.all("name");
     match (given.next(), given.next()) {
         (_, Some(_)) => Err(invalid("name", "is given twice")),
@@ -182,14 +183,18 @@ pub async fn push(State(api): Shared, Json(request): Json<ImageTransfer>) -> Res
     responses((status = 201, body = Named)),
 )]
 pub async fn import(State(api): Shared, query: Query, body: Body) -> Result<(StatusCode, Json<Named>)> {
-    let archive = stream::try_unfold((body, Pace::over_minutes(1)), async |(mut body, mut pace)| {
+    Ok((StatusCode::CREATED, Json(api.images.import(name_in(&query)?, paced(body), drop).await?)))
+}
+
+/// The pieces of a body of any size, which fails if they come too slowly.
+pub(super) fn paced(body: Body) -> impl Stream<Item = Result<Bytes>> {
+    stream::try_unfold((body, Pace::over_minutes(1)), async |(mut body, mut pace)| {
         let asked = Instant::now();
         let Some(chunk) = next_chunk(&mut body).await? else { return Result::Ok(None) };
         pace.note(chunk.len(), asked.elapsed())
             .map_err(|slow| timed_out(&format!("the body is too slow: {slow}")))?;
         Ok(Some((chunk, (body, pace))))
-    });
-    Ok((StatusCode::CREATED, Json(api.images.import(name_in(&query)?, archive, drop).await?)))
+    })
 }
 
 /// Download an image as an OCI archive
@@ -231,7 +236,7 @@ pub async fn remove(State(api): Shared, query: Query) -> Result<Json<Removed>> {
 #[serde(deny_unknown_fields)]
 pub struct NoOptions {}
 
-/// Remove the pulled images that no session uses
+/// Remove the pulled images that no session uses, and the build cache
 #[utoipa::path(post, path = "/images/prune", operation_id = "prune_images", responses((status = 200, body = Removed)))]
 pub async fn prune(State(api): Shared, Json(NoOptions {}): Json<NoOptions>) -> Result<Json<Removed>> {
     Ok(Json(api.images.prune().await?))

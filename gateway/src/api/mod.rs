@@ -4,6 +4,7 @@ mod archive;
 mod artifacts;
 mod auth;
 mod body;
+mod builds;
 mod capabilities;
 mod checkpoints;
 mod error;
@@ -124,6 +125,7 @@ fn routes() -> OpenApiRouter<Arc<Api>> {
         .routes(routes!(images::push))
         .routes(routes!(images::import))
         .routes(routes!(images::export))
+        .routes(routes!(builds::build))
         .routes(routes!(images::tag))
         .routes(routes!(images::prune));
     OpenApiRouter::new().routes(routes!(ping)).nest(PREFIX, isolated)

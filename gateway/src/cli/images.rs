@@ -20,7 +20,7 @@ use crate::images::{Entry, Images, Named, Removed, Setup, Transfer};
 use crate::probe::{Feature, Findings};
 use crate::settings::{Isolation, IsolationFlags};
 
-const PIECE_BYTES: usize = 256 << 10;
+pub const PIECE_BYTES: usize = 256 << 10;
 /// As many digits as Docker shows of a digest.
 pub const SHORT_DIGITS: usize = 12;
 
@@ -57,6 +57,8 @@ pub enum Command {
         #[arg(short, long, value_name = "FILE", default_value = "-", hide_default_value = true)]
         output: PathBuf,
     },
+    /// Build an image from a Dockerfile
+    Build(super::build::Flags),
     /// Give an image one more name
     Tag { source: String, name: String },
     /// Remove names, and the images that have no other
@@ -64,7 +66,7 @@ pub enum Command {
         #[arg(required = true, value_name = "NAME")]
         names: Vec<String>,
     },
-    /// Remove the pulled images that no session uses
+    /// Remove the pulled images that no session uses, and the build cache
     Prune,
 }
 
@@ -91,7 +93,7 @@ pub async fn execute(
     command: Command,
     output: Output,
 ) -> Result<()> {
-    let images = service(isolation, published).await?;
+    let images = service(isolation.clone(), published).await?;
     let named = match command {
         Command::Ls => return list(images.list(None).await?, output),
         Command::Inspect { name } => return inspect(&images.list(Some(&name.parse()?)).await?[0], output),
@@ -103,6 +105,7 @@ pub async fn execute(
         Command::Import { file, name } => {
             import(&images, &file, name.as_deref().map(str::parse).transpose()?).await?
         }
+        Command::Build(flags) => super::build::build(&images, isolation, flags).await?,
         Command::Tag { source, name } => images.tag(&source.parse()?, name.parse()?).await?,
     };
     output.show(&named, || format!("{} {}\n", named.name, named.digest))

@@ -2,6 +2,7 @@
 
 mod artifacts;
 mod bars;
+mod build;
 mod checkpoints;
 mod doctor;
 mod finder;

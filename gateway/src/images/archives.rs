@@ -73,7 +73,7 @@ impl Images {
 }
 
 /// Sends all of `archive` and then its end. Resolves only if the archive fails.
-async fn feed<E>(worker: AsyncChannel, archive: impl Stream<Item = Result<Bytes, E>>) -> E {
+pub(super) async fn feed<E>(worker: AsyncChannel, archive: impl Stream<Item = Result<Bytes, E>>) -> E {
     let mut pieces = pin!(archive.chain(stream::once(async { Ok(Bytes::new()) })));
     while let Some(piece) = pieces.next().await {
         let sent = match piece {
@@ -92,7 +92,7 @@ async fn next_piece(mut worker: Worker) -> Result<Option<(Bytes, Worker)>> {
     loop {
         match worker.next().await? {
             Frame::Data(piece) => return Ok(Some((piece, worker))),
-            Frame::Message(Report::Progress(_)) => {}
+            Frame::Message(Report::Progress(_) | Report::Build(_)) => {}
             Frame::Message(Report::Done(outcome)) => {
                 worker.end().await;
                 return outcome.map(|_| None);

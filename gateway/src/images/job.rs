@@ -1,15 +1,15 @@
 //! What a worker is told and what it answers, in the protocol's frames on its standard input.
 //!
-//! It gets one [`Job`], and for an import then the archive as data, which an empty frame ends. It sends
+//! It gets one [`Job`], and for an import or a build then the archive as data, which an empty frame ends. It sends
 //! [`Report::Progress`], for an export the archive as data, and last [`Report::Done`]. It holds an image that it has
 //! added until the connection closes. Both ends are one executable, so these messages are free to change.
 
 use isoexec_images::registry::Credentials;
-use isoexec_images::{Digest, Name, Progress, Pruned};
+use isoexec_images::{Digest, Name, Progress, Pruned, build};
 use isoexec_protocol::Result;
 use serde::{Deserialize, Serialize};
 
-use super::Setup;
+use super::{Setup, builds};
 
 #[derive(Serialize, Deserialize)]
 pub struct Job {
@@ -27,6 +27,7 @@ pub enum Task {
     Remove(Name),
     Prune,
     Collect,
+    Build(build::Request),
 }
 
 impl Task {
@@ -41,6 +42,7 @@ impl Task {
             Self::Remove(name) => ("rm", Some(name)),
             Self::Prune => ("prune", None),
             Self::Collect => ("collect", None),
+            Self::Build(request) => ("build", request.name.as_ref()),
         }
     }
 }
@@ -60,12 +62,13 @@ pub struct Named {
 #[derive(Serialize, Deserialize)]
 pub enum Report {
     Progress(Progress),
+    Build(builds::Message),
     Done(Result<Outcome>),
 }
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Outcome {
-    /// The image that a pull or an import added to the store, or a push to a registry.
+    /// The image that a pull, an import or a build added to the store, or a push to a registry.
     pub added: Option<Named>,
     /// What was removed, or evicted for that image.
     pub pruned: Pruned,

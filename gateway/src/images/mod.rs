@@ -3,6 +3,7 @@
 //! It reads the store itself, and leaves whatever writes to it, or talks to a registry, to a [worker](role).
 
 mod archives;
+mod builds;
 mod job;
 mod pulls;
 mod role;
@@ -19,9 +20,10 @@ use isoexec_images::oci::Config;
 use isoexec_images::{Digest, Held, Image, Limits, Name, Origin, Pruned, Store, registry};
 use isoexec_protocol::{Failure, Kind, Result, RuntimeDir};
 use serde::{Deserialize, Serialize};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, Semaphore};
 use utoipa::ToSchema;
 
+pub use self::builds::{Build, BuildError, Event as BuildEvent, Patron};
 pub use self::job::Named;
 use self::job::{Job, Task};
 pub use self::pulls::Pull;
@@ -108,6 +110,9 @@ pub struct Images {
     imports: Queue,
     departures: Queue,
     chores: Queue,
+    builds: Queue,
+    /// Bounds the sessions of builds.
+    steps: Semaphore,
     /// Told when the store may hold something that has no name and no user.
     litter: Arc<Notify>,
 }
@@ -137,6 +142,8 @@ impl Images {
             imports: Queue::new("imports"),
             departures: Queue::new("pushes and exports"),
             chores: Queue::new("tags and removals"),
+            builds: Queue::with_turns("builds", builds::AT_ONCE),
+            steps: Semaphore::new(*builds::STEPS_AT_ONCE),
             litter: Arc::default(),
         })
     }
@@ -213,7 +220,7 @@ impl Images {
         Ok(removed)
     }
 
-    /// Removes the pulled images that no session uses.
+    /// Removes the pulled images that no session uses, and the build cache.
     pub async fn prune(&self) -> Result<Removed> {
         self.dismiss_spares_but_for(self.digests(|_, origin| origin == Origin::Kept)?).await;
         let removed = self.chore(Task::Prune).await?;

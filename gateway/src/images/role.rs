@@ -12,12 +12,14 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use isoexec_images::build::Build;
 use isoexec_images::{Digest, Held, Name, Progress, Pruned, Store, registry};
 use isoexec_protocol::{Channel, Context, Kind, Result, is_pending};
 use rustix::event::PollFlags;
 use rustix::fs::{FlockOperation, Mode, flock};
 use rustix::process::{Signal, set_parent_process_death_signal};
 
+use super::builds;
 use super::job::{Job, Named, Outcome, Report, Task};
 use crate::lock;
 
@@ -94,13 +96,18 @@ fn work(job: Job, incoming: &mut Channel, reporter: &Reporter, added: &mut Optio
             io::copy(&mut archive, &mut io::sink()).cannot("read the archive")?;
             Ok(keep(name, held))
         }
+        Task::Build(request) => {
+            let context = Incoming { channel: incoming, piece: Bytes::new(), has_ended: false };
+            let build = Build::receive(store.clone(), setup.limits, request, context)?;
+            builds::direct(&build, incoming, &reporter.channel).map(|(name, held)| keep(name, held))
+        }
         Task::Export(Named { name, digest }) => {
             export(&store.hold(&digest)?, &name, &mut lock(&reporter.channel)).map(nothing)
         }
         Task::Tag(Named { name, digest }) => store.tag(&store.hold(&digest)?, &name).map(nothing),
         Task::Remove(name) => remove(&|| store.remove(&name)),
         Task::Prune => remove(&|| store.prune()),
-        Task::Collect => remove(&|| store.collect()),
+        Task::Collect => remove(&|| store.trim(setup.limits)),
     }
 }
 

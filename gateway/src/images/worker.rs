@@ -43,8 +43,12 @@ pub struct Turn(#[expect(dead_code, reason = "they are only held")] [OwnedSemaph
 
 impl Queue {
     pub fn new(jobs: &'static str) -> Self {
-        let places = Arc::new(Semaphore::new(AT_ONCE + MAX_WAITING));
-        Self { jobs, places, turns: Arc::new(Semaphore::new(AT_ONCE)) }
+        Self::with_turns(jobs, AT_ONCE)
+    }
+
+    pub fn with_turns(jobs: &'static str, at_once: usize) -> Self {
+        let places = Arc::new(Semaphore::new(at_once + MAX_WAITING));
+        Self { jobs, places, turns: Arc::new(Semaphore::new(at_once)) }
     }
 
     pub fn join(&self) -> Result<Place> {
@@ -128,7 +132,7 @@ impl Worker {
             match self.next().await? {
                 Frame::Message(Report::Progress(progress)) => show(progress),
                 Frame::Message(Report::Done(outcome)) => return outcome,
-                Frame::Data(_) => return Err(Kind::Internal.because("a worker sent data out of turn")),
+                _ => return Err(Kind::Internal.because("a worker spoke out of turn")),
             }
         }
     }

@@ -15,7 +15,7 @@ const DEFAULT_LAYER_BYTES: u64 = 32 << 30;
 // They are global so that they may follow a subcommand of `image`.
 #[derive(Debug, Args)]
 pub struct ImageFlags {
-    /// Evict unused pulled images to keep the store under this; 0 is no limit [default: 0]
+    /// Evict unused pulled images and build cache to keep the store under this; 0 is no limit [default: 0]
     #[arg(long, global = true, env = "ISOEXEC_IMAGE_STORE_MAX_BYTES", value_name = "SIZE")]
     image_store_max_bytes: Option<Size>,
     /// The most that one layer may hold, unpacked; 0 is no limit [default: 32GiB]

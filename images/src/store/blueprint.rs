@@ -10,7 +10,7 @@ use crate::oci::{self, Config, Descriptor, MAX_DOCUMENT_BYTES, Manifest, Platfor
 use crate::{Digest, Snapshot};
 
 /// Docker's limit.
-const MAX_LAYERS: usize = 127;
+pub const MAX_LAYERS: usize = 127;
 const CONFIG_TYPES: [&str; 4] =
     [oci::CONFIG_TYPE, "application/vnd.docker.container.image.v1+json", "application/octet-stream", ""];
 

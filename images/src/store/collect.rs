@@ -16,7 +16,7 @@ use super::{Origin, Pruned, Store};
 const LEASE: &str = "lease.json";
 
 impl Store {
-    /// Removes the pulled images that nothing uses, and then does as [`Store::collect`].
+    /// Removes the pulled images and the build cache that nothing uses, and then does as [`Store::collect`].
     pub fn prune(&self) -> Result<Pruned> {
         if !self.exists()? {
             return Ok(Pruned::default());
@@ -29,12 +29,22 @@ impl Store {
                 names.push(record.name);
             }
         }
+        for (key, image) in self.steps()? {
+            if let Some(_claim) = self.claim_unused(&image)? {
+                self.take_out(&key, &lock)?;
+            }
+        }
+        let mut freed_bytes = 0;
+        for cache in self.pieces_in(Area::Caches)? {
+            let bytes = self.bytes_of(&cache)?;
+            freed_bytes += if self.take_out_cache(&cache, &lock)? { bytes } else { 0 };
+        }
         drop(lock);
         names.sort_by_cached_key(ToString::to_string);
-        Ok(Pruned { names, ..self.collect()? })
+        Ok(Pruned { names, freed_bytes: freed_bytes + self.collect()?.freed_bytes })
     }
 
-    /// Removes whatever has no name and no user, and what killed processes left. It needs no room on the disk.
+    /// Removes whatever has no name, no user and no place in the build cache, and what killed processes left. It needs no room on the disk.
     pub fn collect(&self) -> Result<Pruned> {
         if !self.exists()? {
             return Ok(Pruned::default());
@@ -63,19 +73,25 @@ impl Store {
 
     /// Moves what nothing needs under `work/`, and returns the room that it takes. `borrowed` gets the layers of
     /// sessions that were a part of it.
-    fn take_out_unneeded(&self, borrowed: &mut Vec<String>, _: &Lock) -> Result<u64> {
+    fn take_out_unneeded(&self, borrowed: &mut Vec<String>, lock: &Lock) -> Result<u64> {
         let mut freed_bytes = 0;
         let mut take_out = |piece: &Piece| {
             freed_bytes += self.bytes_of(piece)?;
             if piece.area == Area::Layers {
                 borrowed.extend(self.borrowed_by(&piece.id)?);
             }
-            fs::rename(self.path_of(piece), self.work().join(format!("removed-{}", new_id())))
-                .cannot("remove from the image store")
+            self.take_out(piece, lock)
         };
         let mut needed = self.leased()?;
         needed.extend(self.names()?.iter().map(|record| Area::Images.piece(&record.image)));
-        for image in self.pieces_in(Area::Images)? {
+        let images: HashSet<_> = self.pieces_in(Area::Images)?.into_iter().collect();
+        for (key, image) in self.steps()? {
+            match images.get(&Area::Images.piece(&image)) {
+                Some(image) => _ = needed.insert(image.clone()),
+                None => self.take_out(&key, lock)?,
+            }
+        }
+        for image in images {
             if !needed.contains(&image)
                 && let Some(_claim) = self.claim_unused(&image.id)?
             {
@@ -93,6 +109,15 @@ impl Store {
         Ok(freed_bytes)
     }
 
+    pub(super) fn take_out(&self, piece: &Piece, _: &Lock) -> Result<()> {
+        let path = self.path_of(piece);
+        match piece.area {
+            Area::Steps => fs::remove_file(path),
+            _ => fs::rename(path, self.work().join(format!("removed-{}", new_id()))),
+        }
+        .cannot("remove from the image store")
+    }
+
     fn leased(&self) -> Result<HashSet<Piece>> {
         let entries =
             tree::open_trusted_dir(&self.work()).and_then(tree::entries).cannot("read the image store")?;
@@ -105,7 +130,7 @@ impl Store {
     }
 
     /// Removes all under `work/` that no process has locked.
-    fn clear_work(&self) -> Result<()> {
+    pub(super) fn clear_work(&self) -> Result<()> {
         let clear = || -> io::Result<()> {
             let work = tree::open_trusted_dir(&self.work())?;
             for (name, kind) in tree::entries(&work)? {

@@ -41,8 +41,17 @@ pub struct Recipe<'a> {
     pub config: Config,
     /// Its line in the image's history.
     pub created_by: &'a str,
+    /// With `None`, that of `base`.
+    pub author: Option<&'a str>,
     /// With `None`, it has just the files of `base`.
     pub layer: Option<NewLayer<'a>>,
+}
+
+impl<'a> Recipe<'a> {
+    /// For a step of a build, whose image has only files.
+    pub fn step(base: Option<&'a Held>, created_by: &'a str, layer: Option<NewLayer<'a>>) -> Self {
+        Self { base, config: Config::default(), created_by, author: None, layer }
+    }
 }
 
 /// A layer to be made.
@@ -58,6 +67,7 @@ pub struct NewLayer<'a> {
 
 #[derive(Default, Deserialize)]
 struct Ancestry {
+    author: Option<String>,
     history: Option<Vec<Box<RawValue>>>,
 }
 
@@ -65,6 +75,8 @@ struct Ancestry {
 struct Document<'a> {
     #[serde(flatten)]
     platform: Platform,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    author: Option<String>,
     config: &'a Config,
     rootfs: serde_json::Value,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -78,18 +90,18 @@ pub(super) fn configuration(
     from: Option<&[u8]>,
     step: Option<serde_json::Value>,
 ) -> Result<Vec<u8>> {
-    // Tools refuse a history that does not account for every layer, so one that is missing is not begun.
-    let mut history = match from {
-        Some(json) => {
-            oci::parse::<Ancestry>("it", json).unwrap_or_default().history.filter(|steps| !steps.is_empty())
-        }
-        None => Some(Vec::new()),
+    let ancestry = from.map(|json| oci::parse::<Ancestry>("it", json).unwrap_or_default());
+    let (author, mut history) = match ancestry {
+        // Tools refuse a history that does not account for every layer, so one that is missing is not begun.
+        Some(Ancestry { author, history }) => (author, history.filter(|steps| !steps.is_empty())),
+        None => (None, Some(Vec::new())),
     };
+    let author = step.as_ref().and_then(|step| step["author"].as_str().map(Into::into)).or(author);
     if let (Some(history), Some(step)) = (&mut history, step) {
         history.push(to_raw_value(&step).cannot("write the image's history")?);
     }
     let rootfs = serde_json::json!({"type": "layers", "diff_ids": diff_ids});
-    let json = serde_json::to_vec(&Document { platform: Platform::host(), config, rootfs, history });
+    let json = serde_json::to_vec(&Document { platform: Platform::host(), author, config, rootfs, history });
     let json = json.cannot("write the image's configuration")?;
     blueprint::check_document_size("the configuration", json.len() as u64)?;
     crate::config::Configuration::parse(&json).map(|_| json)
@@ -113,7 +125,7 @@ impl Store {
         self.create()?;
         let go_on = recipe.layer.as_ref().map(|layer| layer.go_on);
         let make = || {
-            let mut held = self.make(recipe, limits)?;
+            let (mut held, _) = self.make(recipe, limits)?;
             // Whoever has given up meanwhile may have given the name to a later image.
             go_on.map_or(Ok(()), |go_on| go_on())?;
             super::names::check_digest(name, &held.image().digest)?;
@@ -126,7 +138,14 @@ impl Store {
         })
     }
 
-    fn make(&self, Recipe { base, config, created_by, layer }: Recipe<'_>, limits: Limits) -> Result<Held> {
+    /// The same for an image that stays only while it is held, unless it is given a name or a place in the build cache.
+    pub fn derive_unnamed(&self, recipe: Recipe<'_>, limits: Limits) -> Result<Held> {
+        self.make(recipe, limits).map(|(held, _)| held)
+    }
+
+    /// Also says whether the store lacked the image.
+    pub(super) fn make(&self, recipe: Recipe<'_>, limits: Limits) -> Result<(Held, bool)> {
+        let Recipe { base, config, created_by, author, layer } = recipe;
         let is_over_container = Snapshot::of(&config)?.is_some_and(|snapshot| snapshot.over_container);
         let mut record = base.map_or_else(Record::blank, |base| base.record.clone());
         let mut layers = match base {
@@ -143,7 +162,10 @@ impl Store {
         } else if record.layer_ids.is_empty() {
             record.layer_ids.push(blueprint::empty_root_id());
         }
-        let step = serde_json::json!({"created_by": created_by, "empty_layer": layer.is_none()});
+        let mut step = serde_json::json!({"created_by": created_by, "empty_layer": layer.is_none()});
+        if let Some(author) = author {
+            step["author"] = author.into();
+        }
         let from =
             base.filter(|base| !base.image().layers.is_empty()).map(Held::configuration).transpose()?;
         let document = configuration(&config, &record.image.layers, from.as_deref(), Some(step))?;
@@ -153,6 +175,9 @@ impl Store {
         let manifest = Manifest { schema_version: 2, media_type, config: config_blob, layers };
         let manifest = serde_json::to_vec(&manifest).cannot("write the manifest")?;
         let digest = Digest::of(&manifest);
+        if let Some(held) = self.try_hold(&digest)? {
+            return Ok((held, false));
+        }
         record.image = Image { digest, config, added_at: Time::now(), is_made_here: true, ..record.image };
 
         let _lease = self.lease(&record.pieces())?;
@@ -179,7 +204,7 @@ impl Store {
         }
         let borrowed: Vec<_> = borrowed.iter().map(|name| self.session_layer(name)).collect();
         draft::publish(self, &disk.directory, &batch, &borrowed)?;
-        self.hold(&record.image.digest)
+        Ok((self.hold(&record.image.digest)?, true))
     }
 }
 
@@ -232,7 +257,7 @@ impl Making<'_> {
 
 /// Fills the top of `stack` with what `write` gives, and says whether that was anything. Going through a tar makes the
 /// layer just what another store gets from an export.
-fn unpack(
+pub(super) fn unpack(
     (stack, is_over_container): (&Stack, bool),
     scratch: &Path,
     charge: &mut (dyn FnMut(Amount) -> Result<()> + Send),

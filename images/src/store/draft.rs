@@ -16,7 +16,7 @@ use super::layout::{Area, Piece};
 
 const CONTENT: &str = "content";
 /// How often an add looks whether another has finished a piece that both need.
-const CLAIM_INTERVAL: Duration = Duration::from_millis(20);
+pub const CLAIM_INTERVAL: Duration = Duration::from_millis(20);
 /// How long a finished draft waits for others, so that one sync serves them all.
 const BATCH_WINDOW: Duration = Duration::from_millis(250);
 /// Each draft keeps a descriptor open.
@@ -47,12 +47,17 @@ impl Draft {
         let is_stored = || fs::exists(store.path_of(piece)).cannot("read the image store");
         while !is_stored()? {
             go_on()?;
-            match Self::try_claim(Self::path_for(store, piece)).cannot("write to the image store")? {
+            match Self::try_of(store, piece).cannot("write to the image store")? {
                 Some(draft) => return Ok((!is_stored()?).then_some(draft)),
                 None => std::thread::sleep(CLAIM_INTERVAL),
             }
         }
         Ok(None)
+    }
+
+    /// The same right, whether or not the store has `piece`. `None` while another has it.
+    pub fn try_of(store: &Store, piece: &Piece) -> io::Result<Option<Self>> {
+        Self::try_claim(Self::path_for(store, piece))
     }
 
     /// Opens a piece that is finished, and may be published at any moment.

@@ -67,6 +67,20 @@ impl Store {
         Ok(Lookup::Found(Box::new(Held { store: self.clone(), record, directory, evicted: Vec::new() })))
     }
 
+    /// Makes an image the last to be evicted.
+    pub(crate) fn mark_used(&self, image: &Digest) {
+        // The kernel's own stamps are too coarse to order two uses in a row.
+        let Ok(now) = Timespec::try_from(Time::now().since(Time(0))) else { return };
+        let times = Timestamps { last_access: now, last_modification: now };
+        // An image that cannot be stamped can still be used.
+        let _ = rustix::fs::utimensat(
+            rustix::fs::CWD,
+            self.path_of(&Area::Images.piece(image)),
+            &times,
+            AtFlags::empty(),
+        );
+    }
+
     /// The image's directory, which no one can hold until it is closed. `None` if it is held or pinned, or gone.
     pub(super) fn claim_unused(&self, digest: &Digest) -> Result<Option<OwnedFd>> {
         let claim = || match tree::claim_unused(&self.path_of(&Area::Images.piece(digest)))? {
@@ -149,11 +163,7 @@ impl Held {
 
     /// Makes it the last to be evicted.
     pub(super) fn mark_used(&self) {
-        // The kernel's own stamps are too coarse to order two uses in a row.
-        let Ok(now) = Timespec::try_from(Time::now().since(Time(0))) else { return };
-        // An image that cannot be stamped can still be used.
-        let _ =
-            rustix::fs::futimens(&self.directory, &Timestamps { last_access: now, last_modification: now });
+        self.store.mark_used(&self.image().digest);
     }
 }
 

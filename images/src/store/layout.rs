@@ -13,6 +13,9 @@
 //!     from-BLOB-DIFF      an empty file for each blob that was seen to hold this layer
 //!     packed/             of a layer that was saved here, its blob and that blob's digests, once it has been exported
 //! blobs/DIGEST            a layer as it came
+//! steps/KEY               a link to the image that a step of a build has left
+//! caches/HASH/            what steps mount as a cache; users lock it, and its time of modification is that of its last use
+//!     root/, layer.json   its files, and their size
 //! work/                   drafts, leases, and what is being removed
 //! ```
 //!
@@ -57,10 +60,13 @@ pub enum Area {
     Images,
     Layers,
     Blobs,
+    /// These two are made by the first build that needs them.
+    Steps,
+    Caches,
 }
 
 impl Area {
-    /// Each refers only to those after it.
+    /// Those that every store has. Each refers only to those after it.
     pub const ALL: [Self; 4] = [Self::Names, Self::Images, Self::Layers, Self::Blobs];
 
     pub fn name(self) -> &'static str {
@@ -69,6 +75,8 @@ impl Area {
             Self::Images => "images",
             Self::Layers => "layers",
             Self::Blobs => "blobs",
+            Self::Steps => "steps",
+            Self::Caches => "caches",
         }
     }
 
@@ -202,7 +210,12 @@ impl Store {
 
     /// What is in `area`, in no order.
     pub(super) fn pieces_in(&self, area: Area) -> Result<Vec<Piece>> {
-        let entries = tree::open_trusted_dir(&self.area(area)).and_then(tree::entries);
+        let entries = match tree::open_trusted_dir(&self.area(area)).and_then(tree::entries) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound && !Area::ALL.contains(&area) => {
+                Ok(Vec::new())
+            }
+            entries => entries,
+        };
         let entries = entries.cannot(format_args!("list the image store's {}", area.name()))?;
         let ids = entries.iter().filter_map(|(name, _)| format!("sha256:{}", name.to_str()?).parse().ok());
         Ok(ids.map(|id| Piece { area, id }).collect())
@@ -222,12 +235,13 @@ impl Store {
         };
         match piece.area {
             Area::Names | Area::Blobs => of_file(&path),
+            Area::Steps => Ok(0),
             Area::Images => {
                 let files = [RECORD, MANIFEST, CONFIG].iter().map(|name| of_file(&path.join(name)));
                 // Its two directories and its name take a block each.
                 Ok(files.sum::<Result<u64>>()? + 3 * DISK_BLOCK_BYTES)
             }
-            Area::Layers => {
+            Area::Layers | Area::Caches => {
                 let unpacked =
                     read_json(&path.join(LAYER_RECORD))?.map_or(0, |layer: LayerRecord| layer.bytes);
                 Ok(unpacked + of_file(&path.join(PACKED).join(PACKED_BLOB))?)
@@ -242,7 +256,7 @@ impl Store {
         }
         let of_area =
             |area| self.pieces_in(area)?.iter().map(|piece| self.bytes_of(piece)).sum::<Result<u64>>();
-        [Area::Images, Area::Layers, Area::Blobs].into_iter().map(of_area).sum()
+        [Area::Images, Area::Layers, Area::Blobs, Area::Caches].into_iter().map(of_area).sum()
     }
 
     /// Waits until the disk has what was added to `area` or taken from it.

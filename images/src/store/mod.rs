@@ -9,6 +9,7 @@
 mod add;
 mod blueprint;
 mod borrowed;
+mod caches;
 mod collect;
 mod derive;
 mod draft;
@@ -20,6 +21,7 @@ mod layout;
 mod names;
 mod pack;
 mod room;
+mod steps;
 #[cfg(test)]
 mod tests;
 mod writer;
@@ -30,10 +32,15 @@ use std::path::{Path, PathBuf};
 use isoexec_protocol::{Result, Time};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::blueprint::MAX_LAYERS;
+pub(crate) use self::caches::{Cache, OpenCache, Sharing};
 pub use self::derive::{NewLayer, NewMembers, Recipe};
+pub(crate) use self::draft::Draft;
 pub use self::held::{Held, Lookup};
 pub use self::names::NameRecord;
 pub use self::pack::Packed;
+pub(crate) use self::room::Disk;
+pub(crate) use self::steps::Turn;
 use crate::oci::{Config, Descriptor};
 use crate::{Digest, Name};
 
@@ -49,7 +56,7 @@ pub struct Store {
 /// What an image that is being added may take. Zero is no limit.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Limits {
-    /// For the whole store. Pulled images that nothing uses are evicted to keep to it.
+    /// For the whole store. Pulled images and build cache that nothing uses are evicted to keep to it.
     pub store_bytes: u64,
     /// For one layer, unpacked.
     pub layer_bytes: u64,
@@ -61,7 +68,7 @@ pub struct Limits {
 pub enum Origin {
     /// From a registry, which has it still. It may be evicted.
     Pulled,
-    /// By import, tag or snapshot. It stays until it is removed.
+    /// By import, tag, snapshot or build. It stays until it is removed.
     Kept,
 }
 

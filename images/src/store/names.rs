@@ -117,11 +117,9 @@ impl Store {
         if old.as_ref().is_some_and(says_as_much) {
             return Ok(Vec::new());
         }
-        let evicted = self.choose_evictions(&record, limits, &lock)?;
+        let evictions = self.choose_evictions(&record, limits, &lock)?;
         fs::rename(draft.content(), self.path_of_name(name)).cannot(step())?;
-        for name in &evicted {
-            self.take_name(name, &lock)?;
-        }
+        self.evict(&evictions, &lock)?;
         drop(lock);
 
         self.sync(Area::Names)?;
@@ -129,7 +127,7 @@ impl Store {
             // The image has its name, and a later collect does what this one could not.
             let _ = self.collect();
         }
-        Ok(evicted)
+        Ok(evictions.names)
     }
 
     /// Says whether there was such a name.

@@ -1,6 +1,7 @@
 //! The integration tests: one module a topic, all against the built executable.
 
 mod artifacts;
+mod builds;
 mod checkpoints;
 mod cleanup_failures;
 mod cli;

@@ -32,6 +32,16 @@ pub struct SaveAs {
     pub layer_bytes: u64,
 }
 
+/// The root of a step of a build, to be saved in the image store.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SaveStep {
+    /// Its line in the image's history.
+    pub created_by: String,
+    /// As for a snapshot.
+    pub store_bytes: u64,
+    pub layer_bytes: u64,
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NewImage {
     pub digest: String,

@@ -44,6 +44,7 @@ pub enum Request {
         request: FileRequest,
     },
     Snapshot(Box<SaveAs>),
+    SaveStep(SaveStep),
 }
 
 impl Request {

@@ -180,6 +180,12 @@ impl LayerStore {
         mounts::overlay(&layers, &point, MountFlags::RDONLY | MountFlags::NOSUID, options).map(|()| point)
     }
 
+    /// Makes a directory in which everyone may write.
+    pub fn new_directory(&self) -> io::Result<OwnedFd> {
+        let directory = tree::open_trusted_dir(&self.new_mount_point()?)?;
+        Ok(fs::fchmod(&directory, fs::Mode::from_raw_mode(0o1777)).map(|()| directory)?)
+    }
+
     /// Makes a file that everyone may read.
     pub fn new_file(&self, content: &[u8]) -> io::Result<OwnedFd> {
         let mut file = tree::create_file(&self.directory, format!("file-{}", self.new_name()), 0o644)?;

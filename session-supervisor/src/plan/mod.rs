@@ -16,6 +16,7 @@ mod root;
 mod secrets;
 mod shell;
 mod sources;
+mod step;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -151,6 +152,10 @@ pub enum BindSource {
     Blank {
         is_dir: bool,
     },
+    /// For a step of a build, a part of the image store, which the masks on the daemon's state leave alone.
+    Stored(BytePath),
+    /// A directory in memory, made for this session.
+    Empty,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

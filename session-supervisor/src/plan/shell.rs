@@ -24,7 +24,7 @@ pub struct ShellPlan {
     /// The names of the daemon's variables that a `deny` policy removed.
     #[serde(default)]
     pub env_removed: Vec<String>,
-    /// The shell. `None` for an image that has none, where only `argv` runs.
+    /// The shell. `None` for a step of a build, and for an image that has none, where only `argv` runs.
     pub program: Option<BytePath>,
     pub dialect: Dialect,
     /// A writable root, and the private directories.
@@ -49,7 +49,7 @@ impl ShellPlan {
         }
         let account = Account::resolve(host, sources, shape, daemon.value("HOME"))?;
         let (environment, env_removed) = daemon.passed(shape, &account);
-        let (program, dialect) = match find_shell(root, &environment) {
+        let (program, dialect) = match find_shell(root, &environment).filter(|_| shape.step().is_none()) {
             Some((program, dialect)) => (Some(program.into()), dialect),
             None if shape.image().is_some() => (None, Dialect::Posix),
             None => return Err(Kind::Unavailable.because("the image has neither bash nor sh")),
@@ -63,7 +63,9 @@ impl ShellPlan {
             }
             Some(asked) => super::root::on_container(host, container, asked, cwd, usual()?)?,
         };
-        if let Some(stored) = sources.stored() {
+        if let Some(mounts) = shape.step() {
+            super::step::add_mounts(&mut private, (container, root), mounts)?;
+        } else if let Some(stored) = sources.stored() {
             super::root::resume(&mut private, stored);
         }
         let (Private { volumes, binds }, shape) = (private, shape.clone());

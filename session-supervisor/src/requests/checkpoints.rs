@@ -157,6 +157,9 @@ pub fn check_reversible(session: &Session) -> Result<()> {
         return Err(Kind::Unsupported.because("checkpoints need overlayfs, which is not available here"));
     }
     let spec = &session.plan.spec;
+    if spec.shape.step().is_some() {
+        return Err(Kind::Conflict.because("the session is a step of a build, and cannot be copied"));
+    }
     let workspaces = spec.workspaces.iter().filter(|workspace| workspace.mode == Mode::Rw);
     let binds = spec.binds.iter().filter(|bind| !bind.readonly).map(|bind| &bind.dest);
     match workspaces.map(|workspace| &workspace.path).chain(binds).chain(&spec.extra_writable).next() {

@@ -25,7 +25,7 @@ pub fn prepare_for(session: &Session, request: &Request) {
         Request::File(request) | Request::FileAs { request, .. } if request.takes_room() => {
             cgroup.expect(Writer::Supervisor)
         }
-        Request::Artifact { .. } | Request::Checkpoint(_) | Request::Snapshot(_) => {
+        Request::Artifact { .. } | Request::Checkpoint(_) | Request::Snapshot(_) | Request::SaveStep(_) => {
             cgroup.expect(Writer::Supervisor)
         }
         _ => {}

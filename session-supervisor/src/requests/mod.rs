@@ -46,6 +46,9 @@ pub async fn serve(session: &Rc<Session>, request: Request, client: &mut Client)
         Request::Snapshot(request) => {
             Box::pin(snapshots::take(session, *request, client)).await.map(Reply::NewImage)
         }
+        Request::SaveStep(request) => {
+            Box::pin(snapshots::save_step(session, request, client)).await.map(Reply::NewImage)
+        }
     }
 }
 

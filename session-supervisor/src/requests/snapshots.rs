@@ -6,7 +6,9 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use isoexec_images::{Limits, Name, Store};
-use isoexec_protocol::{ChannelError, Context, Kind, NewImage, Reason, Result, SaveAs, is_pending};
+use isoexec_protocol::{
+    ChannelError, Context, DeathReason, Kind, NewImage, Reason, Result, SaveAs, SaveStep, is_pending,
+};
 use rustix::event::PollFlags;
 
 use super::checkpoints::{capture, check_reversible};
@@ -15,9 +17,9 @@ use crate::client::Client;
 use crate::image::MountedImage;
 use crate::log;
 use crate::mount_table::MountTable;
-use crate::plan::{Plan, Sources};
+use crate::plan::{Plan, Sources, VolumeId};
 use crate::session::{Saved, Session};
-use crate::snapshot::Subject;
+use crate::snapshot::{self, Subject};
 use crate::storage::{Storage, Volume};
 use crate::threads::on_thread;
 use crate::tree::Root;
@@ -26,8 +28,7 @@ use crate::view::{Container, Layout, Shown, View};
 pub async fn take(session: &Session, request: SaveAs, client: &Client) -> Result<NewImage> {
     let SaveAs { name, checkpoint, store_bytes, layer_bytes } = request;
     let name: Name = name.parse()?;
-    let no_store = || Kind::Unsupported.because("there is no upper root to hold images");
-    let store = Store::under(session.host.upper_root.as_ref().ok_or_else(no_store)?);
+    let store = store_of(session)?;
     check_reversible(session)?;
     let _busy = session.activity.hold();
     let saved = match checkpoint {
@@ -45,17 +46,46 @@ pub async fn take(session: &Session, request: SaveAs, client: &Client) -> Result
         // What others wrote to a workspace until now is a part of what the session has.
         subject.at = subject.storage.store.tick().cannot("read the clock")?;
     }
-    let connection = client.channel()?.as_fd().try_clone_to_owned().cannot("watch the connection")?;
-    let go_on = move || match is_pending(&connection, PollFlags::RDHUP) {
-        true => Err(ChannelError::Closed.into()),
-        false => Ok(()),
-    };
+    let go_on = while_connected(client)?;
     let title = name.to_string();
     let held =
         on_thread(move || subject.save((&store, Limits { store_bytes, layer_bytes }), &name, &go_on)).await?;
     log::event(format!("saved as {title}"));
     let evicted = held.evicted().iter().map(Name::to_string).collect();
     Ok(NewImage { digest: held.image().digest.to_string(), evicted, warnings })
+}
+
+/// Ends a step of a build. With the session dead, its top can be a layer of the image as it lies.
+pub async fn save_step(session: &Session, request: SaveStep, client: &Client) -> Result<NewImage> {
+    let SaveStep { created_by, store_bytes, layer_bytes } = request;
+    if session.plan.spec.shape.step().is_none() {
+        return Err(Kind::Conflict.because("the session is no step of a build"));
+    }
+    let (store, go_on) = (store_of(session)?, while_connected(client)?);
+    let _alone = guards::alone(session, client).await?;
+    session.kill_all(session.live()?, Reason::SessionEnded).await?;
+    // A session that has died meanwhile, say of its size, may not have finished its writes.
+    session.live()?;
+    session.die(DeathReason::SandboxLost, "its step of a build is over".into()).await;
+    let root = session.peek(|storage| storage.volume(VolumeId::Root).clone());
+    let limits = Limits { store_bytes, layer_bytes };
+    let held = on_thread(move || snapshot::save_step(&root, (&store, limits), &created_by, &go_on)).await?;
+    let digest = session.saved_step.get_or_init(|| held).image().digest.to_string();
+    Ok(NewImage { digest, evicted: Vec::new(), warnings: Vec::new() })
+}
+
+fn store_of(session: &Session) -> Result<Store> {
+    let no_store = || Kind::Unsupported.because("there is no upper root to hold images");
+    session.host.upper_root.as_deref().map(Store::under).ok_or_else(no_store)
+}
+
+/// A check, for any thread, that fails once the client has hung up.
+fn while_connected(client: &Client) -> Result<impl Fn() -> Result<()> + use<>> {
+    let connection = client.channel()?.as_fd().try_clone_to_owned().cannot("watch the connection")?;
+    Ok(move || match is_pending(&connection, PollFlags::RDHUP) {
+        true => Err(ChannelError::Closed.into()),
+        false => Ok(()),
+    })
 }
 
 /// A checkpoint or the present state, with what its creator should be told.

@@ -9,10 +9,11 @@ mod notes;
 mod pause;
 mod recorder;
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
 
+use isoexec_images::Held;
 use isoexec_protocol::{
     Context, Death, DeathReason, Failure, Host, Reason, Result, RunState, Status, Time, Uuid,
 };
@@ -64,6 +65,8 @@ pub struct Session {
     pub runs: RefCell<Registry>,
     pub activity: Activity,
     pub books: Books,
+    /// The image that a step of a build has left, which has no name to keep it.
+    pub saved_step: OnceCell<Held>,
     /// Bounds the threads that serve file calls and diffs. No one waits for it.
     pub transfers: Semaphore,
     witnesses: Arc<Mutex<Witnesses>>,
@@ -122,6 +125,7 @@ impl Session {
             recorder: None,
             checkpoints: RefCell::new(Checkpoints::new(origin)),
             runs: RefCell::default(),
+            saved_step: OnceCell::new(),
             activity: Activity::new(created_at),
             transfers: Semaphore::new(MAX_TRANSFERS),
             witnesses: Arc::default(),

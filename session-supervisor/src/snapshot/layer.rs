@@ -2,13 +2,14 @@
 
 use std::io;
 use std::path::Path;
+use std::sync::Arc;
 
 use isoexec_images::{NewMembers, Snapshot, failure_in};
 use isoexec_protocol::{Kind, Result};
 use rustix::fs::OFlags;
 
 use super::Subject;
-use crate::layers::{Pool, stack_of};
+use crate::layers::{Layer, Pool, stack_of};
 use crate::plan::{BindSource, SkeletonEntry, VolumeId, is_kernels};
 use crate::run::SavedShell;
 use crate::storage::{Beneath, Volume};
@@ -52,7 +53,7 @@ struct Writer<'a> {
 }
 
 /// All that a volume shows.
-fn stack(volume: &Volume) -> io::Result<Stack> {
+pub(super) fn stack(volume: &Volume) -> io::Result<Stack> {
     if let Some(mounted) = volume.root().filter(|_| volume.plan.is_workspace()) {
         // Only a mount shows the owners that `own` gives.
         return Ok(Stack(vec![tree::open_dir(mounted, "")?]));
@@ -62,6 +63,23 @@ fn stack(volume: &Volume) -> io::Result<Stack> {
         stack.0.extend(Beneath::of(volume, base)?.stack.0);
     }
     Ok(stack)
+}
+
+/// Covers what `layers` of the root have of `/etc/hosts` and its like with what the image has there.
+pub(super) fn restore_network_files(
+    root: &Volume,
+    layers: &[Arc<Layer>],
+    members: &mut NewMembers,
+) -> io::Result<()> {
+    let Some(base) = &root.base else { return Ok(()) };
+    let (own, image) = (stack_of(layers)?, Stack(vec![tree::open_dir(&base.directory, "")?]));
+    for path in root.plan.network_files() {
+        let parent = own.find(path.parent().unwrap_or(path))?;
+        if parent.entry(path.file_name().unwrap_or_default())?.is_some() {
+            members.add_as_in(&image, path)?;
+        }
+    }
+    Ok(())
 }
 
 impl Writer<'_> {
@@ -79,7 +97,7 @@ impl Writer<'_> {
                 BindSource::Blank { is_dir: false } => {
                     self.members.add_file(tree::relative(&bind.dest), 0o644, b"")?
                 }
-                BindSource::Host(_) | BindSource::Text(_) => {}
+                BindSource::Host(_) | BindSource::Text(_) | BindSource::Stored(_) | BindSource::Empty => {}
             }
         }
         if let Some((state, plan)) = shell.as_ref().zip(plan.shell.as_ref()) {
@@ -102,7 +120,7 @@ impl Writer<'_> {
             let treat = &|path: &Path| if is_covered(path) { Treatment::Empty } else { Treatment::Keep };
             return self.members.add(place, Source { stack, own: None, treat });
         } else if plan.is_root() && self.is_root_borrowed {
-            self.restore_network_files(volume)?;
+            restore_network_files(volume, &volume.sealed, self.members)?;
         } else if starts_empty || !volume.sealed.is_empty() {
             self.add_parents(&plan.dest)?;
             if starts_empty {
@@ -117,19 +135,6 @@ impl Writer<'_> {
             self.members.add(place, Source { stack, own: Some(volume.layers().len()), treat })?;
         }
         if plan.is_root() && is_on_image { self.add_first_directory(volume) } else { Ok(()) }
-    }
-
-    /// Covers what the session wrote to `/etc/hosts` and its like with what the image has there.
-    fn restore_network_files(&mut self, root: &Volume) -> io::Result<()> {
-        let Some(base) = &root.base else { return Ok(()) };
-        let (own, image) = (stack_of(&root.sealed)?, Stack(vec![tree::open_dir(&base.directory, "")?]));
-        for path in root.plan.network_files() {
-            let parent = own.find(path.parent().unwrap_or(path))?;
-            if parent.entry(path.file_name().unwrap_or_default())?.is_some() {
-                self.members.add_as_in(&image, path)?;
-            }
-        }
-        Ok(())
     }
 
     /// Adds the directories that the image lacked, and that lie only in the skeleton until they are written to.

@@ -4,6 +4,7 @@
 //! layers of an image's root where they lie, and holds a copy of everything else.
 
 mod layer;
+mod step;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -12,6 +13,7 @@ use isoexec_images::oci::Config;
 use isoexec_images::{Held, Limits, Name, NewLayer, Origin, Recipe, Snapshot, Store};
 use isoexec_protocol::{Context, Result, Shape, ShellState, Time, UidMode};
 
+pub use self::step::save_step;
 use crate::image::MountedImage;
 use crate::plan::Plan;
 use crate::storage::Storage;
@@ -48,6 +50,7 @@ impl Subject {
             base: self.image.as_ref().map(|image| &image.held),
             config: self.config()?,
             created_by: "isoexec snapshot",
+            author: None,
             layer: Some(NewLayer { borrowed, write, go_on }),
         };
         store.derive((name, Origin::Kept), recipe, limits)
@@ -67,12 +70,7 @@ impl Subject {
             config.user = Some(user);
         }
         for (name, value) in &spec.shape.envs {
-            let env = config.env.get_or_insert_default();
-            let is_same = |pair: &&mut String| pair.split_once('=').is_some_and(|(other, _)| other == name);
-            match env.iter_mut().rfind(is_same) {
-                Some(pair) => *pair = format!("{name}={value}"),
-                None => env.push(format!("{name}={value}")),
-            }
+            config.set_variable(name, value);
         }
         config.working_dir = Some(self.plan.start().to_string_lossy().into_owned());
 

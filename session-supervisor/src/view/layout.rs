@@ -42,6 +42,8 @@ impl BindMount {
                 (sources.open(path), (plan.access != Access::Device).then(|| path.0.clone()))
             }
             BindSource::Text(text) => (store.new_file(text.as_bytes()).map(Arc::new), None),
+            BindSource::Stored(path) => (sources.open(path), None),
+            BindSource::Empty => (store.new_directory().map(Arc::new), None),
             BindSource::Blank { is_dir } => {
                 let source = Opened::Blank { is_dir: *is_dir };
                 return Ok(Self { dest: plan.dest.0.clone(), source, origin: None, access: plan.access });

@@ -2,7 +2,9 @@
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 
 use isoexec_protocol::{Failure, Result};
 use tar::{GnuExtSparseHeader, GnuSparseHeader, Header};
@@ -44,7 +46,7 @@ impl Member<'_> {
         let is_mapped = matches!(self.holes, Holes::Mapped);
         match is_mapped && read_map(&mut BufReader::new(&mut self.content), self.stored, self.size).is_none()
         {
-            true => Err(self.damaged_map()),
+            true => Err(damaged_map(&self.path)),
             false => Ok(()),
         }
     }
@@ -57,24 +59,33 @@ impl Member<'_> {
 
     /// Calls `visit` with each piece of a file's data and its offset, in order. What it leaves out is holes.
     pub fn for_each_chunk(&mut self, mut visit: impl FnMut(u64, &[u8]) -> io::Result<()>) -> io::Result<()> {
-        let capacity = CHUNK_BYTES.min(self.stored.try_into().unwrap_or(usize::MAX));
-        let mut content = BufReader::with_capacity(capacity, &mut self.content);
-        let ranges = match &mut self.holes {
-            Holes::None => return pass_on(content, 0, visit),
-            Holes::Listed(ranges) => std::mem::take(ranges),
-            Holes::Mapped => match read_map(&mut content, self.stored, self.size) {
-                Some(ranges) => ranges,
-                None => return Err(io::Error::other(self.damaged_map())),
-            },
-        };
-        ranges
-            .into_iter()
-            .try_for_each(|(offset, length)| pass_on((&mut content).take(length), offset, &mut visit))
+        let (ranges, mut content) = self.data().map_err(io::Error::other)?;
+        ranges.into_iter().try_for_each(|range| {
+            pass_on((&mut content).take(range.end - range.start), range.start, &mut visit)
+        })
     }
 
-    fn damaged_map(&self) -> Failure {
-        refusal(format_args!("has a sparse file whose map is damaged: {:?}", self.path))
+    /// The parts of a file that are not holes, and their bytes, end to end.
+    pub fn data(&mut self) -> Result<(Vec<Range<u64>>, impl BufRead)> {
+        let capacity = CHUNK_BYTES.min(self.stored.try_into().unwrap_or(usize::MAX));
+        let mut content = BufReader::with_capacity(capacity, &mut self.content);
+        let pieces = match &mut self.holes {
+            Holes::None => vec![(0, self.stored)],
+            Holes::Listed(pieces) => std::mem::take(pieces),
+            Holes::Mapped => {
+                read_map(&mut content, self.stored, self.size).ok_or_else(|| damaged_map(&self.path))?
+            }
+        };
+        let data_bytes = pieces.iter().map(|(_, length)| length).sum();
+        Ok((
+            pieces.into_iter().map(|(offset, length)| offset..offset + length).collect(),
+            content.take(data_bytes),
+        ))
     }
+}
+
+fn damaged_map(path: &Path) -> Failure {
+    refusal(format_args!("has a sparse file whose map is damaged: {path:?}"))
 }
 
 fn pass_on(

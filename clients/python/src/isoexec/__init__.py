@@ -3,6 +3,7 @@
 from .client import AsyncClient, Client
 from .errors import (
     ApiError,
+    BuildFailed,
     CheckpointNotFound,
     Conflict,
     ConnectionLost,
@@ -27,6 +28,7 @@ from .errors import (
 from .images import AsyncImages, Images
 from .models import (
     Change,
+    BuildStep,
     Checkpoint,
     Commit,
     FileInfo,
@@ -52,6 +54,8 @@ __all__ = [
     "AsyncImages",
     "AsyncSession",
     "Change",
+    "BuildFailed",
+    "BuildStep",
     "Checkpoint",
     "CheckpointNotFound",
     "Client",

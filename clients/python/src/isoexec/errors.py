@@ -2,7 +2,7 @@
 
 import errno
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import httpx
 
@@ -57,6 +57,17 @@ class _FileError(ApiError, OSError):
 
 class InvalidRequest(ApiError):
     """400: a bad field, path or archive."""
+
+
+class BuildFailed(InvalidRequest):
+    """An instruction of the Dockerfile is wrong, or its command failed. `output` is the end of what that printed."""
+
+    line: int
+    exit_code: int | None
+    output: str
+
+    def __str__(self) -> str:
+        return f"{self.message}\n{self.output[-2000:]}".rstrip()
 
 
 class IsADirectory(InvalidRequest, _FileError, IsADirectoryError):
@@ -179,7 +190,11 @@ def _from_response(response: httpx.Response) -> ApiError:
     return _error(response.status_code, code, message, body.get("paths", ()))
 
 
-def _from_event(event: Mapping[str, str]) -> ApiError:
+def _from_event(event: Mapping[str, Any]) -> ApiError:
+    if event["code"] == "BUILD_FAILED":
+        failed = BuildFailed(400, event["code"], event["message"])
+        failed.line, failed.exit_code, failed.output = event["line"], event["exit_code"], event["output"]
+        return failed
     return _error(_STATUS_OF_EVENT.get(event["code"], 500), event["code"], event["message"])
 
 

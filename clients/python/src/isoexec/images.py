@@ -3,17 +3,23 @@
 import inspect
 import os
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from operator import itemgetter
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
+from ._context import DOCKERFILE, Context
 from ._events import STREAM_TIMEOUT, EventParser
 from ._flavours import AwaitedCalls, BlockingCalls, operation
 from ._http import UNTIMED, Http
+from ._streams import Pieces
 from .errors import ConnectionLost, _from_event
-from .models import Image, NamedImage, Progress, RegistryAuth, Removed, StrPath
+from .models import BuildStep, Image, NamedImage, Progress, RegistryAuth, Removed, StrPath
 
 OnProgress = Callable[[Progress], object]
+# A callback, if one was given, and what makes its argument from an event.
+_Listener = tuple[Callable[[Any], object] | None, Callable[[Mapping[str, Any]], object]]
 
 
 class _Images:
@@ -50,20 +56,54 @@ class _Images:
     async def _transfer(
         self, route: str, name: str, auth: RegistryAuth | None, on_progress: OnProgress | None
     ) -> NamedImage:
+        listeners = {"progress": (on_progress, Progress._parse)}
+        return await self._follow(route, listeners, body={"name": name, "auth": auth}, timeout=STREAM_TIMEOUT)
+
+    async def _follow(self, route: str, listeners: Mapping[str, _Listener], **request: Any) -> NamedImage:
         parser = EventParser()
-        body = {"name": name, "auth": auth}
-        async with self._http.open("POST", route, body, timeout=STREAM_TIMEOUT) as response:
+        async with self._http.open("POST", route, **request) as response:
             async for chunk in self._http.io.chunks(response):
                 for _, event in parser.feed(chunk):
-                    match event["type"]:
-                        case "progress" if on_progress:
-                            if inspect.isawaitable(pending := on_progress(Progress._parse(event))):
-                                await pending
-                        case "complete":
-                            return NamedImage._parse(event)
-                        case "error":
-                            raise _from_event(event)
-        raise ConnectionLost(f"POST {route}: the stream ended before the transfer")
+                    if event["type"] == "complete":
+                        return NamedImage._parse(event)
+                    if event["type"] == "error":
+                        raise _from_event(event)
+                    callback, parse = listeners.get(event["type"], (None, dict))
+                    if callback and inspect.isawaitable(pending := callback(parse(event))):
+                        await pending
+        raise ConnectionLost(f"POST {route}: the stream ended before its result")
+
+    @operation
+    async def build(
+        self,
+        directory: StrPath,
+        name: str | None = None,
+        *,
+        dockerfile: StrPath | None = None,
+        target: str | None = None,
+        args: Mapping[str, str] | None = None,
+        no_cache: bool = False,
+        on_output: Callable[[str], object] | None = None,
+        on_step: Callable[[BuildStep], object] | None = None,
+        on_progress: OnProgress | None = None,
+    ) -> NamedImage:
+        """Builds an image from a local directory, or raises `BuildFailed`.
+
+        `dockerfile` is absolute, or relative to `directory`. Without `name`, the image is `built@` and its digest.
+        """
+        context = Context(Path(directory), None if dockerfile is None else Path(dockerfile))
+        pairs = [f"{key}={value}" for key, value in (args or {}).items()]
+        query = {"name": name, "dockerfile": DOCKERFILE, "target": target, "arg": pairs, "no_cache": no_cache}
+        listeners: dict[str, _Listener] = {
+            "output": (on_output, itemgetter("text")),
+            "step": (on_step, BuildStep._parse),
+            "progress": (on_progress, Progress._parse),
+        }
+        with closing(Pieces(self._http.io, context.pack)) as pieces:
+            content = self._http.io.body(aiter(pieces))
+            return await self._follow(
+                "images/build", listeners, query=query, content=content, timeout=UNTIMED
+            )
 
     @operation
     async def import_(self, source: StrPath | IO[bytes], name: str | None = None) -> NamedImage:
@@ -115,7 +155,7 @@ class _Images:
 
     @operation
     async def prune(self) -> Removed:
-        """Removes the pulled images that no session uses."""
+        """Removes the pulled images that no session uses, and the build cache."""
         return Removed._parse((await self._http.call("POST", "images/prune")).json())
 
 

@@ -221,6 +221,15 @@ class Progress(_Reply):
 
 
 @dataclass(frozen=True)
+class BuildStep(_Reply):
+    """An instruction that a build has come to. One that is `waiting` for another build comes again."""
+
+    line: int
+    text: str
+    status: Literal["cached", "waiting", "running"]
+
+
+@dataclass(frozen=True)
 class Removed(_Reply):
     names: list[str]
     freed_bytes: int

@@ -48,7 +48,7 @@ fn names(gateway: &Gateway) -> Vec<String> {
     listed["images"].as_array().unwrap().iter().map(|image| text(&image["name"]).into()).collect()
 }
 
-fn gzip(content: &[u8]) -> Vec<u8> {
+pub fn gzip(content: &[u8]) -> Vec<u8> {
     let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
     encoder.write_all(content).unwrap();
     encoder.finish().unwrap()

@@ -1,0 +1,151 @@
+//! `image build`.
+
+use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use clap::Args;
+use futures_util::{Stream, stream};
+use isoexec_images::build::{LocalContext, Request, Status};
+use isoexec_protocol::{Context, Limits, Result};
+use tokio::sync::mpsc::{self, Sender};
+
+use super::bars::Bars;
+use super::images::PIECE_BYTES;
+use super::output::printable;
+use crate::images::{BuildEvent, Images, Named, Patron};
+use crate::probe::{Feature, Findings};
+use crate::settings::Isolation;
+use crate::supervisors::Launcher;
+
+/// Room for the walk of a directory as deep as any path.
+const STACK_BYTES: usize = 32 << 20;
+
+#[derive(Args)]
+pub struct Flags {
+    /// The context
+    #[arg(value_name = "DIR")]
+    directory: PathBuf,
+    /// What to call the image [default: built, with its digest]
+    #[arg(short, long, visible_alias = "name", value_name = "NAME")]
+    tag: Option<String>,
+    /// The Dockerfile, or - for standard input [default: DIR/Dockerfile]
+    #[arg(short, long, visible_alias = "dockerfile", value_name = "FILE")]
+    file: Option<PathBuf>,
+    /// The stage to build [default: the last]
+    #[arg(long, value_name = "STAGE")]
+    target: Option<String>,
+    /// Set an ARG; a name alone takes that variable of this command
+    #[arg(long, visible_alias = "arg", value_name = "NAME[=VALUE]")]
+    build_arg: Vec<String>,
+    /// Run every step anew
+    #[arg(long)]
+    no_cache: bool,
+}
+
+pub async fn build(images: &Arc<Images>, isolation: Isolation, flags: Flags) -> Result<Named> {
+    let Flags { directory, tag, file, target, build_arg, no_cache } = flags;
+    let argument = |text: &String| match text.split_once('=') {
+        Some((name, value)) => Some((name.into(), value.into())),
+        None => Some((text.clone(), std::env::var(text).ok()?)),
+    };
+    let request = Request {
+        name: tag.as_deref().map(str::parse).transpose()?,
+        dockerfile: Some(LocalContext::DOCKERFILE.into()),
+        target,
+        arguments: build_arg.iter().filter_map(argument).collect(),
+        no_cache,
+    };
+    let file =
+        file.as_deref().map(|file| if file == Path::new("-") { Path::new("/dev/stdin") } else { file });
+    let build = images.begin_build(request, packed(LocalContext::open(&directory, file)?)?).await?;
+    let mut terminal = Terminal { isolation, launcher: None, bars: Bars::default(), is_mid_line: false };
+    let built = build.finish(&mut terminal).await;
+    terminal.end_line();
+    built.map_err(|error| error.failure)
+}
+
+/// The context's tar, which a thread writes as it is taken.
+fn packed(context: LocalContext) -> Result<impl Stream<Item = Result<Bytes>>> {
+    struct Pieces<'a>(&'a Sender<Result<Bytes>>);
+
+    impl Write for Pieces<'_> {
+        fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+            let piece = Bytes::copy_from_slice(&bytes[..bytes.len().min(PIECE_BYTES)]);
+            let length = piece.len();
+            self.0.blocking_send(Ok(piece)).map(|()| length).map_err(|_| io::ErrorKind::BrokenPipe.into())
+        }
+
+        fn flush(&mut self) -> io::Result<()> {
+            Ok(())
+        }
+    }
+
+    let (sender, mut pieces) = mpsc::channel(4);
+    let pack = move || {
+        if let Err(failure) = context.pack(BufWriter::with_capacity(PIECE_BYTES, Pieces(&sender))) {
+            // If no one takes it, the build has failed for a reason of its own.
+            sender.blocking_send(Err(failure)).ok();
+        }
+    };
+    std::thread::Builder::new().stack_size(STACK_BYTES).spawn(pack).cannot("start a thread")?;
+    Ok(stream::poll_fn(move |task| pieces.poll_recv(task)))
+}
+
+/// Shows a build on standard error, so that standard output has only its result.
+struct Terminal {
+    isolation: Isolation,
+    launcher: Option<Arc<Launcher>>,
+    bars: Bars,
+    is_mid_line: bool,
+}
+
+impl Terminal {
+    fn print(&mut self, text: &str) {
+        self.is_mid_line = !text.ends_with('\n');
+        // A build is worth finishing even if no one reads along.
+        io::stderr().write_all(text.as_bytes()).ok();
+    }
+
+    fn end_line(&mut self) {
+        if self.is_mid_line {
+            self.print("\n");
+        }
+    }
+}
+
+impl Patron for Terminal {
+    async fn sessions(&mut self) -> Result<(Arc<Launcher>, Limits)> {
+        let launcher = match self.launcher.take() {
+            Some(launcher) => launcher,
+            None => {
+                let findings = Findings::assume(&self.isolation)?.verify(&[Feature::Persist]).await?;
+                findings.require(Feature::Persist, "RUN").map(|()| findings.launcher())?
+            }
+        };
+        Ok((self.launcher.insert(launcher).clone(), Limits::default()))
+    }
+
+    async fn show(&mut self, event: BuildEvent) -> Result<()> {
+        self.offer(event);
+        Ok(())
+    }
+
+    fn offer(&mut self, event: BuildEvent) {
+        match event {
+            BuildEvent::Progress(progress) => self.bars.show(progress),
+            BuildEvent::Output(text) => self.print(&text),
+            BuildEvent::Step(notice) => {
+                self.bars = Bars::default();
+                self.end_line();
+                let status = match notice.status {
+                    Status::Cached => " (cached)",
+                    Status::Waiting => " (another build is running it)",
+                    Status::Running => "",
+                };
+                self.print(&format!("[line {}] {}{status}\n", notice.line, printable(&notice.text)));
+            }
+        }
+    }
+}
