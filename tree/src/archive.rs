@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use tar::{Builder, EntryType, Header};
 
-use super::members::{BLOCK_BYTES, XATTR_PREFIX};
+use super::members::{BLOCK_BYTES, CHANGED_TOP, xattr_key};
 use crate::Attributes;
 
 pub struct Entry {
@@ -81,10 +81,7 @@ fn extensions(attributes: &Attributes) -> Records {
         (_, 0) => None,
         (seconds, nanoseconds) => Some(format!("{seconds}.{nanoseconds:09}")),
     };
-    let xattrs = attributes
-        .xattrs
-        .iter()
-        .map(|(name, value)| ([XATTR_PREFIX.as_bytes(), name.as_bytes()].concat(), value.clone()));
+    let xattrs = attributes.xattrs.iter().map(|(name, value)| (xattr_key(name), value.clone()));
     time.map(|time| ("mtime".into(), time.into())).into_iter().chain(xattrs).collect()
 }
 
@@ -111,6 +108,15 @@ impl<W: Write> Archive<W> {
     /// Adds an empty file, whose name is all that it says.
     pub fn add_marker(&mut self, path: &Path) -> io::Result<()> {
         self.0.append_data(&mut plain_header(EntryType::Regular), path, io::empty())
+    }
+
+    /// Adds the directory `.`, with word that its attributes are to be taken.
+    pub fn add_changed_top(&mut self, entry: &Entry) -> io::Result<()> {
+        let mut records = extensions(&entry.attributes);
+        records.push((CHANGED_TOP.0.into(), CHANGED_TOP.1.into()));
+        self.add_records(&records)?;
+        let mut header = header_of(entry, Header::new_gnu(), EntryType::Directory);
+        self.0.append_data(&mut header, &entry.path, io::empty())
     }
 
     /// `content` is a file's stored bytes.

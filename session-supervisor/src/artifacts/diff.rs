@@ -39,9 +39,8 @@ enum Member {
 impl<'a> Diff<'a> {
     /// Nothing may write to the overlay meanwhile. Fails if the files hold more than `limit` bytes; zero is no limit.
     pub fn of(overlay: &'a Overlay, witness: &mut Witness, scope: &Scope, limit: u64) -> Result<Self> {
-        let selection = Selection::new(overlay, scope.paths.as_deref(), &scope.exclude)?;
         let changes = overlay.changes(witness, scope)?;
-        let fates = selection.fates(&changes, |_| false);
+        let fates = Selection::of_scope(overlay, scope, &changes)?.fates(&changes, |_| false);
         check_obstacles(&changes, |index| fates[index].is_step())?;
         let mut members = Vec::new();
         let mut linker = Linker::default();
@@ -109,6 +108,9 @@ impl<'a> Diff<'a> {
         source: &Source,
         spooled_at: Option<u64>,
     ) -> io::Result<()> {
+        if entry.path == Path::new(".") {
+            return archive.add_changed_top(entry);
+        }
         let Body::File(ranges) = &entry.body else { return archive.add(entry, io::empty()) };
         if let Some((mut spool, offset)) = self.spool.as_ref().zip(spooled_at) {
             spool.seek(io::SeekFrom::Start(offset))?;

@@ -139,7 +139,7 @@ impl Overlay {
     /// The changes in `scope`, as `GET changes` tells them.
     pub fn list(&self, witness: &mut Witness, scope: &Scope) -> Result<Vec<Change>> {
         let changes = self.changes(witness, scope)?;
-        let fates = Selection::new(self, scope.paths.as_deref(), &scope.exclude)?.fates(&changes, |_| false);
+        let fates = Selection::of_scope(self, scope, &changes)?.fates(&changes, |_| false);
         let listed = changes.list.iter().zip(fates).filter(|(_, fate)| *fate == Fate::Taken);
         let summary = |(change, _): (&changes::Change, _)| match change.obstacle.as_deref() {
             Some(failure) if failure.kind == Kind::Stale => Some(Err(failure.clone())),

@@ -4,11 +4,12 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
-use isoexec_protocol::{BytePath, Kind, Result};
+use isoexec_protocol::{BytePath, Context, FileKind, Kind, Result};
+use rustix::fs::FileType;
 
-use super::Overlay;
-use super::changes::{Action, Changes};
+use super::changes::{Action, Change, Changes};
 use super::notes::{Found, Notes};
+use super::{Overlay, Scope};
 use crate::tree::{self, Meta};
 
 /// What becomes of an entry in the list of changes.
@@ -37,9 +38,25 @@ pub struct Selection {
     exclude: GlobSet,
     /// Another directory that the globs start from, besides the workspace.
     anchor: PathBuf,
+    /// The directory that all the paths are or lie in, if no glob is to rule out that or one above it.
+    spared: Option<PathBuf>,
+    /// Whether what is left out keeps its directory from being replaced, as it does in a commit.
+    protects: bool,
 }
 
 impl Selection {
+    /// For a list, a diff or a patch of `changes`.
+    pub fn of_scope(overlay: &Overlay, scope: &Scope, changes: &Changes<'_>) -> Result<Self> {
+        let selection = Self::new(overlay, scope.paths.as_deref(), &scope.exclude)?;
+        selection.check_links(overlay, changes)?;
+        // `test*` is meant for what `/testbed` holds.
+        let spared = selection.paths.iter().flatten().cloned().reduce(|common, path| {
+            common.iter().zip(&path).take_while(|(one, other)| one == other).map(|(name, _)| name).collect()
+        });
+        Ok(Self { spared, protects: false, ..selection })
+    }
+
+    /// For a commit.
     pub fn new(overlay: &Overlay, paths: Option<&[BytePath]>, exclude: &[String]) -> Result<Self> {
         let spellings = [Some(&overlay.volume.plan.dest.0), overlay.spelt.as_ref()];
         let inside = |path: &Path| -> Option<PathBuf> {
@@ -67,7 +84,27 @@ impl Selection {
             globs.add(GlobBuilder::new(&glob).literal_separator(true).build().map_err(invalid)?);
         }
         let paths = paths.map(|paths| paths.iter().map(relative).collect()).transpose()?;
-        Ok(Self { paths, exclude: globs.build().map_err(invalid)?, anchor: PathBuf::new() })
+        let exclude = globs.build().map_err(invalid)?;
+        Ok(Self { paths, exclude, anchor: PathBuf::new(), spared: None, protects: true })
+    }
+
+    /// Fails for a path that could have changes only beyond a link. To show none would pass for an attempt that made none.
+    fn check_links(&self, overlay: &Overlay, changes: &Changes<'_>) -> Result<()> {
+        let Some(paths) = &self.paths else { return Ok(()) };
+        let listed: HashSet<_> = changes.list.iter().map(|change| change.path.as_path()).collect();
+        let mut present = overlay.present()?;
+        for path in paths {
+            // Among several paths, a link may be meant itself.
+            let places = path.ancestors().skip(usize::from(paths.len() > 1));
+            for place in places.take_while(|place| !listed.contains(place)) {
+                let found = present.look_up(place).cannot(format_args!("find {path:?}"))?;
+                if found.is_some_and(|source| source.meta.kind == FileType::Symlink) {
+                    let why = format!("path: {path:?} needs the link {place:?}, and links are not followed");
+                    return Err(Kind::Invalid.because(why));
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Relative to the workspace.
@@ -80,9 +117,14 @@ impl Selection {
         Self { anchor: anchor.into(), ..self }
     }
 
-    fn excludes(&self, path: &Path) -> bool {
+    fn excludes(&self, change: &Change) -> bool {
+        let path = &change.path;
+        let is_dir = change.is_dir() || change.found.kind() == Some(FileKind::Directory);
+        if is_dir && self.spared.as_ref().is_some_and(|spared| spared.starts_with(path)) {
+            return false;
+        }
         let anchored =
-            path.strip_prefix(&self.anchor).ok().filter(|rest| *rest != path && rest.file_name().is_some());
+            path.strip_prefix(&self.anchor).ok().filter(|rest| rest != path && rest.file_name().is_some());
         self.exclude.is_match(path) || anchored.is_some_and(|rest| self.exclude.is_match(rest))
     }
 
@@ -114,7 +156,7 @@ impl Selection {
         for (index, change) in list.iter().enumerate() {
             is_asked[index] = is_asked[change.parent]
                 || self.paths.as_ref().is_some_and(|paths| paths.contains(&change.path));
-            is_barred[index] = is_barred[change.parent] || index > 0 && self.excludes(&change.path);
+            is_barred[index] = is_barred[change.parent] || index > 0 && self.excludes(change);
             if !is_barred[index] && is_skipped(index) {
                 is_barred[index] = true;
                 fates[index] = if is_asked[index] { Fate::Skipped } else { Fate::Left };
@@ -130,7 +172,8 @@ impl Selection {
                 Action::Write(_) if is_wanted && change.is_dir() => Fate::Taken,
                 _ if change.is_dir() && holds[index] => Fate::Holder,
                 Action::Write(_) | Action::Delete if is_wanted && is_whole[index] => Fate::Taken,
-                Action::Write(_) if is_wanted => Fate::Skipped,
+                Action::Write(_) if is_wanted && self.protects => Fate::Skipped,
+                Action::Write(_) if is_wanted => Fate::Taken,
                 _ => fates[index],
             };
             is_whole[change.parent] &= fates[index] == Fate::Taken;

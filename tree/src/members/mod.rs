@@ -5,12 +5,13 @@ mod meter;
 mod pax;
 
 use std::collections::BTreeMap;
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek};
-use std::os::unix::ffi::OsStrExt;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Component, Path, PathBuf};
 
+use bstr::ByteSlice;
 use flate2::bufread::MultiGzDecoder;
 use isoexec_protocol::{BytePath, Context, Failure, Kind, Result};
 use rustix::fs::{Timespec, Timestamps};
@@ -24,7 +25,9 @@ use crate::{Attributes, CHUNK_BYTES, Compression};
 pub const BLOCK_BYTES: usize = 512;
 pub const WHITEOUT_PREFIX: &str = ".wh.";
 pub const OPAQUE_NAME: &str = ".wh..wh..opq";
-pub const XATTR_PREFIX: &str = "SCHILY.xattr.";
+const XATTR_PREFIX: &str = "SCHILY.xattr.";
+/// A PAX record on the member `.` of a diff. Most tars have such a member, and mean nothing by it.
+pub const CHANGED_TOP: (&str, &str) = ("comment", "changed");
 /// Long names, extensions and maps of holes are held in memory, so one member may have only this much of them.
 const MAX_HEADER_BYTES: u64 = 4 << 20;
 
@@ -76,6 +79,8 @@ pub struct Member<'a> {
     pub stored: u64,
     /// Its length, with holes.
     pub size: u64,
+    /// Whether it has [`CHANGED_TOP`].
+    pub is_changed_top: bool,
     content: &'a mut dyn Read,
     holes: Holes,
 }
@@ -159,7 +164,8 @@ pub fn for_each_in(
         if i64::try_from(size).is_err() {
             return Err(refusal(format_args!("is damaged: no file can be as long as {path:?}")));
         }
-        visit(Member { path, kind, attributes, stored, size, content, holes })
+        let is_changed_top = records.get(CHANGED_TOP.0) == Some(CHANGED_TOP.1.as_bytes());
+        visit(Member { path, kind, attributes, stored, size, is_changed_top, content, holes })
             .map_err(|failure| meter.failure().unwrap_or(failure))?;
     }
     // A whole archive ends with a block of zeros, and gzip's checksum comes after that.
@@ -179,17 +185,26 @@ fn attributes(header: &Header, records: &Records<'_>) -> io::Result<Attributes> 
         id.and_then(|id| u32::try_from(id).ok()).filter(|&id| id != u32::MAX).unwrap_or(0)
     };
     let xattrs: BTreeMap<_, _> = (records.iter())
-        .filter_map(|(key, value)| {
-            Some((OsStr::from_bytes(key.strip_prefix(XATTR_PREFIX.as_bytes())?), value))
-        })
+        .filter_map(|(key, value)| Some((xattr_name(key)?, value)))
         .filter(|(name, _)| crate::is_carried(name))
         .collect();
     Ok(Attributes {
         mode: header.mode()? & 0o7777,
         owner: Some((id("uid", header.uid()), id("gid", header.gid()))),
         times: Timestamps { last_access: modified, last_modification: modified },
-        xattrs: xattrs.into_iter().map(|(name, value)| (name.into(), value.into())).collect(),
+        xattrs: xattrs.into_iter().map(|(name, value)| (name, value.into())).collect(),
     })
+}
+
+/// The PAX key of an extended attribute. A key ends at `=`, so that is escaped as GNU tar does it.
+pub fn xattr_key(name: &OsStr) -> Vec<u8> {
+    let escaped = name.as_bytes().replace("%25", "%2525").replace("%3D", "%253D").replace("=", "%3D");
+    [XATTR_PREFIX.as_bytes(), &escaped].concat()
+}
+
+fn xattr_name(key: &[u8]) -> Option<OsString> {
+    let escaped = key.strip_prefix(XATTR_PREFIX.as_bytes())?;
+    Some(OsString::from_vec(escaped.replace("%3D", "=").replace("%25", "%")))
 }
 
 /// A name from the archive as a path that stays beneath where it is unpacked.

@@ -184,7 +184,10 @@ class _Session(FileCalls, Generic[S]):
         exclude: Sequence[str] = (),
         workspace: StrPath | None = None,
     ) -> bytes:
-        """The changes as `git apply` takes them in the directory `path`, without what git ignores."""
+        """The changes for `git apply`, named from the directory `path`, without what git ignores.
+
+        If that is not a repository's top, apply them there with `git --work-tree=. apply`.
+        """
         query = _selection(since, path, exclude, workspace, "patch")
         return (await self._call("GET", "diff", query=query)).content
 

@@ -4,7 +4,7 @@ use isoexec_integration::{Gateway, Session, json, snapshot, text};
 
 use super::{contents, edited_session};
 use crate::fixtures::{await_no_state, without_spares};
-use crate::trees::{Calls, Place, layer, on_each_upper, workspace_with};
+use crate::trees::{Calls, Place, git, layer, on_each_upper, workspace_with};
 
 const FILES: [&str; 6] = ["a.log", "build/out", "src/b.log", "src/build/out", "src/main.c", "top"];
 
@@ -52,6 +52,49 @@ fn path_selects_files_and_directories() {
     let session = session_with_files(&gateway);
     assert_selects(&session, &[("path", "src/build"), ("path", "top")], &["src/build/out", "top"]);
     assert_selects(&session, &[("path", "src"), ("exclude", "*.log")], &["src/build/out", "src/main.c"]);
+}
+
+#[test]
+fn a_glob_spares_the_directories_that_hold_every_path() {
+    let gateway = Gateway::start();
+    let session = session_with_files(&gateway);
+    assert_selects(
+        &session,
+        &[("path", "src/build"), ("exclude", "s*"), ("exclude", "b*")],
+        &["src/build/out"],
+    );
+    assert_selects(
+        &session,
+        &[("path", "src/b.log"), ("path", "src/main.c"), ("exclude", "[sb]*")],
+        &["src/main.c"],
+    );
+    assert_selects(&session, &[("path", "src"), ("path", "top"), ("exclude", "src")], &["top"]);
+    assert_selects(&session, &[("path", "top"), ("exclude", "top")], &[]);
+}
+
+#[test]
+fn what_replaces_a_directory_shows_though_some_of_that_is_excluded() {
+    let gateway = Gateway::start();
+    let session = gateway.session_over(&workspace_with(&gateway, "put lib/a.py; put lib/a.pyc"), json!({}));
+    session.edit("rm -r lib; put lib");
+    assert_selects(&session, &[("exclude", "*.pyc")], &["lib"]);
+    assert!(git::paths(&gateway, &session.patch(&[("exclude", "*.pyc")])).contains(&"lib".into()));
+}
+
+#[test]
+fn a_path_that_needs_an_unchanged_link_is_refused() {
+    let gateway = Gateway::start();
+    let parent = session_with_files(&gateway);
+    parent.edit("ln -s src link");
+    let fork = parent.fork();
+    fork.edit("put link/build/out changed");
+    for (route, path) in
+        ["/changes", "/diff", "/diff?format=patch"].into_iter().zip(["link", "link/build", "link"])
+    {
+        let reply = fork.ask(route, &[("since", "fork"), ("path", path)]);
+        reply.expect_error_naming(400, "INVALID_REQUEST_BODY", "links are not followed");
+    }
+    assert_selects(&fork, &[("since", "fork"), ("path", "link"), ("path", "src")], &["src/build/out"]);
 }
 
 #[test]

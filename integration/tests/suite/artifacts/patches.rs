@@ -149,6 +149,25 @@ fn names_start_at_a_lone_directory_and_otherwise_at_the_repository() {
 }
 
 #[test]
+fn the_patch_of_a_subdirectory_applies_there_as_the_manual_says() {
+    let gateway = Gateway::start();
+    let (session, workspace, plain) = edited(&gateway, "put src/old", "put src/old edited; put src/new");
+    let copy = copy_of(&gateway, &workspace);
+    git::apply(&copy, "git -C src --work-tree=. apply", &session.patch(&[("path", "src")]));
+    assert_eq!(git::blobs(&copy), git::blobs(&plain));
+}
+
+#[test]
+fn a_repository_that_gave_way_to_a_link_has_lost_its_files() {
+    let gateway = Gateway::start();
+    let workspace = workspace_with(&gateway, "put app/file");
+    git::run(&workspace.join("app"), git::INIT);
+    let session = gateway.session_over(&workspace, json!({}));
+    session.edit("mv app moved; ln -s moved app");
+    assert_eq!(git::paths(&gateway, &session.patch(&[("path", "app")])), ["file"]);
+}
+
+#[test]
 fn a_hidden_file_never_shows_as_an_old_version() {
     let gateway = Gateway::start();
     let workspace = workspace_with(&gateway, "put dir/key SECRET; put dir/keys/one SECRET; put dir/open");

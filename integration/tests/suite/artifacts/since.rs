@@ -50,6 +50,22 @@ fn a_sibling_that_applies_the_diff_equals_the_fork() {
 }
 
 #[test]
+fn so_does_one_that_is_not_root_s_among_read_only_directories() {
+    let gateway = Gateway::start();
+    let parent = gateway
+        .session_over(&gateway.workspace(), json!({"uid": 1000, "gid": 1000, "workspace": {"own": true}}));
+    parent
+        .edit("for top in gone thinned replaced; do put $top/in/one; put $top/in/two; done; chmod -R a-w *");
+    let forks = parent.forks(json!({"count": 2}));
+    forks[0].edit(
+        "chmod -R u+w *; rm -r gone replaced thinned/in/one; put replaced; chmod -R a-w *; chmod 700 .",
+    );
+    forks[1].apply(&forks[0].diff_since("fork")).expect(200);
+    forks[1].tree().assert_is(&forks[0].tree(), "the sibling");
+    assert_eq!(forks[1].sh("stat -c %a . thinned/in"), "700\n555\n");
+}
+
+#[test]
 fn only_real_differences_count() {
     let gateway = Gateway::start();
     let session = gateway.session_over(&workspace_with(&gateway, "put base/file"), json!({}));

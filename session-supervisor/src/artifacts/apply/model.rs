@@ -97,7 +97,7 @@ impl Location {
         self.path.pop() && self.nodes.pop().is_some()
     }
 
-    fn parent(&self) -> Self {
+    pub fn parent(&self) -> Self {
         let mut parent = self.clone();
         parent.pop();
         parent
@@ -244,9 +244,7 @@ impl<'a> Model<'a> {
     /// Puts an entry in the place of what is there, and makes its parents. A directory stays if there is one.
     pub fn put(&mut self, at: &Location, kind: NodeKind) -> io::Result<()> {
         if kind == NodeKind::Directory && *self.kind(at) == NodeKind::Directory {
-            // Unpacking gives a directory's owner all rights to it until the end.
-            let is_own = self.nodes[at.node()].on_disk.is_some_and(|stat| self.owns(stat));
-            self.nodes[at.node()].is_writable |= is_own;
+            self.unlock(at);
             return Ok(());
         }
         self.remove(at)?;
@@ -261,6 +259,12 @@ impl<'a> Model<'a> {
         self.check_writable(&holder)?;
         self.nodes[at.node()].kind = kind;
         Ok(())
+    }
+
+    /// Unpacking gives the owner of a directory that the archive has all rights to it until the end.
+    pub fn unlock(&mut self, directory: &Location) {
+        let is_own = self.nodes[directory.node()].on_disk.is_some_and(|stat| self.owns(stat));
+        self.nodes[directory.node()].is_writable |= is_own;
     }
 
     /// Makes `at` another name of `target`.
@@ -313,7 +317,7 @@ impl<'a> Model<'a> {
             if stat.kind == FileType::Directory {
                 let inner = Rc::new(tree::open_dir(&directory, &name)?);
                 let entries = tree::entries(&inner)?;
-                if !entries.is_empty() {
+                if !entries.is_empty() && !self.owns(stat) {
                     check_access(&inner)?;
                 }
                 pending.extend(entries.into_iter().map(|(name, _)| (inner.clone(), stat, name)));

@@ -26,6 +26,7 @@ pub struct Step {
     pub kind: EntryKind,
     /// The room that it takes on a disk.
     bytes: u64,
+    is_changed_top: bool,
 }
 
 impl Step {
@@ -48,7 +49,10 @@ pub fn make(destination: &Destination<'_>, archive: &Spooled) -> Result<Plan> {
     let members = read(destination, archive)?;
     let Destination { directory, top, spelt, files, .. } = destination;
     let model = Model::new(directory, [top, spelt], files.rights()).about("read", top)?;
-    let mut planner = Planner { destination, model, bytes_by_mount: HashMap::new() };
+    let directories =
+        members.iter().filter(|it| it.kind == EntryKind::Directory && it.path.parent().is_some());
+    let directories = directories.map(|member| member.path.clone()).collect();
+    let mut planner = Planner { destination, model, directories, bytes_by_mount: HashMap::new() };
     let replaced: HashSet<&Path> = members
         .iter()
         .filter(|member| member.kind != EntryKind::Opaque)
@@ -82,7 +86,8 @@ fn read(destination: &Destination<'_>, archive: &Spooled) -> Result<Vec<Step>> {
         }
         member.check_holes()?;
         probe.check(&member)?;
-        members.push(Step { path: member.path, kind: member.kind, bytes });
+        let Member { path, kind, is_changed_top, .. } = member;
+        members.push(Step { path, kind, bytes, is_changed_top });
         Ok(())
     })?;
     Ok(members)
@@ -101,6 +106,8 @@ fn kept_bytes(Member { path, kind, attributes, .. }: &Member<'_>) -> usize {
 struct Planner<'a> {
     destination: &'a Destination<'a>,
     model: Model<'a>,
+    /// The members that are directories beneath the top.
+    directories: HashSet<PathBuf>,
     bytes_by_mount: HashMap<PathBuf, u64>,
 }
 
@@ -112,18 +119,22 @@ impl Planner<'_> {
             return Ok(None);
         };
         self.check_mount(&at)?;
+        if !is_opaque && member.path.parent().is_some_and(|parent| self.directories.contains(parent)) {
+            self.model.unlock(&at.parent());
+        }
         let deleted = if is_opaque { self.model.empty(&at) } else { self.model.remove(&at) };
         deleted.about("delete", &member.path)?;
-        Ok(Some(Step { path: at.path, kind: member.kind.clone(), bytes: 0 }))
+        Ok(Some(Step { path: at.path, kind: member.kind.clone(), ..*member }))
     }
 
     fn write(&mut self, member: Step) -> Result<Option<Step>> {
         if member.is_deletion() {
             return Ok(None);
         } else if member.path.as_os_str().is_empty() {
-            return Ok(self.destination.is_new.then_some(member));
+            let is_taken = self.destination.is_new || member.is_changed_top && !self.destination.merges();
+            return Ok(is_taken.then_some(member));
         }
-        let Step { path, mut kind, bytes } = member;
+        let Step { path, mut kind, bytes, .. } = member;
         let Some(at) = self.locate(&path, false, |_| true)? else { return Ok(None) };
         if kind == EntryKind::Directory && self.stays_as_it_is(&at) {
             return Ok(None);
@@ -156,7 +167,7 @@ impl Planner<'_> {
         if let Some(mount) = self.destination.files.holder_of(&self.destination.absolute(&at.path)) {
             *self.bytes_by_mount.entry(mount.dest.clone()).or_default() += bytes;
         }
-        Ok(Some(Step { path: at.path, kind, bytes }))
+        Ok(Some(Step { path: at.path, kind, ..member }))
     }
 
     /// Whether what is at `at` already serves for a member that is a directory.

@@ -1,6 +1,6 @@
 //! Carrying out a plan. No link is followed here, so nothing that the session does meanwhile leads out of the directory.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::ffi::OsStr;
 use std::io;
 use std::os::fd::OwnedFd;
@@ -18,6 +18,12 @@ use crate::tree::{self, Attributes, Meta};
 
 pub fn carry_out(destination: &Destination<'_>, archive: &Spooled, plan: Plan) -> Result<()> {
     let mut unpacker = Unpacker { destination, directories: BTreeMap::new() };
+    let holders: HashSet<_> = plan.deletions.iter().filter_map(|step| step.path.parent()).collect();
+    for Step { path, .. } in plan.writes.iter().flatten().filter(|step| holders.contains(&*step.path)) {
+        if let Ok((parent, name)) = tree::open_parent(&destination.directory, path) {
+            unlock(&parent, name);
+        }
+    }
     plan.deletions.iter().try_for_each(|step| unpacker.delete(step))?;
     let mut writes = plan.writes.into_iter();
     archive.for_each(|member| match writes.next().flatten() {
@@ -38,11 +44,10 @@ impl Unpacker<'_> {
         let top = &self.destination.directory;
         let delete = || {
             if *kind == EntryKind::Whiteout {
-                return tree::open_parent(top, path)
-                    .and_then(|(parent, name)| tree::remove_all(parent, name));
+                return tree::open_parent(top, path).and_then(|(parent, name)| remove_own(&parent, name));
             }
             let directory = tree::open_dir(top, path)?;
-            tree::entries(&directory)?.iter().try_for_each(|(name, _)| tree::remove_all(&directory, name))
+            tree::entries(&directory)?.iter().try_for_each(|(name, _)| remove_own(&directory, name))
         };
         tree::if_present(delete()).map(drop).about("delete", path)
     }
@@ -89,7 +94,7 @@ impl Unpacker<'_> {
     /// Makes way for something that is not a directory.
     fn clear(&self, parent: &OwnedFd, name: &OsStr) -> io::Result<()> {
         if !self.destination.merges() {
-            return tree::remove_all(parent, name);
+            return remove_own(parent, name);
         }
         tree::if_present(fs::unlinkat(parent, name, AtFlags::empty()).map_err(Into::into)).map(drop)
     }
@@ -120,13 +125,35 @@ fn make_directory(parent: &OwnedFd, name: &OsStr) -> io::Result<()> {
     match tree::if_present(Meta::at(parent, name))? {
         Some(old) if old.is_dir() && old.mode & 0o700 == 0o700 => Ok(()),
         Some(old) if old.is_dir() => {
-            // If the directory is not the session's to change, writing in it will say so.
-            let _ = fs::chmod(
-                tree::path_of(&tree::open(parent, name, OFlags::PATH)?),
-                Mode::from_raw_mode(old.mode | 0o700),
-            );
+            unlock(parent, name);
             Ok(())
         }
         _ => tree::remove_all(parent, name).and_then(|()| tree::ensure_dir(parent, name, 0o700)).map(drop),
+    }
+}
+
+/// Gives a directory's owner all rights to it. If it is not the session's to change, writing in it will say so.
+fn unlock(parent: &OwnedFd, name: &OsStr) {
+    if let Ok(directory) = tree::open(parent, name, OFlags::PATH | OFlags::DIRECTORY)
+        && let Ok(meta) = Meta::of(&directory)
+        && meta.mode & 0o700 != 0o700
+    {
+        let _ = fs::chmod(tree::path_of(&directory), Mode::from_raw_mode(meta.mode | 0o700));
+    }
+}
+
+/// Removes a tree, also one whose directories are read-only, as those of Go's modules are.
+fn remove_own(parent: &OwnedFd, name: &OsStr) -> io::Result<()> {
+    match tree::remove_all(parent, name) {
+        Err(error) if tree::has_errno(&error, &[Errno::ACCESS]) => {
+            unlock(parent, name);
+            tree::walk_named(&tree::open_dir(parent, name)?, &mut |holder, name, meta| {
+                if meta.is_dir() {
+                    unlock(holder, name);
+                }
+            })?;
+            tree::remove_all(parent, name)
+        }
+        removed => removed,
     }
 }

@@ -69,11 +69,11 @@ impl<'a> Patch<'a> {
         surroundings: &Surroundings,
         limit: u64,
     ) -> Result<Self> {
-        let selection = Selection::new(overlay, scope.paths.as_deref(), &scope.exclude)?;
+        let changes = overlay.changes(witness, scope)?;
+        let selection = Selection::of_scope(overlay, scope, &changes)?;
         let mut visibility =
             Visibility::of(overlay, scope.earlier.as_ref(), surroundings, selection.paths())?;
         let root = visibility.root().to_owned();
-        let changes = overlay.changes(witness, scope)?;
         let fates = selection.excluding_from(&root).fates(&changes, |_| false);
         let before = overlay.before(scope.earlier.as_ref())?;
         let format = visibility.object_format()?;

@@ -5,7 +5,7 @@ use std::path::Path;
 
 /// Whether git would take `path`. One that it refuses would make it refuse the whole patch.
 pub fn is_accepted(path: &Path) -> bool {
-    !names_on_windows(path).any(|name| name == b".git" || name == b"git~1")
+    path.file_name().is_some() && !names_on_windows(path).any(|name| name == b".git" || name == b"git~1")
 }
 
 /// Whether git would also take a link there.

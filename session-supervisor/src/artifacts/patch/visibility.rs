@@ -106,18 +106,17 @@ fn root_of(states: &mut [Trees; 2], workspace: &Path, paths: &HashSet<PathBuf>) 
     for path in &paths {
         for trees in &mut *states {
             let entry = trees.entry(path).cannot(format_args!("find {path:?}"))?;
-            kinds.extend(entry.map(|entry| (entry.meta.kind, entry.is_written)));
+            kinds.extend(entry.map(|entry| entry.meta.kind));
         }
     }
-    // An empty patch would pass for an attempt that changed nothing.
-    let is_old_link = |&(kind, is_written): &(FileType, bool)| kind == FileType::Symlink && !is_written;
     let Some(first) = paths.iter().min() else { return Ok(workspace.into()) };
-    if kinds.is_empty() || kinds.len() == 2 && paths.len() == 1 && kinds.iter().all(is_old_link) {
-        return Err(Kind::Invalid.because(format!(
-            "path: {first:?} names no file or directory, now or before; links are not followed"
-        )));
+    // An empty patch would pass for an attempt that changed nothing.
+    if kinds.is_empty() {
+        return Err(
+            Kind::Invalid.because(format!("path: {first:?} names no file or directory, now or before"))
+        );
     }
-    if paths.len() == 1 && kinds.iter().all(|(kind, _)| *kind == FileType::Directory) {
+    if paths.len() == 1 && kinds.iter().all(|kind| *kind == FileType::Directory) {
         return Ok(first.clone());
     }
     let holds_all = |directory: &&Path| paths.iter().all(|path| path.starts_with(directory));
