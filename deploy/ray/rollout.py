@@ -10,7 +10,7 @@ from task import Rules
 SNAPSHOT = "prepared"
 # A session's /tmp starts empty, so no file of the node's gets into the repository.
 REPOSITORY = "/tmp/repository"
-UNPACK = """tar -x --no-same-owner && git init -q && git add -A &&
+UNPACK = """tar -x --no-same-owner && git init -q && git add --all --force &&
     git config user.name isoexec && git config user.email isoexec@localhost && git commit -qm Start"""
 PREPARE_SECONDS = 3600
 # Sessions outlive a worker that is killed, so each ends itself after this long without a run.

@@ -59,6 +59,20 @@ def checkout(run, home):
 
 def test_the_walk_through_best_of_n(run, home, checkout):
     walk, repository = code("best-of-n.md", "python"), home / "slug"
+    # A file may be tracked though a pattern matches it.
+    (repository / ".gitignore").write_text("slug*\n__pycache__\n")
+    run(repository, "git", "add", ".gitignore")
+    run(
+        repository,
+        "git",
+        "-c",
+        "user.name=test",
+        "-c",
+        "user.email=test@localhost",
+        "commit",
+        "-qm",
+        "Ignore",
+    )
     printed = run(checkout, sys.executable, "-c", walk)
     assert printed.splitlines() == re.findall(r"^print\(.*  # (.*)", walk, re.MULTILINE)
     assert run(repository, "git", "status", "--short") == " M slug.py\n"

@@ -72,7 +72,7 @@ def test_the_best_patch_comes_home_though_a_gateway_an_actor_and_a_node_are_kill
     assert sorted(observed["started"].values()) == [1, 1, 2, 2]
 
     repository = top / "slug"
-    subprocess.run(["git", "apply", top / "worktree/best.patch"], cwd=repository, check=True)
+    subprocess.run(["git", "--work-tree=.", "apply", top / "worktree/best.patch"], cwd=repository, check=True)
     assert subprocess.check_output(["git", "status", "--short"], cwd=repository) == b" M slug.py\n"
     subprocess.run([sys.executable, "-m", "unittest"], cwd=repository, check=True)
 
