@@ -55,8 +55,8 @@ pub fn put_on_image(spec: &mut Spec, (name, image): (&Name, &Image), asked: Aske
         keeps_directory: takes_directory,
         overridden: shape.envs.iter().map(|(name, _)| name.clone()).collect(),
     });
-    let more_hidden: Vec<_> = snapshot.hide.into_iter().filter(|path| !hide.contains(path)).collect();
-    hide.extend(more_hidden);
+    // The supervisor tells these from the request's own by their place at the end.
+    hide.extend(snapshot.hide);
     if snapshot.is_mapped && !asked.names_uid_mode {
         shape.uid_mode = UidMode::Userns;
     }

@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use isoexec_protocol::Kind;
 use rustix::fs::{FileType, Timespec, Timestamps};
@@ -88,6 +88,22 @@ impl<W: Write> LayerWriter<W> {
         self.0.add_marker(&path.with_file_name(name))
     }
 
+    /// Deletes the sockets that `stack` shows, as far as a member can name them.
+    pub fn delete_sockets(&mut self, stack: &Stack) -> io::Result<()> {
+        let mut directories = vec![PathBuf::new()];
+        while let Some(directory) = directories.pop() {
+            for (name, (_, meta)) in stack.find(&directory)?.entries()? {
+                let path = directory.join(name);
+                match meta.kind {
+                    FileType::Directory if check_name(&path).is_ok() => directories.push(path),
+                    FileType::Socket if check_name(&path).is_ok() => self.add_whiteout(&path)?,
+                    _ => {}
+                }
+            }
+        }
+        Ok(())
+    }
+
     /// Puts back at `path` the entry that `stack` has there, without what is in it, or deletes `path` if it has none.
     pub fn add_as_in(&mut self, stack: &Stack, path: &Path) -> io::Result<()> {
         match stack.look_up(path)? {
@@ -113,9 +129,14 @@ impl<W: Write> LayerWriter<W> {
     ) -> io::Result<()> {
         let body = match meta.kind {
             FileType::Directory => Some(Body::Directory),
+            FileType::Symlink | FileType::Fifo | FileType::RegularFile
+                if let Some(first) = linker.earlier(meta, path) =>
+            {
+                Some(Body::HardLink(first.into()))
+            }
             FileType::Symlink => Some(Body::Symlink(crate::read_link(holder, name)?)),
             FileType::Fifo => Some(Body::Fifo),
-            FileType::RegularFile => linker.earlier(meta, path).map(|first| Body::HardLink(first.into())),
+            FileType::RegularFile => None,
             // A tar cannot hold a socket, and no session could use a device. Either may have replaced something.
             _ => return self.add_whiteout(path),
         };

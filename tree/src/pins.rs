@@ -3,6 +3,7 @@
 //! A *pin* is an entry of the layer's directory whose name starts with `keep.`. A file stands for the persisted session
 //! whose id follows, and a link for whatever it leads to, for as long as that exists.
 
+use std::ffi::OsString;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
@@ -32,6 +33,14 @@ pub fn unpin(layer: &OwnedFd, session: Uuid) -> io::Result<()> {
 /// Keeps `layer` for as long as there is something at `keeper`, which need not be there until its last user has gone.
 pub fn pin_to(layer: &OwnedFd, name: &str, keeper: &Path) -> io::Result<()> {
     Ok(fs::symlinkat(keeper, layer, format!("{PREFIX}{name}"))?)
+}
+
+/// Whether anything has [pinned](pin_to) `layer` to itself, as an image does.
+pub fn has_keeper(layer: &OwnedFd) -> io::Result<bool> {
+    let is_link_pin = |(name, kind): &(OsString, FileType)| {
+        *kind == FileType::Symlink && name.as_encoded_bytes().starts_with(PREFIX.as_bytes())
+    };
+    Ok(crate::entries(layer)?.iter().any(is_link_pin))
 }
 
 /// Removes the layer at `path` unless it has a user or a pin. That of a session counts if it `has_record`.

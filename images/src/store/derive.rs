@@ -14,6 +14,7 @@ use isoexec_tree::members::{self, Convention};
 use isoexec_tree::space::Amount;
 use isoexec_tree::stack::Stack;
 use isoexec_tree::{self as tree, CHUNK_BYTES};
+use rustix::fs::FileType;
 use serde::{Deserialize, Serialize};
 use serde_json::value::{RawValue, to_raw_value};
 
@@ -225,12 +226,24 @@ impl Making<'_> {
     ) -> Result<LayerRecord> {
         let NewLayer { borrowed, write, go_on } = layer;
         let mut roots = base.map_or(Ok(Vec::new()), Held::open_layers).cannot("open the image's layers")?;
-        let mut bytes = 0;
+        let (mut bytes, mut has_sockets) = (0, false);
+        let mut own = Stack(Vec::new());
         for name in &borrowed {
             let root = self.store.borrow(name, self.id).cannot(format_args!("keep the layer {name}"))?;
-            tree::walk(&root, &mut |meta| bytes += meta.allocated).cannot("measure a layer")?;
+            let measured = tree::walk(&root, &mut |meta| {
+                bytes += meta.allocated;
+                has_sockets |= meta.kind == FileType::Socket;
+            });
+            own.0.insert(0, measured.and_then(|()| root.try_clone()).cannot("measure a layer")?);
             roots.push(root);
         }
+        // An export has no sockets, and one that was left here would refuse its server's next `bind`.
+        let write = &mut |members: &mut NewMembers| {
+            if has_sockets {
+                members.delete_sockets(&own).cannot("leave out the sockets")?;
+            }
+            write(members)
+        };
         let mut charge = |amount: Amount| {
             bytes += amount.bytes;
             self.limits.check_layer(bytes)?;

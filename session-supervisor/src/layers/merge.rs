@@ -10,8 +10,8 @@ use std::sync::Arc;
 use rustix::fs::{self, AtFlags, FileType, XattrFlags};
 
 use super::{Layer, stack_of};
-use crate::tree::stack::{self, Dir, OPAQUE, REDIRECT, Stack};
-use crate::tree::{self, Attributes, Linker, Meta};
+use crate::tree::stack::{self, Dir, OPAQUE, Part, REDIRECT, Stack};
+use crate::tree::{self, Attributes, Linker, Meta, pins};
 
 /// Beside `upper` in a layer that was merged from sealed ones.
 const MERGED: &str = "merged";
@@ -25,7 +25,9 @@ pub fn is_merged(layer: &Layer) -> bool {
 pub fn merge(chain: &[Arc<Layer>], beneath: Stack, into: &Layer) -> io::Result<()> {
     let stack = stack_of(chain)?;
     let root = into.upper()?;
-    let mut merger = Merger { stack: &stack, beneath, root: &root, linker: Linker::default() };
+    let in_images =
+        chain.iter().rev().map(|layer| pins::has_keeper(layer.directory())).collect::<io::Result<_>>()?;
+    let mut merger = Merger { stack: &stack, in_images, beneath, root: &root, linker: Linker::default() };
     merger.fill(&stack.find(Path::new(""))?, Path::new(""), &root)?;
     chain.iter().try_for_each(|layer| into.append_to_journal(&layer.read_journal(0)?))?;
     tree::create_file(into.directory(), MERGED, 0o600).map(drop)
@@ -33,6 +35,8 @@ pub fn merge(chain: &[Arc<Layer>], beneath: Stack, into: &Layer) -> io::Result<(
 
 struct Merger<'a> {
     stack: &'a Stack,
+    /// For each layer of the stack, whether an image has it. Its files are then copied, since a link would show there.
+    in_images: Vec<bool>,
     beneath: Stack,
     root: &'a OwnedFd,
     linker: Linker,
@@ -49,7 +53,7 @@ impl Merger<'_> {
             if meta.is_dir() {
                 self.fill_child(from, &name, &path.join(&name), to)?;
             } else if !meta.is_whiteout {
-                self.add_file(&from.parts[part].directory, &name, &meta, &path.join(&name), to)?;
+                self.add_file(&from.parts[part], &name, &meta, &path.join(&name), to)?;
             } else if let Some(origin) = &from.origin {
                 let beneath = match &beneath {
                     Some(found) => found,
@@ -82,7 +86,7 @@ impl Merger<'_> {
 
     fn add_file(
         &mut self,
-        from: &OwnedFd,
+        Part { layer, directory: from, .. }: &Part,
         name: &OsStr,
         meta: &Meta,
         path: &Path,
@@ -92,7 +96,7 @@ impl Merger<'_> {
             return Ok(());
         }
         // A borrowed layer lies in another tmpfs, and a file has only so many names.
-        if fs::linkat(from, name, to, name, AtFlags::empty()).is_ok() {
+        if !self.in_images[*layer] && fs::linkat(from, name, to, name, AtFlags::empty()).is_ok() {
             return Ok(());
         }
         tree::copy_entry((from.as_fd(), name), (to.as_fd(), name), meta, &Attributes::read(from, name, meta)?)

@@ -37,6 +37,10 @@ impl Plan {
         self.binds.push(BindPlan { dest: place.into(), source, access: Access::ReadOnly });
     }
 
+    fn is_in_requested_mount(&self, place: &Path) -> bool {
+        self.served.iter().any(|mount| !mount.is_surrounding && place.starts_with(&*mount.dest))
+    }
+
     /// Each bind and overlay of the container's, as where the session sees it and where the container has it.
     fn host_mounts(&self) -> impl Iterator<Item = (&Path, &Path)> {
         let binds = self.binds.iter().filter_map(|bind| match &bind.source {
@@ -56,8 +60,21 @@ impl Plan {
 
 impl Resolved {
     pub(super) fn hide_all(&mut self, host: &Host) -> Result<()> {
-        let mut paths = self.plan.spec.hide.clone().into_iter().enumerate();
-        paths.try_for_each(|(index, path)| self.hide(host, &format!("hide[{index}]"), &path))
+        let paths = self.plan.spec.hide.clone();
+        let label = self.sources.snapshot.as_ref().and_then(|it| it.snapshot.clone()).unwrap_or_default();
+        let requested = paths.strip_suffix(&label.hide[..]).unwrap_or(&paths).len();
+        for (index, path) in paths.iter().enumerate() {
+            let field = &format!("hide[{index}]");
+            // What the container has now in the place of a saved workspace is not what was hidden. A label is not
+            // trusted, so it has no say in the request's own paths.
+            let is_saved = label.workspaces.iter().any(|workspace| path.starts_with(&**workspace));
+            if index >= requested && is_saved && !self.plan.is_in_requested_mount(path) {
+                self.hide_in_snapshot(host, &Asked { field, path }, path)?;
+            } else {
+                self.hide(host, field, path)?;
+            }
+        }
+        Ok(())
     }
 
     fn hide(&mut self, host: &Host, field: &str, path: &Path) -> Result<()> {
@@ -101,8 +118,7 @@ impl Resolved {
                 let target = Found::look_up(&self.sources.root, asked.field, &found.real)?;
                 exists |= self.hide_in_container(host, &found.real, target);
             }
-            let mut mounts = self.plan.served.iter().filter(|mount| !mount.is_surrounding);
-            if found.exists() && !mounts.any(|mount| found.real.starts_with(&*mount.dest)) {
+            if found.exists() && !self.plan.is_in_requested_mount(&found.real) {
                 self.plan.add_blank(found.is_dir(), found.real);
                 exists = true;
             }

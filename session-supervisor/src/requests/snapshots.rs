@@ -104,7 +104,8 @@ async fn of_saved(session: &Session, Saved { manifest, at }: &Saved) -> Result<(
     let image = root.and_then(|root| root.base.as_ref()?.stored().cloned());
     let warnings = warn_of_submounts(&storage, &submounts);
     let (plan, shell) = (manifest.plan.clone(), Some(manifest.shell.clone()));
-    Ok((Subject { plan, storage, at: *at, shell, covered, image, container: container_root()? }, warnings))
+    let (container, open_files) = (container_root()?, session.host.open_files);
+    Ok((Subject { plan, storage, at: *at, shell, covered, image, container, open_files }, warnings))
 }
 
 /// What is persisted of a session in which nothing runs any more.
@@ -146,7 +147,8 @@ async fn of_ended(session: &Session) -> Result<(Subject, Vec<String>)> {
         kept.join(", ")
     ));
     let at = record.closed_at.unwrap_or(record.created_at);
-    Ok((Subject { plan: Arc::new(plan), storage, at, shell: None, covered, image, container }, warnings))
+    let (plan, open_files) = (Arc::new(plan), host.open_files);
+    Ok((Subject { plan, storage, at, shell: None, covered, image, container, open_files }, warnings))
 }
 
 fn container_root() -> Result<Arc<Root>> {

@@ -8,7 +8,7 @@ use isoexec_protocol::{RunSpec, ShellState};
 use super::dump::{Dump, Extent};
 use super::functions::{self, Definition};
 use super::launcher::NOWHERE;
-use super::script::{declarations, is_shells_own, named_lines};
+use super::script::{declarations, is_shells_own, named_lines, value_in};
 use super::{Main, Run, Runner};
 use crate::log::OrLog;
 use crate::plan::Dialect;
@@ -46,7 +46,7 @@ impl Runner {
                 now.limits.clone_from(&before.limits);
             }
         }
-        let (variables, variable_names) = match dump.lacks(b'V') {
+        let (mut variables, variable_names) = match dump.lacks(b'V') {
             true => {
                 run.warn(
                     "the shell's variables are too large to save; a new shell gets those of an earlier run"
@@ -56,6 +56,10 @@ impl Runner {
             }
             false => variables(run, &dump, self.launcher.plan.dialect),
         };
+        if let Some(mended) = without_envs(spec, &variables, &before.variables) {
+            variables = mended;
+            self.drop_shell(main).await;
+        }
         let definitions = definitions(run, &dump);
         let functions = self.readable_functions(&mut main.last_dump, run, &definitions).await;
         let function_names: Vec<_> = definitions.iter().flat_map(|each| each.names.clone()).collect();
@@ -151,6 +155,21 @@ fn variables<'a>(run: &Run, dump: &'a Dump, dialect: Dialect) -> (Vec<u8>, Vec<&
     let dropped: Vec<_> = dropped.into_iter().map(|(name, _)| name).collect();
     warn_unsaved(run, "these variables are too large", &dropped);
     (all.into_iter().map(|(_, line)| line).collect::<Vec<_>>().concat(), names)
+}
+
+/// `variables` with the run's own `envs` as they were `before`, if the shell could not take some back. `readonly` does that.
+fn without_envs(spec: &RunSpec, variables: &[u8], before: &[u8]) -> Option<Vec<u8>> {
+    let has = |listing, (name, value): &(String, String)| {
+        let mut lines = declarations(listing).filter(|(other, _)| *other == name.as_bytes());
+        lines.any(|(_, line)| value_in(line).is_some_and(|held| held == value.as_bytes()))
+    };
+    let stuck = spec.envs.iter().filter(|pair| has(variables, pair) && !has(before, pair));
+    let stuck: HashSet<_> = stuck.map(|(name, _)| name.as_bytes()).collect();
+    (!stuck.is_empty()).then(|| {
+        let others = declarations(variables).filter(|(name, _)| !stuck.contains(name));
+        let earlier = declarations(before).filter(|(name, _)| stuck.contains(name));
+        others.chain(earlier).flat_map(|(_, line)| line).copied().collect()
+    })
 }
 
 /// The user's functions that fit in a state.

@@ -11,7 +11,7 @@ use isoexec_protocol::{RunSpec, ShellState};
 use super::dump::Extent;
 use super::launcher::NOWHERE;
 use crate::plan::Dialect;
-use crate::shell_text::{is_variable_name, push_quoted};
+use crate::shell_text::{is_variable_name, push_quoted, unquoted};
 
 /// Starts the name of every variable and function of ours.
 pub const OURS: &[u8] = b"__isoexec";
@@ -234,6 +234,11 @@ pub fn is_shells_own(name: &[u8]) -> bool {
 /// The variables in the output of `declare -p`, `export -p` or `set`, each with its whole line.
 pub fn declarations(dump: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
     named_lines(dump).filter(|(name, _)| is_variable_name(name))
+}
+
+/// The value in a line of [`declarations`], unless it has none or is an array's.
+pub fn value_in(line: &[u8]) -> Option<Vec<u8>> {
+    unquoted(line[memchr::memchr(b'=', line)? + 1..].strip_suffix(b"\n")?)
 }
 
 /// Splits a shell's listing into lines, though quotes may hold line breaks, and finds what each defines.

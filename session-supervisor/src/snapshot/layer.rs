@@ -1,5 +1,6 @@
 //! What a snapshot's layer holds.
 
+use std::collections::HashMap;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
@@ -27,7 +28,12 @@ impl Subject {
         let can_stay = !self.is_over_container()
             && root.plan.pool == Pool::Disk
             && image.held.can_borrow(root.sealed.len())?;
-        Ok(root.sealed.iter().filter(|_| can_stay).map(|layer| layer.name()).collect())
+        for layer in &root.sealed {
+            if !can_stay || shares_files(layer)? {
+                return Ok(Vec::new());
+            }
+        }
+        Ok(root.sealed.iter().map(|layer| layer.name()).collect())
     }
 
     /// Writes all that is not borrowed.
@@ -44,6 +50,17 @@ impl Subject {
         }
         written
     }
+}
+
+/// Whether a merge has given any of its files a name in another layer, which an image of it would count too.
+fn shares_files(layer: &Layer) -> io::Result<bool> {
+    let mut names_unseen = HashMap::new();
+    tree::walk(&layer.upper()?, &mut |meta| {
+        if meta.is_file() && meta.links > 1 {
+            *names_unseen.entry(meta.inode).or_insert(meta.links) -= 1;
+        }
+    })?;
+    Ok(names_unseen.values().any(|&count| count > 0))
 }
 
 struct Writer<'a> {
@@ -102,7 +119,7 @@ impl Writer<'_> {
         }
         if let Some((state, plan)) = shell.as_ref().zip(plan.shell.as_ref()) {
             self.add_parents(&Path::new("/").join(Snapshot::SHELL_STATE))?;
-            let json = serde_json::to_vec(&SavedShell::of(state, plan))?;
+            let json = serde_json::to_vec(&SavedShell::of(state, plan, self.subject.open_files))?;
             self.members.add_file(Snapshot::SHELL_STATE.as_ref(), 0o600, &json)?;
         }
         Ok(())

@@ -33,6 +33,8 @@ pub struct Subject {
     /// The image or the snapshot that the session was created from.
     pub image: Option<Arc<MountedImage>>,
     pub container: Arc<Root>,
+    /// The soft limit that its shells start with.
+    pub open_files: u64,
 }
 
 impl Subject {
@@ -76,16 +78,21 @@ impl Subject {
 
         let earlier = self.image.as_ref().and_then(|image| image.snapshot.clone()).unwrap_or_default();
         let mut workspaces = earlier.workspaces;
+        let mut hide = spec.hide.clone();
         if self.is_over_container() {
+            // A link that led to one of these may be gone by the time the snapshot is resumed.
+            hide.extend(self.plan.hidden.iter().map(|path| path.0.clone()));
             workspaces.extend(self.storage.workspaces().map(|volume| volume.plan.dest.clone()));
             workspaces.sort();
             workspaces.dedup();
         }
+        hide.sort();
+        hide.dedup();
         let snapshot = Snapshot {
             over_container: self.is_over_container(),
             has_shell_state: self.shell.is_some() || earlier.has_shell_state,
             is_mapped: spec.shape.uid_mode == UidMode::Userns,
-            hide: spec.hide.clone(),
+            hide,
             workspaces,
         };
         snapshot.mark(&mut config).map(|()| config)

@@ -74,7 +74,7 @@ fn so_is_a_snapshot_in_one_and_its_sessions_layers_go_with_it() {
         }
     }
     store.remove(&name("fixture:1")).unwrap();
-    assert_eq!(paths(&pool), [PathBuf::new(); 0]);
+    assert_eq!(paths(&pool), Vec::<PathBuf>::new());
 }
 
 #[test]

@@ -56,6 +56,24 @@ fn what_a_step_leaves_running_is_killed() {
 }
 
 #[test]
+fn a_socket_is_kept_neither_by_a_step_nor_by_a_snapshot() {
+    let gateway = gateway();
+    let perl = "cp -L --parents /usr/bin/perl $(ldd /usr/bin/perl | grep -o '/[^ ]*') .";
+    gateway.import("perl", isoexec_integration::Image::busybox().layer(perl).archive());
+    let bind = |top: &str| {
+        format!(
+            "mkdir -m 750 /new; /usr/bin/perl -e 'socket S, 1, 1, 0; bind S, pack q(SZ*), 1, q(/new/s) or die'; mv /new {top}"
+        )
+    };
+    build(&gateway, "t", &format!("FROM perl\nRUN {} && test -S /a/s", bind("/a")), "");
+    let session = gateway.create(json!({"image": "t"}));
+    session.sh(&bind("/b"));
+    session.post("/snapshot", json!({"name": "saved"})).expect(201);
+    session.sh("test -S /b/s");
+    assert_eq!(sh(&gateway, "saved", "find /a /b | xargs stat -c '%n %a'"), "/a 750\n/b 750\n");
+}
+
+#[test]
 fn a_user_works_in_a_directory_that_only_root_can_reach() {
     let dockerfile = "FROM base\nWORKDIR /shut/in\nRUN chmod 700 /shut; touch f\nUSER app\nRUN ls; id -G";
     assert_eq!(build(&gateway(), "t", dockerfile, "").output(), "f\n1000 50\n");

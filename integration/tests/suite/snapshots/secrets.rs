@@ -7,7 +7,7 @@ use isoexec_integration::{Gateway, json};
 
 use super::{base, elsewhere, resume, resume_over_container, save};
 use crate::fixtures::{assert_read_only, persisted, with_media, without_spares};
-use crate::trees::{Calls, workspace_with};
+use crate::trees::{Calls, Place, workspace_with};
 
 const SECRET: &str = "hunter2";
 
@@ -28,7 +28,9 @@ fn holds_secret(gateway: &Gateway, name: &str) -> bool {
 #[test]
 fn the_daemon_s_variables_and_those_of_one_run_are_left_out() {
     let odd = format!("{SECRET} '\"\\$`\n\u{e9}\t");
-    let gateway = without_spares().env("PLAIN", SECRET).env("ODD", odd).env("FIXED", SECRET).start();
+    let function = format!("() {{  echo {SECRET};\n echo more\n}}");
+    let builder = without_spares().env("PLAIN", SECRET).env("ODD", odd).env("FIXED", SECRET);
+    let gateway = builder.env("BASH_FUNC_given%%", function).start();
     gateway.import("bash", base().archive());
     gateway.import("posix", isoexec_integration::Image::busybox().archive());
     let allowed = json!({"mode": "allow", "keys": ["PLAIN", "ODD", "FIXED"]});
@@ -37,7 +39,9 @@ fn the_daemon_s_variables_and_those_of_one_run_are_left_out() {
         save(&session, "unused");
         assert!(!holds_secret(&gateway, "unused"));
         assert_eq!(session.sh("readonly FIXED; echo $PLAIN"), format!("{SECRET}\n"));
-        session.run_with(json!({"code": "own=1", "envs": {"ONCE": SECRET}})).success();
+        session.run_with(json!({"code": "own=1; readonly ONCE", "envs": {"ONCE": SECRET}})).success();
+        assert_eq!(session.sh("echo ${ONCE-none}"), "none\n");
+        session.run_with(json!({"code": "[[ $ONCE =~ .* ]]", "envs": {"ONCE": SECRET}}));
         save(&session, "saved");
         assert!(!holds_secret(&gateway, "saved"));
         assert_eq!(resume(&gateway, "saved").sh("echo $own ${PLAIN-none} ${ONCE-none}"), "1 none none\n");
@@ -72,6 +76,25 @@ fn hidden_paths_are_left_out_and_stay_hidden() {
     assert_eq!(stricter.sh("cat open"), "");
     let other = elsewhere(&gateway, "live");
     assert_read_only(&resume_over_container(&other, "live"), "key");
+}
+
+#[test]
+fn masks_follow_the_saved_workspace_and_not_what_became_of_the_real_one() {
+    let gateway = with_media("mkdir answers; touch answers/file").start();
+    let workspace = workspace_with(&gateway, "put tests/file; put src/file; ln -s /media/answers link");
+    let session =
+        gateway.session_over(&workspace, json!({"hide": [workspace.join("tests"), workspace.join("link")]}));
+    session.sh("rm link");
+    save(&session, "saved");
+    session.end();
+    for damage in ["rm -r tests link; ln -s src tests", "ln -sfn tests tests", "ln -sfn / tests"] {
+        workspace.edit(damage);
+        assert_eq!(
+            resume(&gateway, "saved").sh("find src tests /media/answers -type f"),
+            "src/file\n",
+            "{damage}"
+        );
+    }
 }
 
 #[test]

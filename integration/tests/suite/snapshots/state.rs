@@ -141,6 +141,55 @@ fn a_saved_file_has_one_name_still() {
 }
 
 #[test]
+fn so_it_has_whatever_is_merged_before_or_after() {
+    let gateway = gateway_with_base();
+    let session = on_base(&gateway, json!({}));
+    let step = |name: &str| {
+        session.sh(&format!("echo > /opt/{name}"));
+        session.checkpoint()
+    };
+    step("bottom");
+    step("early");
+    save(&session, "early");
+    let checkpoints: Vec<_> = (0..30).map(|number| step(&number.to_string())).collect();
+    save(&session, "late");
+    session.post("/snapshot", json!({"name": "between", "checkpoint_id": checkpoints[5]})).expect(201);
+    for name in ["early", "between", "late"] {
+        assert_eq!(
+            resume(&gateway, name).sh("find /opt -type f | xargs stat -c %h | sort -u"),
+            "1\n",
+            "{name}"
+        );
+    }
+}
+
+#[test]
+fn only_the_limits_that_a_run_has_set_travel() {
+    let tight = without_spares().prefix(["prlimit", "--nofile=1500", "--cpu=9000"]).start();
+    let session = tight.session();
+    session.sh("ulimit -Ss 4321");
+    save(&session, "saved");
+    let other = elsewhere(&tight, "saved");
+    let limits = "{ ulimit -Sa; ulimit -Ha; } | grep -v locks";
+    let expected = other.session().sh(&format!("ulimit -Ss 4321; {limits}"));
+    assert_ne!(session.sh("ulimit -Hn"), other.session().sh("ulimit -Hn"));
+    assert_eq!(resume_over_container(&other, "saved").sh(limits), expected);
+}
+
+#[test]
+fn odd_attributes_and_links_are_saved_as_they_are() {
+    let gateway = without_spares().start();
+    let session = gateway.session();
+    session.edit(
+        r#"touch file; ln -s file soft; ln -P soft soft2; mkfifo pipe; ln pipe pipe2
+        py '[os.setxattr("file", name, b"v") for name in ["user.a=b", "user.%3D", "user.%25=%"]]'"#,
+    );
+    save(&session, "saved");
+    let describe = r#"stat -c %h soft pipe; py 'print(sorted(os.listxattr("file")))'"#;
+    assert_eq!(resume(&gateway, "saved").edit(describe), "2\n2\n['user.%25=%', 'user.%3D', 'user.a=b']\n");
+}
+
+#[test]
 fn an_image_grants_nothing_that_its_session_was_given() {
     let gateway = gateway_with_base();
     let data = workspace_with(&gateway, "put file");

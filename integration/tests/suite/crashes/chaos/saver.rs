@@ -52,11 +52,11 @@ impl<'a> Saver<'a> {
             let victim = victim.unwrap().filter(|&victim| victim != Victim::Gateway || self.random.bool());
             self.step(step, victim);
         }
-        purge(&self.resume(&[self.steps.clone()]).0);
+        purge(&self.resume(std::slice::from_ref(&self.steps)).0);
     }
 
     fn step(&mut self, step: u64, victim: Option<Victim>) {
-        let (session, _) = self.resume(&[self.steps.clone()]);
+        let (session, _) = self.resume(std::slice::from_ref(&self.steps));
         let next = format!("{}{step},", self.steps);
         // The second file gives a kill the time to come in the middle.
         durable_run(
