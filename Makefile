@@ -150,7 +150,7 @@ lint: compilers tools
 	$(VENV)/bin/mypy --strict clients/python/src deploy/ray deploy/package fuzz
 
 # `make bench BENCH='--url URL --token TOKEN'` measures another server of this API.
-bench: build tools
+bench: build tools target/debian
 	$(call install,rsync)
 	cargo build --locked --profile quick -p isoexec-integration --bin bench
 	$(AS_ROOT) target/quick/bench $(BENCH)

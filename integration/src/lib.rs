@@ -22,7 +22,7 @@ mod repository;
 mod session;
 mod wait;
 
-pub use build::{Buildah, context};
+pub use build::{Buildah, DebianTask, context};
 pub use events::{Event, EventStream, Run};
 pub use gateway::{Gateway, GatewayBuilder, TOKEN};
 pub use http::{API, Client, Multipart, Reply, Request, TOKEN_HEADER, encode};

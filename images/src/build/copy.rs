@@ -39,7 +39,8 @@ pub fn owner_in(image: &dyn Files, text: &str) -> Result<(u32, u32)> {
 /// Writes what `copy` takes from `source` as a layer over `base`.
 pub fn write(copy: &Copy, source: &dyn Files, base: &dyn Files, members: &mut NewMembers) -> Result<()> {
     let owner = copy.owner.as_deref().map(|owner| owner_in(base, owner)).transpose()?;
-    let mut copier = Copier { copy, owner, to: Destination::new(base, members, owner.unwrap_or_default()) };
+    let to = Destination::new(base, members, owner.unwrap_or_default());
+    let mut copier = Copier { copy, owner, to, has_made_destination: false };
     for named in &copy.sources {
         match named {
             CopySource::Path(path) => {
@@ -63,6 +64,8 @@ struct Copier<'a> {
     copy: &'a Copy,
     owner: Option<(u32, u32)>,
     to: Destination<'a>,
+    /// Whether a file has taken the destination's own name.
+    has_made_destination: bool,
 }
 
 impl Copier<'_> {
@@ -92,8 +95,14 @@ impl Copier<'_> {
 
     fn add_file(&mut self, name: &Path, entry: Entry, content: &mut dyn Read) -> Result<()> {
         let (real, found) = self.to.resolve(&self.copy.destination)?;
-        let is_into = self.copy.is_into || found == Some(Node::Directory);
-        self.put(&if is_into { real.join(name) } else { real }, entry, content)
+        if self.copy.is_into || found == Some(Node::Directory) {
+            return self.put(&real.join(name), entry, content);
+        }
+        // BuildKit would keep only the last, in silence, though Docker's reference forbids this.
+        if std::mem::replace(&mut self.has_made_destination, true) {
+            return Err(Kind::Invalid.because("with several sources, the destination must end with /"));
+        }
+        self.put(&real, entry, content)
     }
 
     fn put(&mut self, top: &Path, mut entry: Entry, content: &mut dyn Read) -> Result<()> {

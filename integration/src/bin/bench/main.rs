@@ -3,6 +3,7 @@
 
 mod artifacts;
 mod baselines;
+mod builds;
 mod checkpoints;
 mod client;
 mod files;
@@ -122,6 +123,7 @@ const GROUPS: &[Group] = &[
     ("fork", checkpoints::fork),
     ("sessions on an image", images::sessions),
     ("snapshot", snapshots::large),
+    ("build", builds::task),
     ("image of 1 GB", images::large),
     ("images on one base", images::crowd),
 ];

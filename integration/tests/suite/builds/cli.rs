@@ -16,7 +16,10 @@ fn a_directory_is_built_without_a_gateway() {
     host::sh(&directory, files);
     let run = |flags: &str| {
         let mut command = gateway.command();
-        command.current_dir(&directory).env("B", "2").args(["image", "build", "-f", "File", "context"]);
+        command
+            .env("B", "2")
+            .args(["image", "build", "-f"])
+            .args(["File", "context"].map(|it| directory.join(it)));
         let output = command.args(flags.split(' ')).output().unwrap();
         (
             output.status.code(),

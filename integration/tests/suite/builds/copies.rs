@@ -65,6 +65,8 @@ fn what_cannot_be_copied_is_an_error() {
         ("COPY --chown=nobody f /", "\"nobody\" is not in the image's /etc/passwd"),
         ("COPY --from=base /none /", "\"/none\" is not found"),
         ("COPY f /bin/busybox/x", "not a directory"),
+        ("COPY f n /new", "must end with /"),
+        ("COPY [fn] /new", "must end with /"),
         ("COPY e /", "\"/usr\" is a directory"),
         ("COPY d /", "means a deletion"),
         ("ADD cut /", "\"cut\""),

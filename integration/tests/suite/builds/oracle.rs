@@ -54,17 +54,20 @@ fn assert_same_tree(ours: &Path, theirs: &Path) {
 #[track_caller]
 fn check(Case { dockerfile, equivalent, script, arguments }: Case<'_>) {
     let gateway = gateway();
-    let script = format!("{FILES}\n{script}");
-    let ask = request(&gateway, "ours", context(dockerfile, &script));
+    let context = context(dockerfile, &format!("{FILES}\n{script}"));
+    let ask = request(&gateway, "ours", context.clone());
     Built::of(arguments.iter().fold(ask, |ask, pair| ask.query("arg", pair)).events()).success();
 
     let scratch = gateway.directory("oracle");
-    fs::write(scratch.join("context.tar"), context(equivalent.unwrap_or(dockerfile), &script)).unwrap();
+    fs::write(scratch.join("context.tar"), context).unwrap();
     fs::write(scratch.join("ours.tar"), gateway.export("ours")).unwrap();
     let unpack = "umask 022; mkdir context oci; tar -xf context.tar -C context; tar -xf ours.tar -C oci
         umoci raw unpack --image oci:$(umoci ls --layout oci) ours";
     host::sh(&scratch, unpack);
-    let buildah = Buildah::with_base(&scratch, &base());
+    if let Some(equivalent) = equivalent {
+        fs::write(scratch.join("context/Dockerfile"), equivalent).unwrap();
+    }
+    let buildah = Buildah::with_base(&scratch, "vfs", &base());
     let flags: Vec<_> = arguments.iter().flat_map(|pair| ["--build-arg", pair]).collect();
     buildah.build(&scratch.join("context"), "theirs", &flags);
     let (root, theirs) = buildah.open("theirs");
@@ -111,15 +114,15 @@ fn settings_and_variables() {
 #[test]
 fn runs() {
     let dockerfile = r#"FROM base
-        RUN mkdir -p /a/b && echo 1 > /a/b/f && ln /a/b/f /a/g && ln -s b /a/l && mkfifo /a/p && chmod 2755 /a
-        RUN ["sh", "-c", "mv /a/b /a/c; rm /usr/lib/old /bin/vi; chown 5:6 /a/g; echo $0 > /tmp/zero"]
+        RUN mkdir -p /a/b && echo 1 > /a/b/f && ln /a/b/f /a/b/g && ln -s b /a/l && mkfifo /a/p && chmod 2755 /a
+        RUN ["sh", "-c", "mv /a/b /a/c; rm /usr/lib/old /bin/vi; chown -h 5:6 /a/l; echo $0 > /tmp/zero", "$HOME"]
         RUN rm -r /home/app && mkdir /home/app && chown app /home/app
         USER app
         RUN echo "$(id -u) $(id -g) $HOME" > ~/me
         USER root
         SHELL ["/bin/env", "BY=shell", "sh", "-ec"]
         RUN echo $BY > /by
-        RUN --mount=type=bind,source=dir,target=/usr/lib --mount=type=cache,target=/root cp /usr/lib/x /x; touch /root/c
+        RUN --mount=type=bind,source=dir,target=/in --mount=type=cache,target=/cache cp /in/x /x; touch /cache/c
         ENTRYPOINT ["e"]"#;
     check(Case { dockerfile, ..Case::default() });
 }

@@ -2,7 +2,7 @@
 
 use std::{fs, thread};
 
-use isoexec_integration::{Gateway, Image, Registry, Session, host, json};
+use isoexec_integration::{DebianTask, Gateway, Image, Registry, Session, host, json};
 
 use crate::trees::Calls;
 
@@ -73,4 +73,33 @@ fn a_task_is_pulled_prepared_and_rolled_out() {
     forks[0].sh(START);
     assert_eq!(forks[0].sh(ASK), "1\n42\n");
     assert_eq!(session.sh("grep -c 'def first(seq): return None' toolz/itertoolz.py; :"), "0\n");
+}
+
+#[test]
+#[ignore = "needs a Debian root, so only `make test-debian` runs it"]
+fn a_task_is_built_saved_moved_and_graded_by_its_patch() {
+    let first = Gateway::start();
+    first.import("base", DebianTask::base().archive());
+    let build = first.request("POST", "/images/build?name=task").body(DebianTask::context());
+    let last = build.events().last().unwrap();
+    assert_eq!(last.kind, "complete", "{last:?}");
+    let session = first.create(json!({"image": "task"}));
+    assert_eq!(session.sh("id -un; pwd; echo $LANG $DEBIAN_FRONTEND"), "dev\n/app\nC.UTF-8\n");
+    session.sh("echo __pycache__ > .gitignore; echo 'def first(seq): return None' >> toolz/itertoolz.py");
+    session.sh("check() { python3 -m pytest -q -p no:cacheprovider toolz/tests/test_itertoolz.py; }");
+    session.post("/snapshot", json!({"name": "prepared"})).expect(201);
+
+    let second = Gateway::start();
+    second.import("prepared", first.export("prepared"));
+    drop(first);
+    let resumed = second.create(json!({"image": "prepared"}));
+    let attempt = resumed.fork();
+    assert_eq!(attempt.run("check").exit_code, 1);
+    attempt.sh("sed -i '$d' toolz/itertoolz.py; check");
+    let patch = attempt.get("/diff?since=fork&format=patch&path=/app").expect(200).text();
+    let changed: Vec<_> = patch.lines().filter(|line| line.starts_with(['+', '-'])).collect();
+    assert_eq!(
+        changed,
+        ["--- a/toolz/itertoolz.py", "+++ b/toolz/itertoolz.py", "-def first(seq): return None"]
+    );
 }
