@@ -1,5 +1,6 @@
 //! Making one layer that does the work of several.
 
+use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -7,22 +8,41 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use rustix::fs::{self, AtFlags, FileType, XattrFlags};
+use rustix::fs::{self, AtFlags, FileType, OFlags, XattrFlags};
 
-use super::{Layer, stack_of};
+use super::{Layer, Place, stack_of};
 use crate::tree::stack::{self, Dir, OPAQUE, Part, REDIRECT, Stack};
 use crate::tree::{self, Attributes, Linker, Meta, pins};
 
 /// Beside `upper` in a layer that was merged from sealed ones.
 const MERGED: &str = "merged";
+/// The same in a layer on disk that another was merged from.
+const LINKED: &str = "linked";
 
 pub fn is_merged(layer: &Layer) -> bool {
     Meta::at(layer.directory(), MERGED).is_ok()
 }
 
+/// Whether a merge has given any file of this layer on disk a name in another layer that is still there.
+pub fn shares_files(layer: &Layer) -> io::Result<bool> {
+    if !is_merged(layer) && Meta::at(layer.directory(), LINKED).is_err() {
+        return Ok(false);
+    }
+    let mut names_unseen = HashMap::new();
+    tree::walk(&layer.upper()?, &mut |meta| {
+        if meta.is_file() && meta.links > 1 {
+            *names_unseen.entry(meta.inode).or_insert(meta.links) -= 1;
+        }
+    })?;
+    Ok(names_unseen.values().any(|&count| count > 0))
+}
+
 /// Fills the empty layer `into`, so that it shows what `chain` does. Files are linked, so nothing may write to them again.
 /// `beneath` is all that lies beneath the chain.
 pub fn merge(chain: &[Arc<Layer>], beneath: Stack, into: &Layer) -> io::Result<()> {
+    for layer in chain.iter().filter(|layer| layer.place == Place::Disk) {
+        tree::create(layer.directory(), LINKED, OFlags::WRONLY | OFlags::CREATE, 0o600)?;
+    }
     let stack = stack_of(chain)?;
     let root = into.upper()?;
     let in_images =

@@ -1,6 +1,5 @@
 //! What a snapshot's layer holds.
 
-use std::collections::HashMap;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
@@ -10,7 +9,7 @@ use isoexec_protocol::{Kind, Result};
 use rustix::fs::OFlags;
 
 use super::Subject;
-use crate::layers::{Layer, Pool, stack_of};
+use crate::layers::{Layer, Pool, merge, stack_of};
 use crate::plan::{BindSource, SkeletonEntry, VolumeId, is_kernels};
 use crate::run::SavedShell;
 use crate::storage::{Beneath, Volume};
@@ -29,7 +28,8 @@ impl Subject {
             && root.plan.pool == Pool::Disk
             && image.held.can_borrow(root.sealed.len())?;
         for layer in &root.sealed {
-            if !can_stay || shares_files(layer)? {
+            // A name in another layer would count among a file's links in the image.
+            if !can_stay || merge::shares_files(layer)? {
                 return Ok(Vec::new());
             }
         }
@@ -50,17 +50,6 @@ impl Subject {
         }
         written
     }
-}
-
-/// Whether a merge has given any of its files a name in another layer, which an image of it would count too.
-fn shares_files(layer: &Layer) -> io::Result<bool> {
-    let mut names_unseen = HashMap::new();
-    tree::walk(&layer.upper()?, &mut |meta| {
-        if meta.is_file() && meta.links > 1 {
-            *names_unseen.entry(meta.inode).or_insert(meta.links) -= 1;
-        }
-    })?;
-    Ok(names_unseen.values().any(|&count| count > 0))
 }
 
 struct Writer<'a> {

@@ -27,8 +27,8 @@ from .errors import (
 )
 from .images import AsyncImages, Images
 from .models import (
-    Change,
     BuildStep,
+    Change,
     Checkpoint,
     Commit,
     FileInfo,
@@ -53,9 +53,9 @@ __all__ = [
     "AsyncClient",
     "AsyncImages",
     "AsyncSession",
-    "Change",
     "BuildFailed",
     "BuildStep",
+    "Change",
     "Checkpoint",
     "CheckpointNotFound",
     "Client",

@@ -60,7 +60,7 @@ class Ignore:
 
 
 class Context:
-    """Reads the Dockerfile and the ignore file at once, so that a missing one is an error before any request."""
+    """Reads the Dockerfile at once, so that a missing one is an error before any request."""
 
     def __init__(self, directory: Path, dockerfile: Path | None) -> None:
         if not directory.is_dir():
@@ -77,7 +77,7 @@ class Context:
         ignore = Ignore(self._ignored.decode(errors="replace"))
 
         def add(archive: tarfile.TarFile, directory: Path) -> None:
-            # An ignored file must not come to the archive at all, which would take it for the first of its hard links.
+            # The archive must not see an ignored file, or its other names would become links to it.
             for path in sorted(directory.iterdir()):
                 name = path.relative_to(self._directory).as_posix()
                 is_dir = not path.is_symlink() and path.is_dir()

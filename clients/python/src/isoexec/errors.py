@@ -60,7 +60,7 @@ class InvalidRequest(ApiError):
 
 
 class BuildFailed(InvalidRequest):
-    """An instruction of the Dockerfile is wrong, or its command failed. `output` is the end of what that printed."""
+    """An instruction is wrong, or its command failed. `output` is the end of what that printed."""
 
     line: int
     exit_code: int | None

@@ -89,7 +89,7 @@ class _Images:
     ) -> NamedImage:
         """Builds an image from a local directory, or raises `BuildFailed`.
 
-        `dockerfile` is absolute, or relative to `directory`. Without `name`, the image is `built@` and its digest.
+        `dockerfile` is absolute, or relative to `directory`. The default name is `built@` and the digest.
         """
         context = Context(Path(directory), None if dockerfile is None else Path(dockerfile))
         pairs = [f"{key}={value}" for key, value in (args or {}).items()]

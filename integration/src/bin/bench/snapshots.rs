@@ -10,28 +10,32 @@ use crate::report::{Samples, time};
 use crate::sessions::REST;
 use crate::{Bench, baselines};
 
-/// Each writes 200 MB into the directory where it runs.
-const WRITES: [(&str, &str); 2] = [
+/// Each makes 200 MB, which a session then unpacks. What `split` itself writes, ext4 sends to the disk at once.
+const FILES: [(&str, &str); 2] = [
     ("in one file", "head -c 200000000 /dev/zero > file"),
     ("in 5,000 files", "head -c 200000000 /dev/zero | split -a 4 -b 40000"),
 ];
 
 pub fn large(bench: &mut Bench) -> Result<()> {
     let (target, directory) = (bench.target(&[])?, bench.directory("snapshots")?);
-    // BusyBox's `head` moves a byte at a time.
-    let tools = "cp -L --parents /usr/bin/head /usr/bin/split $(ldd /usr/bin/split | grep -o '/[^ ]*') .";
-    fs::write(directory.join("archive"), Image::busybox().with_bash().layer(tools).archive())?;
-    import(&target, "task", &directory.join("archive"))?;
     let mut connection = target.connect()?;
     let mut number = 0;
-    for (shape, write) in WRITES {
+    for (shape, make) in FILES {
+        let pack = format!("mkdir made; cd made; {make}; tar -cf ../files.tar .; cd ..; rm -r made");
+        baselines::shell(&directory, &pack)?;
+        let image = Image::busybox().with_bash().layer(&format!("cp {:?} .", directory.join("files.tar")));
+        fs::write(directory.join("archive"), image.archive())?;
+        import(&target, "task", &directory.join("archive"))?;
         let (mut saves, mut syncs) = (Vec::new(), Vec::new());
         // They take turns, so that a drift of the disk falls on both.
         for _ in 0..5 {
-            baselines::shell(&directory, &format!("rm -rf plain; sync; mkdir plain; cd plain; {write}"))?;
+            baselines::shell(
+                &directory,
+                "rm -rf plain; sync; mkdir plain; busybox tar -xf files.tar -C plain",
+            )?;
             syncs.push(time(|| baselines::shell(&directory, "sync -f plain"))?);
             let session = route_of(&connection.post("/session", json!({"image": "task", "cwd": "/work"}))?)?;
-            connection.run(&session, write)?;
+            connection.run(&session, "tar -xf /files.tar")?;
             // Taking a name from an earlier snapshot would add the time of removing that.
             number += 1;
             let name = json!({"name": format!("saved:{number}")});
