@@ -41,6 +41,9 @@ impl HereDocument {
 pub fn read(bytes: &[u8]) -> Result<(char, Vec<Line>), Error> {
     let decoded = String::from_utf8_lossy(bytes);
     let text = decoded.trim_start_matches('\u{feff}');
+    if text.trim_end().contains('\r') && !text.contains('\n') {
+        return Err(Kind::Invalid.because("its lines end with CR alone; save it with LF or CRLF")).at(1);
+    }
     let escape = escape_of(text)?;
     let mut rest = text.lines().zip(1..);
     let mut lines = Vec::new();
@@ -66,7 +69,10 @@ pub fn read(bytes: &[u8]) -> Result<(char, Vec<Line>), Error> {
                 line.documents.push(document);
                 rest = ahead;
             } else if is_certain {
-                let why = format!("the here-document has no line {:?} to end it", document.name);
+                let why = format!(
+                    "the here-document has no line {:?} to end it, with nothing else on it",
+                    document.name
+                );
                 return Err(Kind::Invalid.because(why)).at(number);
             }
         }

@@ -141,6 +141,7 @@ fn what_cannot_be_built_is_refused_with_its_line() {
         let error = planned(format!("FROM a\n{rest}"), &Request::default()).err().expect(rest);
         assert!(error.line == Some(line) && error.failure.message.contains(cause), "{rest:.50}: {error:?}");
     }
+    assert!(planned("FROM a\rRUN x\r", &Request::default()).err().unwrap().failure.message.contains("CR"));
     let utf16: Vec<_> = "\u{feff}FROM a".encode_utf16().flat_map(u16::to_le_bytes).collect();
     assert!(planned(utf16, &Request::default()).err().unwrap().failure.message.contains("UTF-8"));
 }
