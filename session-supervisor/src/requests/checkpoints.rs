@@ -37,7 +37,7 @@ pub async fn capture(session: &Session, client: &Client) -> Result<Saved> {
         let storage = session.storage(still);
         let at = storage.store.file_time().cannot("read the clock")?;
         let mut seals = Vec::new();
-        for volume in storage.written(&still.live.mount_points())? {
+        for volume in storage.written(&still.live.covering_points())? {
             seals.push(seal_of(session, still, storage.volume(volume)).await?);
         }
         let chains = match still.has_other_users {
@@ -137,7 +137,7 @@ pub async fn rollback(session: &Session, id: Option<Uuid>, client: &Client) -> R
 
 /// Fails unless what `saved` takes from the workspaces is still as it was.
 pub async fn check_unchanged(session: &Session, Saved { manifest, at }: &Saved) -> Result<()> {
-    let (storage, hidden) = (session.peek(Storage::clone), session.restorable()?.mount_points());
+    let (storage, hidden) = (session.peek(Storage::clone), session.restorable()?.covering_points());
     let (chains, at) = (manifest.chains.clone(), *at);
     on_thread(move || storage.check_unchanged(&chains, at, &hidden)).await
 }

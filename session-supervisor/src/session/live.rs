@@ -55,6 +55,11 @@ impl Live {
         self.shown.borrow().layout.dests().cloned().collect()
     }
 
+    /// Those beneath which an overlay around them can have no changes.
+    pub fn covering_points(&self) -> Vec<PathBuf> {
+        self.shown.borrow().layout.covering_dests().cloned().collect()
+    }
+
     /// Does `work` with every process but the idle shell stopped.
     pub async fn hold_still<T>(
         &self,

@@ -9,7 +9,7 @@ use tokio::sync::OwnedMutexGuard;
 use super::{Live, Session};
 use crate::artifacts::{Overlay, Witness};
 use crate::log::OrLog;
-use crate::plan::VolumeId;
+use crate::plan::{VolumeId, VolumePlan};
 use crate::threads::on_thread;
 
 pub type Witnesses = HashMap<VolumeId, Witness>;
@@ -26,13 +26,13 @@ impl Session {
         let dests =
             spec.binds.iter().map(|bind| &bind.dest).chain(spec.workspaces.iter().map(|other| &other.path));
         let hidden = spec.hide.iter().chain(self.plan.hidden.iter().map(|path| &path.0));
+        // A workspace that a snapshot has saved is a part of the root, also inside a private directory.
+        let saved = volume.plan.saved_workspaces();
+        let covers =
+            |other: &&VolumePlan| other.has_changes() || !saved.iter().any(|it| it.starts_with(&*other.dest));
+        let volumes = self.plan.volumes.iter().filter(covers).map(|other| &other.dest.0);
         // On an image a path may lead elsewhere than it does in the container.
-        let planned = self
-            .plan
-            .binds
-            .iter()
-            .map(|bind| &bind.dest.0)
-            .chain(self.plan.volumes.iter().map(|other| &other.dest.0));
+        let planned = self.plan.binds.iter().map(|bind| &bind.dest.0).chain(volumes);
         let mount_points =
             dests.chain(&spec.extra_writable).chain(hidden).chain(planned).filter_map(inside).collect();
         Overlay::new(volume, store, self.plan.spelt(id).cloned(), mount_points)
@@ -40,7 +40,7 @@ impl Session {
 
     /// The same for reading its base too, which must not show what the session never could see.
     pub fn masked_overlay(&self, id: VolumeId) -> Result<Overlay> {
-        let mount_points = self.live.as_ref().map(Live::mount_points).unwrap_or_default();
+        let mount_points = self.live.as_ref().map(Live::covering_points).unwrap_or_default();
         Ok(self
             .overlay(id)?
             .covered_at(&mount_points, self.host.state.iter().chain(&self.host.private_files)))

@@ -231,6 +231,16 @@ impl Layout {
         self.mounts.keys()
     }
 
+    /// Those of [`Layout::dests`] beneath which nothing of the root shows, as a saved workspace does.
+    pub fn covering_dests(&self) -> impl Iterator<Item = &PathBuf> {
+        let parts = self.mounts.iter().filter(|(_, mount)| matches!(mount.source, Source::PartOfRoot(_)));
+        let parts: Vec<_> = parts.map(|(dest, _)| dest).collect();
+        let covers = move |(dest, mount): &(&PathBuf, &Mount)| {
+            mount.is_mask || !parts.iter().any(|part| part.starts_with(dest))
+        };
+        self.mounts.iter().filter(covers).map(|(dest, _)| dest)
+    }
+
     /// Every place where the session sees a mount, or is to see a mask as soon as anything is there.
     pub fn covered(&self) -> Vec<PathBuf> {
         self.dests().chain(&self.guarded).cloned().collect()

@@ -5,7 +5,7 @@ use isoexec_integration::{Gateway, json};
 use super::{elsewhere, resume, resume_over_container, save};
 use crate::fixtures::{STRANGER, assert_fails, assert_read_only, owned_by, with_media, without_spares};
 use crate::roots::container_root;
-use crate::trees::{Calls, Place, workspace_with};
+use crate::trees::{Calls, Place, git, workspace_with};
 
 #[test]
 fn nothing_done_to_the_workspace_afterwards_changes_it() {
@@ -48,6 +48,10 @@ fn a_workspace_on_or_in_another_mount_is_a_part_of_the_root_and_its_neighbours_s
         resumed.rollback(Some(&checkpoint));
         resumed.upload("/media/whole/file", "two\n").expect(200);
         assert_eq!(resumed.changes(), ["added media/inner/project/new", "modified media/whole/file"]);
+        assert_eq!(resumed.changes_since("fork"), resumed.changes());
+        let patch = |path| String::from_utf8(resumed.patch(&[("since", "fork"), ("path", path)])).unwrap();
+        assert!(patch("/media/whole").ends_with("\n-whole\n+two\n"));
+        assert!(patch("/media/inner/project").ends_with("\n+one\n"));
         save(&resumed, "again");
         assert_eq!(resume(&gateway, "again").sh("cat file new /media/whole/file"), "inner\none\ntwo\n");
     }
@@ -67,6 +71,12 @@ fn a_home_on_a_mount_of_its_own_keeps_its_changes_and_the_workspace_inside_it() 
         ".:\nadded\nfile\n\n/media/home:\nkept\nlater\nnew\nproject\n"
     );
     assert_eq!(resumed.changes(), ["added media/home/project/added"]);
+    assert_eq!(resumed.changes_since("fork"), resumed.changes());
+    assert_eq!(git::paths(&gateway, &resumed.patch(&[("path", "/media/home/project")])), ["added"]);
+
+    let fork = resume(&gateway, "saved");
+    fork.sh("chmod 700 .");
+    assert_eq!(fork.fork().sh("stat -c %a ."), "700\n");
 }
 
 #[test]
