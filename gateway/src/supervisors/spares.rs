@@ -219,6 +219,12 @@ impl Spares {
             } else if timeout(SHRINK_AFTER, self.taken.notified()).await.is_err() {
                 let mut pool = lock(&self.pool);
                 pool.target = self.floor;
+                // The oldest go, but for the one that would serve the last create again.
+                let Pool { spares, recent, .. } = &mut *pool;
+                if let Some(index) = spares.iter().rposition(|(prepared, _)| Some(prepared) == recent.back())
+                {
+                    spares.swap(index, spares.len() - 1);
+                }
                 let excess = pool.spares.len().saturating_sub(self.floor);
                 pool.spares.drain(..excess);
             }
