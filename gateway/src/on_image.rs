@@ -2,13 +2,13 @@
 //! snapshot its masks and its shell's state.
 
 use std::collections::BTreeMap;
-use std::path::{Component, Path, PathBuf};
 
 use isoexec_images::{Image, Name, Snapshot};
 use isoexec_protocol::{
     EnvPolicy, ImageRef, Kind, Profile, Result, Resume, RunSpec, Spec, UidMode, Workspace, WritableRoot,
     new_id,
 };
+use isoexec_tree::from_root;
 
 use crate::plain::plain_root;
 
@@ -110,17 +110,4 @@ pub fn entrypoint(spec: &Spec, (name, image): (&Name, &Image)) -> Result<RunSpec
         true => Err(Kind::Invalid.because(format!("entrypoint: {name} has neither ENTRYPOINT nor CMD"))),
         false => Ok(RunSpec { id: new_id(), background: true, fresh: true, argv, cwd, ..RunSpec::default() }),
     }
-}
-
-/// `path` as an absolute one with no `..`.
-fn from_root(path: &Path) -> PathBuf {
-    let mut absolute = PathBuf::from("/");
-    for component in path.components() {
-        match component {
-            Component::Normal(name) => absolute.push(name),
-            Component::ParentDir => drop(absolute.pop()),
-            _ => {}
-        }
-    }
-    absolute
 }

@@ -3,15 +3,10 @@
 use std::io;
 use std::os::fd::AsFd;
 
-use crate::tree;
+use crate::tree::{self, parse_id};
 
 pub const USERS: &str = "/etc/passwd";
 pub const GROUPS: &str = "/etc/group";
-
-/// To the kernel the highest number is no id, but a request to keep the present one.
-pub fn parse_id(text: &str) -> Option<u32> {
-    text.parse().ok().filter(|&id| id != u32::MAX)
-}
 
 #[derive(Default)]
 pub struct Database(String);

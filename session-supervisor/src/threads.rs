@@ -10,8 +10,6 @@ use tokio::sync::oneshot;
 
 use crate::log::OrLog;
 
-/// Room for a walk of `tree::MAX_DEPTH` levels. Only what is touched costs memory.
-const STACK_BYTES: usize = 32 << 20;
 /// A tenth of a busy CPU: behind every request, but never starved.
 const CHORE_NICENESS: i32 = 10;
 
@@ -21,7 +19,7 @@ pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 fn spawn(work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
-    thread::Builder::new().stack_size(STACK_BYTES).spawn(work).map(drop)
+    thread::Builder::new().stack_size(crate::tree::WALK_STACK_BYTES).spawn(work).map(drop)
 }
 
 static WORKING: Mutex<usize> = Mutex::new(0);

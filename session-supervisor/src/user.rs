@@ -53,7 +53,7 @@ impl User {
 
     fn of_line(uid: u32, line: Option<&str>, gid: u32, groups: &Database) -> Self {
         let field = |index| line?.split(':').nth(index);
-        let own_gid = field(3).and_then(crate::database::parse_id);
+        let own_gid = field(3).and_then(crate::tree::parse_id);
         let listed = field(0)
             .zip(own_gid)
             .into_iter()

@@ -21,7 +21,7 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use isoexec_protocol::{FileKind, Time, new_id};
 use rustix::fs::{
@@ -48,6 +48,8 @@ pub const MAX_PATH_BYTES: usize = libc::PATH_MAX as usize;
 pub const MAX_LINKS: usize = 40;
 /// Walks that recurse stop here. No path that the kernel accepts is deeper.
 pub const MAX_DEPTH: usize = 2048;
+/// A stack with room for a walk that deep. Only what is touched costs memory.
+pub const WALK_STACK_BYTES: usize = 32 << 20;
 
 /// The error for a path of [`MAX_PATH_BYTES`] or more.
 pub fn too_long(path: &Path) -> io::Error {
@@ -110,6 +112,24 @@ pub fn open_parent(directory: impl AsFd, path: &Path) -> io::Result<(OwnedFd, &O
 /// An absolute path as one beneath the root's descriptor.
 pub fn relative(path: &Path) -> &Path {
     path.strip_prefix("/").unwrap_or(path)
+}
+
+/// `path` as an absolute one with no `..`, which stops at the root. No link is looked at.
+pub fn from_root(path: &Path) -> PathBuf {
+    let mut absolute = PathBuf::from("/");
+    for component in path.components() {
+        match component {
+            Component::Normal(name) => absolute.push(name),
+            Component::ParentDir => drop(absolute.pop()),
+            _ => {}
+        }
+    }
+    absolute
+}
+
+/// A uid or gid. To the kernel the highest number is no id, but a request to keep the present one.
+pub fn parse_id(text: &str) -> Option<u32> {
+    text.parse().ok().filter(|&id| id != u32::MAX)
 }
 
 /// `base` and then `rest`, without the trailing slash that `Path::join` gives for an empty `rest`.

@@ -19,9 +19,6 @@ use crate::probe::{Feature, Findings};
 use crate::settings::Isolation;
 use crate::supervisors::Launcher;
 
-/// Room for the walk of a directory as deep as any path.
-const STACK_BYTES: usize = 32 << 20;
-
 #[derive(Args)]
 pub struct Flags {
     /// The context
@@ -89,7 +86,10 @@ fn packed(context: LocalContext) -> Result<impl Stream<Item = Result<Bytes>>> {
             sender.blocking_send(Err(failure)).ok();
         }
     };
-    std::thread::Builder::new().stack_size(STACK_BYTES).spawn(pack).cannot("start a thread")?;
+    std::thread::Builder::new()
+        .stack_size(isoexec_tree::WALK_STACK_BYTES)
+        .spawn(pack)
+        .cannot("start a thread")?;
     Ok(stream::poll_fn(move |task| pieces.poll_recv(task)))
 }
 

@@ -17,7 +17,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use isoexec_images::oci::Config;
-use isoexec_images::{Digest, Held, Image, Limits, Name, Origin, Pruned, Store, registry};
+use isoexec_images::{Digest, Held, Image, Limits, Name, Origin, Pruned, Store, Version, registry};
 use isoexec_protocol::{Failure, Kind, Result, RuntimeDir};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, Semaphore};
@@ -119,6 +119,16 @@ pub struct Images {
 
 fn unknown(name: &Name) -> Failure {
     Kind::NoImage.because(format!("no image {name} in the store"))
+}
+
+/// The digest of an image that is yet to be made cannot be known.
+fn check_has_tag(name: &Name) -> Result<()> {
+    match name.version() {
+        Version::Digest(_) => {
+            Err(Kind::Invalid.because(format!("name: {name} has a digest; a new image takes a tag")))
+        }
+        _ => Ok(()),
+    }
 }
 
 impl Images {

@@ -1,11 +1,11 @@
 //! Saving a session as an image. Its supervisor does the work, since only that can reach all of its layers.
 
-use isoexec_images::{Digest, Name, Version};
-use isoexec_protocol::{Kind, Result, SaveAs, Uuid, call};
+use isoexec_images::{Digest, Name};
+use isoexec_protocol::{Result, SaveAs, Uuid, call};
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use super::Images;
+use super::{Images, check_has_tag};
 use crate::service::Sessions;
 
 /// An image that was made from a session.
@@ -29,9 +29,7 @@ impl Images {
         checkpoint: Option<Uuid>,
         name: Name,
     ) -> Result<Snapshot> {
-        if let Version::Digest(_) = name.version() {
-            return Err(Kind::Invalid.because(format!("name: {name} has a digest; a new image takes a tag")));
-        }
+        check_has_tag(&name)?;
         let link = sessions.link_or_retained(session).await?;
         self.store()?;
         self.allow_evictions(None).await?;

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use isoexec_protocol::{Kind, Result};
 use isoexec_tree::archive::{Body, Entry};
 use isoexec_tree::members::{self, BLOCK_BYTES, Convention, EntryKind, Member};
-use isoexec_tree::{CHUNK_BYTES, Compression};
+use isoexec_tree::{CHUNK_BYTES, Compression, parse_id};
 
 use super::destination::{Destination, new_attributes};
 use super::files::{Files, Node, Selected, select};
@@ -19,15 +19,14 @@ const MAX_XZ_KIBIBYTES: u32 = 256 << 10;
 
 /// The ids of `user[:group]` in an image. As in BuildKit, a number with no group is the gid too.
 pub fn owner_in(image: &dyn Files, text: &str) -> Result<(u32, u32)> {
-    let parse = |text: &str| text.parse().ok().filter(|&id: &u32| id != u32::MAX);
     let find = |name: &str, file: &str, gid_field: usize| {
-        if let Some(id) = parse(name).or(matches!(name, "" | "root").then_some(0)) {
+        if let Some(id) = parse_id(name).or(matches!(name, "" | "root").then_some(0)) {
             return Ok((id, id));
         }
         let lines = image.read(file.as_ref(), MAX_DATABASE_BYTES)?.unwrap_or_default();
         let ids = String::from_utf8_lossy(&lines).lines().find_map(|line| {
             let fields: Vec<_> = line.split(':').collect();
-            parse(fields.get(2)?).zip(parse(fields.get(gid_field)?)).filter(|_| fields[0] == name)
+            parse_id(fields.get(2)?).zip(parse_id(fields.get(gid_field)?)).filter(|_| fields[0] == name)
         });
         ids.ok_or_else(|| Kind::Invalid.because(format!("{name:?} is not in the image's {file}")))
     };

@@ -15,8 +15,6 @@ use rustix::io::Errno;
 
 /// The directories above the cursor keep about this many descriptors open. The rest are found again from the root.
 const MAX_KEPT_DESCRIPTORS: usize = 128;
-/// As many as the kernel follows in one path.
-const MAX_LINKS: usize = 40;
 
 /// What a name shows.
 pub struct Entry {
@@ -181,7 +179,7 @@ impl<'a> Cursor<'a> {
                     Some(entry) if entry.meta.is_dir() => self.descend(&name)?,
                     Some(entry) if entry.meta.kind == FileType::Symlink => {
                         links += 1;
-                        if links > MAX_LINKS {
+                        if links > tree::MAX_LINKS {
                             return Err(Errno::LOOP.into());
                         }
                         let target = tree::read_link(self.holder_of(&entry), &name)?;

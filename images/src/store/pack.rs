@@ -25,8 +25,6 @@ use crate::{Digest, stream};
 
 /// Higher levels take twice the time to save a few bytes in a hundred. It is gzip since every tool reads that.
 const GZIP_LEVEL: u32 = 2;
-/// Room for a walk of `tree::MAX_DEPTH` levels.
-const STACK_BYTES: usize = 32 << 20;
 
 /// An image whose manifest names only blobs that can be opened.
 pub struct Packed<'a> {
@@ -126,7 +124,9 @@ impl Held {
         let packed = thread::scope(|scope| {
             // Dropping this ends the other thread, so it must not outlive a failure here.
             let mut tar = io::BufReader::with_capacity(CHUNK_BYTES, tar);
-            let reading = thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, read)?;
+            let reading = thread::Builder::new()
+                .stack_size(isoexec_tree::WALK_STACK_BYTES)
+                .spawn_scoped(scope, read)?;
             let blob = BlobWriter::create(to, &disk).map_err(io::Error::other)?;
             let mut gzip = GzEncoder::new(
                 BufWriter::with_capacity(CHUNK_BYTES, blob),

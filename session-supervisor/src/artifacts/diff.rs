@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use isoexec_protocol::{Channel, Content, Context, Failure, Kind, Reply, Result};
-use rustix::fs::{FileType, OFlags};
+use rustix::fs::FileType;
 use rustix::io::Errno;
 
 use super::changes::{Action, Change, Changes, Source};
@@ -60,8 +60,7 @@ impl<'a> Diff<'a> {
 
     /// Copies the files that a later write could change into `layer`. Until this returns, nothing may write.
     pub fn spool(&mut self, layer: &Layer) -> io::Result<()> {
-        let mut spool =
-            File::from(tree::create(layer.directory(), ".", OFlags::TMPFILE | OFlags::RDWR, 0o600)?);
+        let mut spool = layer.temporary_file()?;
         let mut room = Space::of(&spool)?.bytes.room();
         for member in &mut self.members {
             if let Member::Entry { entry, source, spooled_at } = member

@@ -13,6 +13,7 @@ pub mod mirror;
 mod store;
 pub mod usage;
 
+use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
@@ -20,11 +21,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use isoexec_protocol::Uuid;
-use rustix::fs;
+use rustix::fs::{self, OFlags};
 use rustix::io::Errno;
 
 pub use self::memory_pools::MemoryPools;
-pub use self::store::{LONGEST_TICK, LayerStore, Pool, disk_pool};
+pub use self::store::{LONGEST_TICK, LayerStore, Pool};
 use crate::log::OrLog;
 use crate::mounts::{self, Reach};
 use crate::threads;
@@ -77,6 +78,11 @@ impl Layer {
     /// Opens the root of its files.
     pub fn upper(&self) -> io::Result<OwnedFd> {
         tree::open_dir(self.directory(), pins::FILES)
+    }
+
+    /// A file with no name, on the layer's file system.
+    pub fn temporary_file(&self) -> io::Result<File> {
+        tree::create(self.directory(), ".", OFlags::TMPFILE | OFlags::RDWR, 0o600).map(File::from)
     }
 
     /// A mount of a layer in memory, by which another supervisor can reach it.
@@ -133,7 +139,7 @@ pub fn collect(upper_root: &Path, has_record: impl Fn(Uuid) -> bool) -> io::Resu
         name.split_once('.')
             .is_some_and(|(id, number)| id.parse::<Uuid>().is_ok() && number.parse::<u64>().is_ok())
     };
-    for entry in std::fs::read_dir(disk_pool(upper_root))? {
+    for entry in std::fs::read_dir(pins::pool(upper_root))? {
         let entry = entry?;
         if entry.file_type()?.is_dir() && entry.file_name().to_str().is_some_and(is_layer) {
             let path = entry.path();

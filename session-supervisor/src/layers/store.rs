@@ -6,7 +6,7 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -51,15 +51,11 @@ pub struct LayerStore {
     pub commits: PathBuf,
 }
 
-pub fn disk_pool(upper_root: &Path) -> PathBuf {
-    tree::pins::pool(upper_root)
-}
-
 impl LayerStore {
     /// Mounts the store's tmpfs, in a mount namespace that must be this process's own.
     pub fn mount(host: &Host, id: Uuid) -> Result<Self> {
         let path = host.runtime_dir.store();
-        let disk = host.upper_root.as_deref().map(disk_pool);
+        let disk = host.upper_root.as_deref().map(tree::pins::pool);
         let memory_pools = Arc::<MemoryPools>::default();
         memory_pools
             .mount(&path, host.upper_max_bytes)

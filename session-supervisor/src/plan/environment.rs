@@ -5,13 +5,13 @@ use std::ffi::{OsStr, OsString};
 use std::ops::Deref;
 
 use isoexec_bwrap::BaseMounts;
+use isoexec_images::oci::DEFAULT_PATH;
 use isoexec_protocol::{BytePath, EnvPolicy, Shape};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::account::Account;
 use super::secrets::is_secret;
 
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// The daemon's own settings, and what describes the shell that started it.
 #[rustfmt::skip]
 const NEVER_PASSED: [&str; 12] = [

@@ -13,7 +13,7 @@ pub use isoexec_seccomp::Filter;
 /// Makes the directories that supervisors expect under the upper root, for root alone.
 pub fn prepare_upper_root(upper_root: &Path) -> io::Result<()> {
     use std::os::unix::fs::DirBuilderExt;
-    let directories = [crate::layers::disk_pool(upper_root), Records::under(upper_root).directory().into()];
+    let directories = [crate::tree::pins::pool(upper_root), Records::under(upper_root).directory().into()];
     directories
         .iter()
         .try_for_each(|directory| std::fs::DirBuilder::new().recursive(true).mode(0o700).create(directory))

@@ -10,7 +10,7 @@ use std::time::Instant;
 use bytes::Bytes;
 use futures_util::Stream;
 use isoexec_images::build::{Execution, Notice, Request, Status};
-use isoexec_images::{Digest, Held, Name, Progress, Version};
+use isoexec_images::{Digest, Held, Name, Progress};
 use isoexec_protocol::{Failure, Frame, Kind, Limits, Result};
 use serde::{Deserialize, Serialize};
 
@@ -19,7 +19,7 @@ use self::text::Tail;
 use super::archives::feed;
 use super::job::{Named, Report, Task};
 use super::worker::Worker;
-use super::{Images, Pull};
+use super::{Images, Pull, check_has_tag};
 use crate::supervisors::Launcher;
 
 /// Most of them only wait for a step, their own or another's, and a cached build should not wait for those.
@@ -105,12 +105,7 @@ impl Images {
         context: impl Stream<Item = Result<Bytes, E>>,
     ) -> Result<Build, E> {
         self.store()?;
-        if let Some(name) = request.name.as_ref().filter(|name| matches!(name.version(), Version::Digest(_)))
-        {
-            return Err(Kind::Invalid
-                .because(format!("name: {name} has a digest; a new image takes a tag"))
-                .into());
-        }
+        request.name.iter().try_for_each(check_has_tag)?;
         let turn = self.builds.join()?.turn().await;
         let started = Instant::now();
         let mut worker = self.start(Task::Build(request), turn).await?;

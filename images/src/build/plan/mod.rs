@@ -10,9 +10,10 @@ mod settings;
 mod tests;
 
 use std::collections::HashMap;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use isoexec_protocol::{Failure, Kind, Result};
+use isoexec_tree as tree;
 use serde::Serialize;
 
 pub use self::copy::{Copy, CopySource};
@@ -123,15 +124,7 @@ fn find(stages: &[dockerfile::Stage], name: &str) -> Option<usize> {
 
 /// `path` as seen from `directory`, relative to the root, which `..` does not leave.
 pub fn from_root(directory: &str, path: &str) -> PathBuf {
-    let mut clean = PathBuf::new();
-    for component in Path::new(directory).join(path).components() {
-        match component {
-            Component::Normal(name) => clean.push(name),
-            Component::ParentDir => _ = clean.pop(),
-            _ => {}
-        }
-    }
-    clean
+    tree::relative(&tree::from_root(&Path::new(directory).join(path))).into()
 }
 
 fn predefined(target: Option<&str>, arguments: &Variables) -> Variables {

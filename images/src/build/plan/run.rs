@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use isoexec_protocol::Result;
+use isoexec_tree::parse_id;
 use serde::Serialize;
 
 use super::{Planner, Root, Settings, from_root, invalid, unknown_flag};
@@ -155,7 +156,6 @@ impl Options {
     }
 
     fn cache(&mut self, target: &Path) -> Result<Cache> {
-        let id = |value: &str| value.parse().ok().filter(|&id| id != u32::MAX);
         let mode = |value: &str| u32::from_str_radix(value, 8).ok().filter(|&mode| mode <= 0o7777);
         let sharing = |value: &str| match value {
             "shared" => Some(Sharing::Shared),
@@ -169,7 +169,10 @@ impl Options {
                 .filter(|id| !id.is_empty())
                 .unwrap_or_else(|| format!("/{}", target.display())),
             mode: self.parsed(&["mode"], mode)?.unwrap_or(0o755),
-            owner: (self.parsed(&["uid"], id)?.unwrap_or(0), self.parsed(&["gid"], id)?.unwrap_or(0)),
+            owner: (
+                self.parsed(&["uid"], parse_id)?.unwrap_or(0),
+                self.parsed(&["gid"], parse_id)?.unwrap_or(0),
+            ),
             sharing: self.parsed(&["sharing"], sharing)?.unwrap_or(Sharing::Shared),
         })
     }

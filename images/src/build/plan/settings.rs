@@ -9,9 +9,8 @@ use super::{invalid, unknown_flag};
 use crate::Snapshot;
 use crate::build::dockerfile::words::{self, Expander, Variables};
 use crate::build::dockerfile::{Body, Command, Flag, Instruction};
-use crate::oci::Config;
+use crate::oci::{Config, DEFAULT_PATH};
 
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// As much as a create may give a session.
 const MAX_VARIABLE_BYTES: usize = 128 << 10;
 /// Every port of two protocols.

@@ -16,8 +16,6 @@ use rustix::io::Errno;
 use crate::rights::Rights;
 use crate::tree;
 
-/// The kernel's own bound.
-const MAX_LINKS: usize = 40;
 const MAX_NAME_BYTES: usize = 255;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -155,7 +153,7 @@ impl<'a> Model<'a> {
                 return Ok(Lookup::Stopped);
             }
             links += 1;
-            if links > MAX_LINKS {
+            if links > tree::MAX_LINKS {
                 return Err(Errno::LOOP.into());
             }
             let mut target = target.as_path();

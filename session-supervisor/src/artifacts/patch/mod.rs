@@ -20,7 +20,6 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use isoexec_protocol::{Channel, Content, Context, Failure, FileKind, Kind, Reply, Result};
-use rustix::fs::OFlags;
 use rustix::io::Errno;
 
 use self::blob::{Blob, Mode, ObjectFormat};
@@ -35,7 +34,7 @@ use super::{Overlay, Scope, Witness};
 use crate::layers::Layer;
 use crate::transfer::Outflow;
 use crate::tree::space::Space;
-use crate::tree::{self, CHUNK_BYTES, Digest, Meta};
+use crate::tree::{CHUNK_BYTES, Digest, Meta};
 
 /// For finding short edits in all the files. Later ones get longer hunks, which give the same result.
 const TEXT_DIFF_TIMEOUT: Duration = Duration::from_secs(10);
@@ -173,7 +172,7 @@ impl<'a> Patch<'a> {
 
     /// Writes the whole patch into `layer`. Until this returns, nothing may write to the session.
     pub fn spool(&mut self, layer: &Layer) -> io::Result<()> {
-        let file = File::from(tree::create(layer.directory(), ".", OFlags::TMPFILE | OFlags::RDWR, 0o600)?);
+        let file = layer.temporary_file()?;
         let room = Space::of(&file)?.bytes.room();
         self.write(&mut io::BufWriter::with_capacity(CHUNK_BYTES, Bounded { file: &file, room }))?;
         self.spool = Some(file);

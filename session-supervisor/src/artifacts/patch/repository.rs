@@ -3,12 +3,12 @@
 use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use super::blob::ObjectFormat;
 use super::index::Index;
 use super::trees::Trees;
-use crate::tree::MAX_PATH_BYTES;
+use crate::tree::{self, MAX_PATH_BYTES};
 
 /// Of a repository's `config`, whose start has its format.
 const MAX_CONFIG_BYTES: usize = 64 << 10;
@@ -57,16 +57,7 @@ fn follow(trees: &mut Trees, pointer: &Path, prefix: &[u8]) -> io::Result<Option
     let Some(target) = target.filter(|target| !target.is_empty() && !target.contains(&0)) else {
         return Ok(None);
     };
-    let mut place = pointer.with_file_name("");
-    for component in Path::new(OsStr::from_bytes(target)).components() {
-        match component {
-            Component::CurDir => {}
-            Component::ParentDir => {
-                place.pop();
-            }
-            _ => place.push(component),
-        }
-    }
+    let place = tree::from_root(&pointer.with_file_name("").join(OsStr::from_bytes(target)));
     let is_written = trees.entry(pointer)?.is_some_and(|entry| entry.is_written);
     Ok((!is_written || trees.is_in_overlay(&place)).then_some(place))
 }
