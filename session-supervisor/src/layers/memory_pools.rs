@@ -5,10 +5,10 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustix::io::Errno;
 use rustix::mount::{self, FsPickFlags, MountFlags};
+use rustix::param::page_size;
 
 use crate::threads::locked;
 use crate::{mounts, tree};
@@ -23,7 +23,6 @@ const INODE_BYTES: u64 = 1024;
 #[derive(Default)]
 pub struct MemoryPools {
     pools: Mutex<Vec<Tmpfs>>,
-    times_filled: AtomicU64,
 }
 
 struct Tmpfs {
@@ -33,6 +32,7 @@ struct Tmpfs {
     size: u64,
     has_inode_limit: bool,
     was_full: bool,
+    times_filled: u64,
 }
 
 impl Tmpfs {
@@ -46,6 +46,25 @@ impl Tmpfs {
         self.has_inode_limit
             && rustix::fs::fstatvfs(&self.root)
                 .is_ok_and(|space| (space.f_bfree == 0 && self.size < self.most) || space.f_ffree == 0)
+    }
+
+    /// Counts the times that it is found full after it was not.
+    fn note(&mut self, is_full: bool) {
+        self.times_filled += u64::from(is_full && !self.was_full);
+        self.was_full = is_full;
+    }
+
+    fn resize(&mut self, size: u64) -> io::Result<()> {
+        if !self.limit("size", size)? {
+            return Ok(());
+        }
+        // A write that met the old size in the meantime has failed, though there is room now.
+        if self.used()? == self.size.next_multiple_of(page_size() as u64) {
+            self.note(true);
+        }
+        self.size = size;
+        self.note(self.is_full());
+        Ok(())
     }
 
     /// Says whether the kernel took the limit, which it does not if a writer has passed it meanwhile.
@@ -66,7 +85,8 @@ impl MemoryPools {
         let size = if size == 0 { VAST_BYTES } else { size };
         mounts::mount("tmpfs", path, MountFlags::NODEV, &format!("mode=0700,size={size}"))?;
         let root = tree::open_trusted_dir(path)?;
-        locked(&self.pools).push(Tmpfs { root, most: size, size, has_inode_limit: false, was_full: false });
+        let pool = Tmpfs { root, most: size, size, has_inode_limit: false, was_full: false, times_filled: 0 };
+        locked(&self.pools).push(pool);
         Ok(())
     }
 
@@ -83,23 +103,23 @@ impl MemoryPools {
             if !pool.has_inode_limit {
                 pool.has_inode_limit = pool.limit("nr_inodes", (memory / 8 / INODE_BYTES).max(4096))?;
             }
+            pool.note(pool.is_full());
             let used = pool.used()?;
             let size = (used + room).max(pool.size.min(used + SLACK_BYTES)).max(least).min(pool.most);
             let is_worth_it = size.abs_diff(pool.size) >= SLACK_BYTES || size == pool.most;
-            if size != pool.size && is_worth_it && pool.limit("size", size)? {
-                pool.size = size;
+            if size != pool.size && is_worth_it {
+                pool.resize(size)?;
             }
         }
         Ok(())
     }
 
-    /// How often a pool was found full that had not been at the call before.
+    /// How often a pool has become full for want of memory.
     pub fn times_filled(&self) -> u64 {
-        for pool in locked(&self.pools).iter_mut() {
-            let is_full = pool.is_full();
-            self.times_filled.fetch_add(u64::from(is_full && !pool.was_full), Ordering::Relaxed);
-            pool.was_full = is_full;
-        }
-        self.times_filled.load(Ordering::Relaxed)
+        let count = |pool: &mut Tmpfs| {
+            pool.note(pool.is_full());
+            pool.times_filled
+        };
+        locked(&self.pools).iter_mut().map(count).sum()
     }
 }

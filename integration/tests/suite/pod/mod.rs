@@ -37,6 +37,15 @@ fn a_hog_ends_alone_with_the_gateway_as_pid_1() {
     assert_eq!(hog.run("false").ending(), (1, "exited"));
     assert_eq!(hog.sh("rm /dev/shm/fill; echo $KEPT"), "yes\n");
 
+    // The reason stands though a neighbour makes room before the run ends.
+    bystander.session.sh("head -c 30M /dev/zero >/dev/shm/large");
+    let until_room = "until [ $(stat -fc %f /dev/shm) -gt 0 ]; do sleep 0.1; done";
+    let mut filling = hog.stream(json!({"code": format!("{FILL_SHM}; echo full; {until_room}; false")}));
+    filling.until_output("full");
+    bystander.session.sh("rm /dev/shm/large");
+    assert_eq!(filling.finish().ending(), (1, "out_of_memory"));
+    hog.sh("rm /dev/shm/fill");
+
     hog.sh("dd if=/dev/zero of=cached bs=1M count=300 && rm cached");
 
     let mut bomb = hog.stream(json!({"code": "bomb() { bomb | bomb; }; bomb; while :; do sleep 1; done"}));
