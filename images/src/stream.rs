@@ -4,9 +4,8 @@ use std::io::{self, BufReader, Cursor, Read};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::Scope;
 
-use flate2::bufread::MultiGzDecoder;
 use isoexec_protocol::{Failure, Kind, Result};
-use isoexec_tree::{CHUNK_BYTES, Compression};
+use isoexec_tree::{CHUNK_BYTES, Compression, Gunzip};
 
 /// A frame that asks for a window over 32 MiB is refused. Only `--long` and the `--ultra` levels make one.
 const MAX_ZSTD_WINDOW_LOG: u32 = 25;
@@ -34,7 +33,7 @@ pub fn decompressed<'a>(
     let stream = BufReader::with_capacity(CHUNK_BYTES, stream);
     match compression {
         Compression::None => Ok(Box::new(stream)),
-        Compression::Gzip => Ok(Box::new(MultiGzDecoder::new(stream))),
+        Compression::Gzip => Ok(Box::new(Gunzip::new(stream))),
         Compression::Zstd => {
             let failed = |error| failure_in(&error, Kind::Internal, "set up zstd");
             let mut decoder = zstd::Decoder::with_buffer(stream).map_err(failed)?;

@@ -4,6 +4,7 @@
 pub mod archive;
 mod attributes;
 mod compression;
+mod gzip;
 mod copy;
 mod digest;
 pub mod layer;
@@ -31,6 +32,7 @@ use rustix::io::Errno;
 
 pub use attributes::{Attributes, is_carried};
 pub use compression::Compression;
+pub use gzip::Gunzip;
 pub use copy::{Linker, copy_entry, data_ranges};
 pub use digest::Digest;
 pub use remove::remove_all;

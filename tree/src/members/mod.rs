@@ -12,7 +12,6 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Component, Path, PathBuf};
 
 use bstr::ByteSlice;
-use flate2::bufread::MultiGzDecoder;
 use isoexec_protocol::{BytePath, Context, Failure, Kind, Result};
 use rustix::fs::{Timespec, Timestamps};
 use tar::{EntryType, Header};
@@ -20,7 +19,7 @@ use tar::{EntryType, Header};
 use self::content::Holes;
 use self::meter::Meter;
 use self::pax::Records;
-use crate::{Attributes, CHUNK_BYTES, Compression};
+use crate::{Attributes, CHUNK_BYTES, Compression, Gunzip};
 
 pub const BLOCK_BYTES: usize = 512;
 pub const WHITEOUT_PREFIX: &str = ".wh.";
@@ -96,7 +95,7 @@ fn decompressed(mut archive: &File) -> Result<Box<dyn Read + '_>> {
     let start = reader.fill_buf().cannot("read the archive")?;
     let unsupported = |name| Err(refusal(format_args!("is {name} data; send a tar, plain or with gzip")));
     match Compression::of(start) {
-        Compression::Gzip => Ok(Box::new(MultiGzDecoder::new(reader))),
+        Compression::Gzip => Ok(Box::new(Gunzip::new(reader))),
         Compression::Zstd => unsupported("zstd"),
         Compression::Other(name) => unsupported(name),
         Compression::None if start.len() < BLOCK_BYTES => Err(refusal("is neither a tar nor gzip data")),
@@ -258,7 +257,8 @@ fn meaning(
             return Err(refusal(format_args!("has a device: {path:?}")));
         }
         (None, other) => {
-            return Err(refusal(format_args!("has a member of the unknown type {other:?}: {path:?}")));
+            let letter = char::from(other.as_byte());
+            return Err(refusal(format_args!("has a member of the unknown type {letter:?}: {path:?}")));
         }
     };
     Ok(Some((path, what)))

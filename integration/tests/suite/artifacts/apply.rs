@@ -58,6 +58,11 @@ fn an_archive_in_several_gzip_members_is_taken() {
     assert_taken("tar -c . | split -b 100K --filter=gzip", "");
 }
 
+#[test]
+fn a_gzip_archive_that_is_padded_with_zeros_is_taken() {
+    assert_taken("{ tar -cz .; head -c 10240 /dev/zero; }", "");
+}
+
 fn gzip(bytes: &[u8]) -> Vec<u8> {
     let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
     encoder.write_all(bytes).unwrap();
@@ -203,6 +208,8 @@ with tarfile.open(fileobj=sys.stdout.buffer, mode='w|') as out: add('edited'); {
         (whole[..whole.len() / 2].to_vec(), "truncated"),
         (whole[..whole.len() - 4].to_vec(), "truncated"),
         (gzip(&plain[..3000]), "truncated"),
+        ([&whole[..], b"\0\0neither zeros nor gzip"].concat(), "damaged"),
+        ([whole.clone(), vec![0; 4 << 20]].concat(), "zeros"),
         (obsolete_sparse, "sparse"),
         (bad_checksum, "checksum"),
         (gzip(large.as_bytes()), "damaged"),
