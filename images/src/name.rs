@@ -103,7 +103,9 @@ impl FromStr for Name {
             rest.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((rest, "latest"));
         let (registry, repository) =
             path.split_once('/').filter(|(first, _)| names_a_host(first)).unwrap_or((DOCKER_HUB, path));
-        if text.contains("://") {
+        if text.is_empty() {
+            return Err(refuse("it is empty"));
+        } else if text.contains("://") {
             return Err(refuse("leave out the scheme"));
         } else if path.len() > MAX_REPOSITORY_BYTES {
             return Err(refuse("it is too long"));

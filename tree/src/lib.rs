@@ -4,9 +4,9 @@
 pub mod archive;
 mod attributes;
 mod compression;
-mod gzip;
 mod copy;
 mod digest;
+mod gzip;
 pub mod layer;
 pub mod members;
 pub mod pins;
@@ -32,9 +32,9 @@ use rustix::io::Errno;
 
 pub use attributes::{Attributes, is_carried};
 pub use compression::Compression;
-pub use gzip::Gunzip;
 pub use copy::{Linker, copy_entry, data_ranges};
 pub use digest::Digest;
+pub use gzip::Gunzip;
 pub use remove::remove_all;
 pub use root::{Root, read_text};
 pub use users::{claim_unused, join_users, lock_dir, try_join_users};

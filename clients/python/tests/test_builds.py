@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import shutil
+import subprocess
 import uuid
 
 import pytest
@@ -48,6 +49,20 @@ def test_a_directory_is_built_without_what_it_ignores(client, context):
         listed = session.run("cd /c; echo .[!.]* * d/* d/*/*; test -L out").check().stdout
     assert listed == ".[!.]* busybox d hard out d/keep d/keep/y\n"
     assert client.images.build(context, name, no_cache=True, **options) != built
+    client.images.remove(name)
+
+
+def test_extended_attributes_of_the_context_are_kept(client, context, tmp_path_factory):
+    attributes = {"user.a=%3D": b"\xff\0\n", "user.é": "é".encode()}
+    for key, value in attributes.items():
+        os.setxattr(context / "busybox", key, value)
+    name = client.images.build(context, f"built:{uuid.uuid4()}", target="one").name
+    unpacked = tmp_path_factory.mktemp("unpacked")
+    client.images.export(name, unpacked / "image.tar")
+    script = "tar -xf image.tar; for blob in blobs/*/*; do tar --xattrs -xf $blob c 2>/dev/null; done; :"
+    subprocess.run(script, shell=True, cwd=unpacked, check=True)
+    copy = unpacked / "c/busybox"
+    assert {key: os.getxattr(copy, key) for key in os.listxattr(copy)} == attributes
     client.images.remove(name)
 
 

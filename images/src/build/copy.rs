@@ -3,7 +3,7 @@
 use std::io::{self, BufReader, Read};
 use std::path::{Path, PathBuf};
 
-use isoexec_protocol::{Kind, Result};
+use isoexec_protocol::{Failure, Kind, Result};
 use isoexec_tree::archive::{Body, Entry};
 use isoexec_tree::members::{self, BLOCK_BYTES, Convention, EntryKind, Member};
 use isoexec_tree::{CHUNK_BYTES, Compression, parse_id};
@@ -81,9 +81,10 @@ impl Copier<'_> {
         let mut is_unpacked = false;
         if self.copy.unpacks {
             source.walk(real, &mut |_, content| {
-                let Some(tar) = tar_in(content)? else { return Ok(()) };
+                let named = |failure: Failure| failure.kind.because(format!("{name:?}: {failure}"));
+                let Some(tar) = tar_in(content).map_err(named)? else { return Ok(()) };
                 is_unpacked = true;
-                self.unpack(tar).map_err(|failure| failure.kind.because(format!("{name:?}: {failure}")))
+                self.unpack(tar).map_err(named)
             })?;
         }
         if is_unpacked {
@@ -129,13 +130,13 @@ impl Copier<'_> {
                 EntryKind::Fifo => Body::Fifo,
                 EntryKind::File => {
                     let (ranges, mut content) = member.data()?;
-                    return self.to.put(&top, Entry { body: Body::File(ranges), ..entry }, &mut content);
+                    return self.to.replace(&top, Entry { body: Body::File(ranges), ..entry }, &mut content);
                 }
                 EntryKind::Whiteout | EntryKind::Opaque => {
                     return Err(Kind::Invalid.because(format!("the archive has a whiteout for {path:?}")));
                 }
             };
-            self.to.put(&top, entry, &mut io::empty())
+            self.to.replace(&top, entry, &mut io::empty())
         })
     }
 }
@@ -155,8 +156,8 @@ fn tar_in<'a>(mut file: impl Read + Send + 'a) -> Result<Option<impl Read + 'a>>
         known => stream::decompressed(whole, known)?,
     };
     let header = match stream::read_start(&mut inner) {
-        // Text may start with the three letters that bzip2 does.
-        Err(_) if compression == Compression::Other("bzip2") => return Ok(None),
+        // These may just be damaged, or text. The others also fail at a bound of ours, where Docker would unpack.
+        Err(_) if matches!(compression, Compression::Gzip | Compression::Other("bzip2")) => return Ok(None),
         header => header.map_err(unreadable)?,
     };
     Ok(is_tar_header(&header).then(|| io::Cursor::new(header).chain(inner)))

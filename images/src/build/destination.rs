@@ -1,6 +1,6 @@
 //! Putting files into a layer that is being made, by paths that may go through the image's links.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashSet};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
@@ -28,7 +28,9 @@ pub struct Destination<'a> {
     /// Of the directories that are made on the way.
     owner: (u32, u32),
     /// What has been written, and what has been found in `base`.
-    known: HashMap<PathBuf, Option<Node>>,
+    known: BTreeMap<PathBuf, Option<Node>>,
+    /// Directories that have been replaced, so that nothing of `base` shows beneath them.
+    replaced: HashSet<PathBuf>,
 }
 
 fn refusal(path: &Path, why: &str) -> Failure {
@@ -37,12 +39,15 @@ fn refusal(path: &Path, why: &str) -> Failure {
 
 impl<'a> Destination<'a> {
     pub fn new(base: &'a dyn Files, members: &'a mut NewMembers, owner: (u32, u32)) -> Self {
-        Self { base, members, owner, known: HashMap::new() }
+        Self { base, members, owner, known: BTreeMap::new(), replaced: HashSet::new() }
     }
 
     fn node(&mut self, real: &Path) -> Result<Option<Node>> {
         if let Some(known) = self.known.get(real) {
             return Ok(known.clone());
+        }
+        if !self.replaced.is_empty() && real.ancestors().any(|above| self.replaced.contains(above)) {
+            return Ok(None);
         }
         self.base.node(real).inspect(|found| _ = self.known.insert(real.into(), found.clone()))
     }
@@ -71,22 +76,49 @@ impl<'a> Destination<'a> {
     }
 
     /// Adds an entry whose paths are relative to `top`. Links are followed up to its last name.
-    pub fn put(&mut self, top: &Path, mut entry: Entry, content: &mut dyn Read) -> Result<()> {
-        entry.path = self.place_for(&tree::join(top, &entry.path))?;
-        if let Body::HardLink(first) = &mut entry.body {
-            *first = self.place_for(&top.join(&*first))?;
-        }
+    pub fn put(&mut self, top: &Path, entry: Entry, content: &mut dyn Read) -> Result<()> {
+        let entry = self.placed(top, entry)?;
         match (self.node(&entry.path)?, Node::of(&entry.body)) {
-            // As `/bin` mostly is. What the directory holds goes where the link leads.
-            (Some(Node::Symlink(_)), Node::Directory) => self.make_directories(&entry.path).map(drop),
             (Some(Node::Other), Node::Directory) => {
                 Err(refusal(&entry.path, "is a file, and cannot become a directory"))
             }
             (Some(Node::Directory), Node::Other | Node::Symlink(_)) => {
-                Err(refusal(&entry.path, "is a directory, and cannot become a file"))
+                Err(refusal(&entry.path, "is a directory, and cannot become a file or a link"))
             }
-            _ => self.write(&entry, content),
+            _ => self.write_over(&entry, content),
         }
+    }
+
+    /// The same for a member of an archive, which takes the place of an entry of any kind.
+    pub fn replace(&mut self, top: &Path, entry: Entry, content: &mut dyn Read) -> Result<()> {
+        let entry = self.placed(top, entry)?;
+        self.write_over(&entry, content)
+    }
+
+    fn write_over(&mut self, entry: &Entry, content: &mut dyn Read) -> Result<()> {
+        match (self.node(&entry.path)?, Node::of(&entry.body)) {
+            // As `/bin` mostly is. What the directory holds goes where the link leads.
+            (Some(Node::Symlink(_)), Node::Directory) => return self.make_directories(&entry.path).map(drop),
+            (Some(Node::Directory), Node::Other | Node::Symlink(_)) => self.forget(&entry.path),
+            _ => {}
+        }
+        self.write(entry, content)
+    }
+
+    fn forget(&mut self, directory: &Path) {
+        let from_there = self.known.range(directory.to_owned()..).map(|(path, _)| path);
+        for path in from_there.take_while(|path| path.starts_with(directory)).cloned().collect::<Vec<_>>() {
+            self.known.remove(&path);
+        }
+        self.replaced.insert(directory.into());
+    }
+
+    fn placed(&mut self, top: &Path, mut entry: Entry) -> Result<Entry> {
+        entry.path = self.place_for(&tree::join(top, &entry.path))?;
+        if let Body::HardLink(first) = &mut entry.body {
+            *first = self.place_for(&top.join(&*first))?;
+        }
+        Ok(entry)
     }
 
     fn place_for(&mut self, path: &Path) -> Result<PathBuf> {

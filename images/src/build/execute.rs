@@ -1,6 +1,7 @@
 //! Carrying out a plan: each step is found in the cache, or awaited from another build, or run.
 
 use std::collections::HashMap;
+use std::path::Path;
 use std::rc::Rc;
 
 use isoexec_protocol::Result;
@@ -10,7 +11,7 @@ use super::dockerfile::Dockerfile;
 use super::files::{self, Files, Layers, Node, Selected};
 use super::mounts::Mounts;
 use super::plan::{self, Action, CopySource, MountKind, Root, Run, Stage, Step};
-use super::{AtLine, Build, Error, Execution, Host, Notice, Status, copy, key};
+use super::{AtLine, Build, Error, Execution, Host, Notice, Process, Status, copy, key};
 use crate::store::Turn;
 use crate::{Digest, Held, Name, NewLayer, NewMembers, Recipe};
 
@@ -42,6 +43,11 @@ pub fn build(build: &Build, host: &mut dyn Host) -> Result<(Name, Held), Error> 
         layer: None,
     };
     Ok(build.store.name_built(build.request.name.as_ref(), recipe, build.limits)?)
+}
+
+fn has_directory(image: &Held, path: &Path) -> Result<bool> {
+    let layers = Layers::of(image)?;
+    Ok(files::resolve(path, |path| layers.node(path))?.1 == Some(Node::Directory))
 }
 
 struct Builder<'a> {
@@ -131,11 +137,10 @@ impl Builder<'_> {
 
     fn step(&mut self, parent: Rc<Held>, step: &Step) -> Result<Rc<Held>> {
         let Build { store, request, .. } = self.build;
-        if let Action::Workdir { path, .. } = &step.action {
-            let layers = Layers::of(&parent)?;
-            if files::resolve(path, |path| layers.node(path))?.1 == Some(Node::Directory) {
-                return Ok(parent);
-            }
+        if let Action::Workdir { path, .. } = &step.action
+            && has_directory(&parent, path)?
+        {
+            return Ok(parent);
         }
         let key = self.key(&parent, &step.action)?;
         let text = format!("{:.MAX_SHOWN_LETTERS$}", step.text);
@@ -183,8 +188,20 @@ impl Builder<'_> {
         }
     }
 
+    /// `image` with the process's working directory, if it lacks that. BuildKit too makes it as WORKDIR does.
+    fn with_directory_of(&mut self, process: &Process, image: &Held, text: &str) -> Result<Option<Held>> {
+        let path = plan::from_root("", &process.directory);
+        if has_directory(image, &path)? {
+            return Ok(None);
+        }
+        let owner = Some(process.user.clone()).filter(|user| !user.is_empty());
+        self.perform(image, &Action::Workdir { path, owner }, text).map(Some)
+    }
+
     fn run(&mut self, parent: &Held, run: &Run, text: &str) -> Result<Held> {
         let Build { store, limits, request, .. } = self.build;
+        let mended = self.with_directory_of(&run.process, parent, text)?;
+        let parent = mended.as_ref().unwrap_or(parent);
         let mut mounts = Mounts::new(store, *limits);
         for mount in &run.mounts {
             match &mount.kind {

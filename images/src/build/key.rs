@@ -12,7 +12,7 @@ use super::plan::Action;
 use crate::Digest;
 
 /// Changes when a step comes to mean something else, so that what was cached before is not used.
-const VERSION: &str = "isoexec step 1";
+const VERSION: &str = "isoexec step 2";
 
 #[derive(Default)]
 struct Hasher(Sha256);

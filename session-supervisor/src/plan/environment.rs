@@ -48,7 +48,8 @@ impl Environment {
         let path = if shape.image().is_some() { passed.value("PATH") } else { self.value("PATH") };
         let path = path.filter(|path| !path.is_empty()).unwrap_or(DEFAULT_PATH.as_ref()).to_owned();
         let mut passed = passed.with("HOME", account.home()).with("PATH", path);
-        if shape.image().is_some() {
+        // `docker run` sets this, and BuildKit does not.
+        if shape.image().is_some() && shape.step().is_none() {
             passed = passed.with("HOSTNAME", BaseMounts::HOSTNAME);
         }
         passed.0.extend(shape.envs.iter().map(|(name, value)| (name.into(), value.into())));

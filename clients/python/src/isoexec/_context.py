@@ -1,9 +1,12 @@
 """A local directory as the context of a build, without what `.dockerignore` leaves out."""
 
 import io
+import os
 import posixpath
 import re
 import tarfile
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, cast
 
@@ -59,6 +62,20 @@ class Ignore:
         return any(start.startswith(inside) or inside.startswith(start) for start in self._exceptions)
 
 
+def _member_for(path: Path, member: tarfile.TarInfo) -> tarfile.TarInfo | None:
+    """Leaves devices out, and adds the extended attributes, such as a program's capabilities."""
+    if member.ischr() or member.isblk():
+        return None
+    records = dict(member.pax_headers)
+    # Python reads them only on Linux, and not every file system has them.
+    with suppress(AttributeError, OSError):
+        for name in os.listxattr(path, follow_symlinks=False):
+            key = "SCHILY.xattr." + name.replace("%", "%25").replace("=", "%3D")
+            records[key] = os.fsdecode(os.getxattr(path, name, follow_symlinks=False))
+    member.pax_headers = records
+    return member
+
+
 class Context:
     """Reads the Dockerfile at once, so that a missing one is an error before any request."""
 
@@ -82,12 +99,7 @@ class Context:
                 name = path.relative_to(self._directory).as_posix()
                 is_dir = not path.is_symlink() and path.is_dir()
                 if not ignore.covers(name) or (is_dir and ignore.may_spare_beneath(name)):
-                    archive.add(
-                        path,
-                        name,
-                        recursive=False,
-                        filter=lambda it: None if it.ischr() or it.isblk() else it,
-                    )
+                    archive.add(path, name, recursive=False, filter=partial(_member_for, path))
                     if is_dir:
                         add(archive, path)
 

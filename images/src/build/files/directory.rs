@@ -61,7 +61,6 @@ impl LocalContext {
         let wanted = |path: &Path, is_dir| !ignore.covers(path) || is_dir && ignore.may_spare_beneath(path);
         Layers::new(vec![root]).walk_where(Path::new(""), &wanted, &mut |mut entry, content| {
             entry.path = Path::new(".").join(entry.path);
-            entry.attributes.xattrs.clear();
             archive.add(&entry, content).cannot(SENDING)
         })?;
         archive.finish().and_then(|mut to| to.flush()).cannot(SENDING)

@@ -102,13 +102,17 @@ impl Selected {
     /// What `path` names, which must be there.
     pub fn at(files: &dyn Files, path: &Path) -> Result<Self> {
         let (real, node) = resolve(path, |path| files.node(path))?;
-        let is_dir = node.ok_or_else(|| not_found(path))? == Node::Directory;
+        let is_dir = node.ok_or_else(|| not_found(path, &real))? == Node::Directory;
         Ok(Self { name: path.file_name().unwrap_or_default().into(), real, is_dir })
     }
 }
 
-fn not_found(path: &Path) -> Failure {
-    Kind::Invalid.because(format!("{:?} is not found", Path::new("/").join(path)))
+fn not_found(path: &Path, real: &Path) -> Failure {
+    let [path, real] = [path, real].map(|path| Path::new("/").join(path));
+    Kind::Invalid.because(match path == real {
+        true => format!("{path:?} is not found"),
+        false => format!("{path:?} leads to {real:?}, which is not found"),
+    })
 }
 
 /// What `source` names. As in BuildKit, one that has wildcards may name nothing.

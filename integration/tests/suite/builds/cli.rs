@@ -3,6 +3,7 @@
 use isoexec_integration::{Value, host, json, text};
 
 use super::{await_nothing_but, gateway, sh};
+use crate::images::store::oracle::root_of;
 
 #[test]
 fn a_directory_is_built_without_a_gateway() {
@@ -10,6 +11,7 @@ fn a_directory_is_built_without_a_gateway() {
     gateway.kill();
     let directory = gateway.directory("project");
     let files = r"mkdir -p context/d/keep context/huge; cd context; touch a d/x d/keep/y; ln -s /etc/passwd out; ln a hard
+        setfattr -n user.kept -v yes hard
         truncate -s 1T huge/f; python3 -c 'import socket; socket.socket(socket.AF_UNIX).bind(chr(115))'
         printf '%s\r\n' a huge d '!d/keep' > ../File.dockerignore
         printf '%s\n' 'FROM base AS one' 'ARG A B' 'COPY . /c' 'RUN printf $A$B' 'FROM one' 'RUN echo oh; false' > ../File";
@@ -45,5 +47,8 @@ fn a_directory_is_built_without_a_gateway() {
     gateway.restart();
     let listing = sh(&gateway, "t", "cd /c; find . | sort | xargs; readlink out");
     assert_eq!(listing, ". ./d ./d/keep ./d/keep/y ./hard ./out\n/etc/passwd\n");
+    let session = gateway.create(json!({"image": "t"}));
+    assert_eq!(host::sh(root_of(&session), "getfattr --only-values -n user.kept c/hard"), "yes");
+    session.end();
     await_nothing_but(&gateway, 2);
 }

@@ -60,7 +60,7 @@ fn what_cannot_be_copied_is_an_error() {
     let gateway = gateway();
     let script =
         "mkdir -p d/usr e; touch f e/usr d/.wh.x; seq 9999 > n; tar -czf whole n; head -c 3000 whole > cut
-        tar -cPf up --transform s,^,../, f";
+        tar -cPf up --transform s,^,../, f; ln -s none dangling; tar -g list -cf listed e; zstd n; head -c 40 n.zst > z";
     for (instruction, cause) in [
         ("COPY --chown=nobody f /", "\"nobody\" is not in the image's /etc/passwd"),
         ("COPY --from=base /none /", "\"/none\" is not found"),
@@ -69,7 +69,11 @@ fn what_cannot_be_copied_is_an_error() {
         ("COPY [fn] /new", "must end with /"),
         ("COPY e /", "\"/usr\" is a directory"),
         ("COPY d /", "means a deletion"),
+        ("COPY dangling /", "\"/dangling\" leads to \"/none\", which is not found"),
         ("ADD cut /", "\"cut\""),
+        ("ADD z /", "\"z\": cannot read the archive"),
+        ("ADD listed /", "unknown type 'D'"),
+        ("FROM ${UNSET}", "it is empty"),
         ("ADD up /x/", "leaves the root"),
         ("WORKDIR /bin/sh", "not a directory"),
     ] {

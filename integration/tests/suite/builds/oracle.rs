@@ -155,6 +155,18 @@ fn copies() {
 }
 
 #[test]
+fn archives_that_are_odd_or_replace_directories() {
+    let dockerfile = "FROM base
+        RUN mkdir -p /x/linked/in /x/filed/in /x/twice/in && touch /x/file /x/twice/old
+        ADD padded.tgz cut.gz /x/
+        ADD first.tar second.tar /x/";
+    let script = "{ tar -cz one.txt; head -c 1000 /dev/zero; } > padded.tgz; seq 9999 | gzip > whole.gz
+        head -c 30 whole.gz > cut.gz; ln -s /tmp linked; touch filed twice; mkdir file; tar -cf first.tar linked filed twice file
+        rm twice; mkdir -p twice/in; touch twice/in/new; tar -cf second.tar --no-recursion twice twice/in/new";
+    check(Case { dockerfile, script, ..Case::default() });
+}
+
+#[test]
 fn stages() {
     let dockerfile = "FROM base AS first
         COPY --chown=3:4 dir /out/dir

@@ -15,7 +15,7 @@ fn a_step_sees_only_its_own_variables_and_no_input() {
     };
     let seen = built("a").output();
     let names: Vec<_> = seen.lines().filter_map(|pair| pair.split('=').next()).collect();
-    assert_eq!(names, ["A", "HOME", "HOSTNAME", "KEPT", "NO_PROXY", "PATH", "no_proxy"]);
+    assert_eq!(names, ["A", "HOME", "KEPT", "NO_PROXY", "PATH", "no_proxy"]);
     assert_eq!(built("b").statuses(), "cc");
     assert_eq!(
         gateway.get("/images?name=t").json()["images"][0]["config"]["Env"],
@@ -77,6 +77,18 @@ fn a_socket_is_kept_neither_by_a_step_nor_by_a_snapshot() {
 fn a_user_works_in_a_directory_that_only_root_can_reach() {
     let dockerfile = "FROM base\nWORKDIR /shut/in\nRUN chmod 700 /shut; touch f\nUSER app\nRUN ls; id -G";
     assert_eq!(build(&gateway(), "t", dockerfile, "").output(), "f\n1000 50\n");
+}
+
+#[test]
+fn a_working_directory_that_was_removed_is_made_again_for_the_user_and_kept() {
+    let gateway = gateway();
+    build(
+        &gateway,
+        "t",
+        "FROM base\nUSER app\nWORKDIR /home/app/w\nRUN rmdir /home/app/w\nRUN true\nWORKDIR /",
+        "",
+    );
+    assert_eq!(sh(&gateway, "t", "stat -c '%u:%g %a' /home/app/w"), "1000:1000 755\n");
 }
 
 #[test]
