@@ -8,7 +8,7 @@ use std::time::Duration;
 use isoexec_protocol::{Context, Kind, Result};
 use tokio::sync::oneshot;
 
-use crate::log::OrLog;
+use crate::log::{self, OrLog};
 
 /// A tenth of a busy CPU: behind every request, but never starved.
 const CHORE_NICENESS: i32 = 10;
@@ -131,9 +131,12 @@ pub fn is_exiting() -> bool {
 
 /// Returns when every chore is done.
 pub fn finish_chores() {
-    /// After this, what a thread still holds is left to the collector.
+    /// After this, what a thread still holds is left to the collector, which the logged failure calls.
     const WORK_TIMEOUT: Duration = Duration::from_secs(2);
     // A thread that no one waits for any more may be a layer's last user, and then leaves its removal as a chore.
-    drop(WORK_ENDED.wait_timeout_while(locked(&WORKING), WORK_TIMEOUT, |count| *count > 0));
+    let waited = WORK_ENDED.wait_timeout_while(locked(&WORKING), WORK_TIMEOUT, |count| *count > 0);
+    if !waited.is_ok_and(|(count, _)| *count == 0) {
+        log::failure("a thread outlasted its session, so the layers that it holds are left behind".into());
+    }
     with_chores_inline(|| {});
 }

@@ -120,7 +120,8 @@ pub async fn run(isolation: Isolation, options: Options) -> Result<ExitCode> {
 
     let mut spec = plain_spec(workspace, mode, isolation.upper_max_bytes);
     let _image = root.apply((&findings, &isolation), (&mut spec, names_workspace), &mut run).await?;
-    let mut session = findings.launcher().spare(Preparation::Nothing)?;
+    let launcher = findings.launcher();
+    let mut session = launcher.spare(Preparation::Nothing)?;
     let mut keeps_session = false;
     let work = async {
         let warnings = session.create(Create { spec, parent: None, is_lenient: true }).await?.warnings;
@@ -142,6 +143,9 @@ pub async fn run(isolation: Isolation, options: Options) -> Result<ExitCode> {
         session.keep();
     } else {
         session.end().await;
+        if let Err(failure) = launcher.collect_if_littered().await {
+            eprintln!("isoexec: warning: {failure}");
+        }
     }
     code
 }

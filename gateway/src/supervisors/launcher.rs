@@ -10,6 +10,7 @@ use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use isoexec_protocol::{
     AsyncChannel, Boot, Channel, Context, Create, Created, Failure, Host, IsolatorKind, Kind, Preparation,
     Result, Role, RuntimeDir, Uuid, call, new_id,
@@ -24,6 +25,8 @@ use super::peer::Peer;
 use super::process::Process;
 use crate::lock;
 
+/// The id of the supervisor that collects, which has no session.
+const COLLECTOR: Uuid = Uuid::nil();
 /// For a supervisor to make its namespaces and shell. It has no socket yet, by which a hang would be noticed.
 const BOOT_TIMEOUT: Duration = Duration::from_secs(120);
 /// For a supervisor that has no session to clear up and end by itself.
@@ -125,7 +128,12 @@ impl Launcher {
 
     /// Removes what crashed supervisors left.
     pub async fn collect(self: &Arc<Self>) -> Result<()> {
-        self.launch(Uuid::nil(), Role::Collect)?.link.reply().await
+        self.launch(COLLECTOR, Role::Collect)?.link.reply().await
+    }
+
+    /// Collects if a supervisor may have left something, for a command that has no later time to do it.
+    pub async fn collect_if_littered(self: &Arc<Self>) -> Result<()> {
+        if self.litter.notified().now_or_never().is_some() { self.collect().await } else { Ok(()) }
     }
 
     /// Holds the thread until the child has run `exec`, a fraction of a millisecond: less than handing the job to
@@ -200,10 +208,15 @@ impl Launcher {
         take_file(&self.runtime_dir.last_words(id))
     }
 
-    /// Moves the failures that a supervisor has logged into this process's log.
+    /// Moves the failures that a supervisor has logged into this process's log. Any of them may have left a layer
+    /// behind, and they are all that is known of how another process's child ended.
     pub(super) fn relay_failures(&self, id: Uuid) {
         for error in take_file(&self.runtime_dir.failure_log(id)).unwrap_or_default().lines() {
             tracing::warn!(session_id = %id, error, "a supervisor logged a failure");
+            // A collector that cannot remove something would otherwise call for itself without end.
+            if id != COLLECTOR {
+                self.litter.notify_one();
+            }
         }
     }
 }

@@ -107,7 +107,7 @@ impl Retention {
         }
     }
 
-    /// Collects at the start and after every crash. Never returns.
+    /// Collects at the start and after every crash or logged failure. Never returns.
     pub async fn collect(&self) {
         loop {
             if let Err(failure) = self.launcher.collect().await {

@@ -1,6 +1,7 @@
 //! Sharing a disk: where private directories lie, what counts toward a limit, and the floor that no session may take.
 
 mod floor;
+mod leftovers;
 mod private;
 mod revival;
 mod sizes;
