@@ -18,6 +18,8 @@ RELEASES := $(patsubst %,target/releases/%/isoexec,$(shell cat integration/relea
 # The tests' executable is built as the user and run as root.
 BUILD_SUITE := cargo test --locked -p isoexec-integration --test suite --no-run
 SUITE = $$($(BUILD_SUITE) --message-format json-render-diagnostics | sed -n 's/.*"executable":"\([^"]*\/suite-[^"]*\)".*/\1/p')
+# Tests spend a third of their time waiting for timers, so more of them run at once than there are CPUs.
+SUITE_FLAGS := --quiet --test-threads=$(shell echo $$(($$(nproc) + 2)))
 
 # Installs the Debian packages that are missing. A command of the same name counts, wherever it came from.
 define install
@@ -69,19 +71,19 @@ test-unit: compilers
 
 # `test-pod` runs all of it under bwrap, so here that gets only the tests in which the host may matter.
 test-suite: build tools
-	suite=$(SUITE); $(AS_ROOT) env ISOEXEC_TEST_ISOLATOR=native $$suite --quiet
-	suite=$(SUITE); $(AS_ROOT) env ISOEXEC_TEST_ISOLATOR=bwrap $$suite --quiet sandbox:: roots:: on_images::
-	suite=$(SUITE); for isolator in bwrap native; do $(AS_ROOT) env ISOEXEC_TEST_ISOLATOR=$$isolator $$suite --quiet --ignored hung_mounts::; done
+	suite=$(SUITE); $(AS_ROOT) env ISOEXEC_TEST_ISOLATOR=native $$suite $(SUITE_FLAGS)
+	suite=$(SUITE); $(AS_ROOT) env ISOEXEC_TEST_ISOLATOR=bwrap $$suite $(SUITE_FLAGS) sandbox:: roots:: on_images::
+	suite=$(SUITE); for isolator in bwrap native; do $(AS_ROOT) env ISOEXEC_TEST_ISOLATOR=$$isolator $$suite $(SUITE_FLAGS) --ignored hung_mounts::; done
 
 # `make test` runs these with fixed seeds. This searches further, from a new seed each time.
 test-properties: build tools
 	suite=$(SUITE); seed=$${ISOEXEC_TEST_SEED:-$$((RANDOM << 15 | RANDOM))}; cases=$${ISOEXEC_TEST_CASES:-100}; \
 	echo "ISOEXEC_TEST_SEED=$$seed ISOEXEC_TEST_CASES=$$cases"; \
-	$(AS_ROOT) env ISOEXEC_TEST_SEED=$$seed ISOEXEC_TEST_CASES=$$cases $$suite --quiet properties:: runs::differential
+	$(AS_ROOT) env ISOEXEC_TEST_SEED=$$seed ISOEXEC_TEST_CASES=$$cases $$suite $(SUITE_FLAGS) properties:: runs::differential
 
 test-upgrade: build tools $(RELEASES)
 	suite=$(SUITE); for release in $(abspath $(RELEASES)); do for isolator in bwrap native; do \
-		$(AS_ROOT) env ISOEXEC_RELEASED_BIN=$$release ISOEXEC_TEST_ISOLATOR=$$isolator $$suite --quiet --ignored upgrade::; \
+		$(AS_ROOT) env ISOEXEC_RELEASED_BIN=$$release ISOEXEC_TEST_ISOLATOR=$$isolator $$suite $(SUITE_FLAGS) --ignored upgrade::; \
 	done; done
 
 # A release never changes, so it is built once. It does little work in the tests, so it is not optimised.
@@ -99,10 +101,10 @@ target/releases/%/isoexec: | compilers
 	rm -rf $(@D)/source
 
 test-pod: build tools
-	suite=$(SUITE); $(AS_ROOT) integration/hosts/pod.sh $$suite --quiet
+	suite=$(SUITE); $(AS_ROOT) integration/hosts/pod.sh $$suite $(SUITE_FLAGS)
 
 test-debian: build tools target/debian
-	suite=$(SUITE); $(AS_ROOT) integration/hosts/pod.sh $$suite --quiet --ignored roots::debian::
+	suite=$(SUITE); $(AS_ROOT) integration/hosts/pod.sh $$suite $(SUITE_FLAGS) --ignored roots::debian::
 
 target/debian: integration/hosts/debian.sh | $(VENV)/.installed
 	$(AS_ROOT) $< $@ $(VENV)/bin/pip
