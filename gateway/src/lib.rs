@@ -6,6 +6,7 @@ mod budget;
 mod cli;
 mod images;
 mod metrics;
+mod network;
 mod on_image;
 mod peers;
 mod plain;

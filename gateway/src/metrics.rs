@@ -1,5 +1,9 @@
 //! What the gateway counts, for Prometheus.
 
+use std::io;
+use std::sync::atomic::Ordering;
+
+use isoexec_protocol::{Refused, RuntimeDir};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
@@ -23,6 +27,7 @@ pub struct Metrics {
     pub create_seconds: Histogram,
     pub namespace_seconds: Histogram,
     pub run_seconds: Histogram,
+    network_refusals: By<&'static str, Counter>,
     pub images: Gauge,
     pub image_store_bytes: Gauge,
     pub image_pulls: By<&'static str, Counter>,
@@ -70,6 +75,11 @@ impl Metrics {
                 seconds(2.0)
             ),
             run_seconds: register!("run_seconds", "Time that a foreground run took", seconds(4.0)),
+            network_refusals: register!(
+                "network_refusals",
+                "What private sessions were refused, by kind",
+                By::<_, Counter>::default()
+            ),
             images: register!("images", "Images in the store that have a name", Gauge::default()),
             image_store_bytes: register!("image_store_bytes", "Room that the store takes", Gauge::default()),
             image_pulls: register!("image_pulls", "Pulls that ended, by result", By::<_, Counter>::default()),
@@ -101,6 +111,15 @@ impl Metrics {
             ),
             registry,
         }
+    }
+
+    /// Takes over what the supervisors have counted.
+    pub fn read_refusals(&self, runtime_dir: &RuntimeDir) -> io::Result<()> {
+        for (kind, what) in [("connection", Refused::Connection), ("name", Refused::Name)] {
+            let count = runtime_dir.counted(what)?;
+            self.network_refusals.get_or_create(&[("kind", kind)]).inner().store(count, Ordering::Relaxed);
+        }
+        Ok(())
     }
 
     pub fn encode(&self) -> String {

@@ -9,6 +9,8 @@ pub fn plain_shape(limits: Limits) -> Shape {
     Shape {
         profile: Profile::Strict,
         share_net: true,
+        is_relayed: false,
+        allow: None,
         env: EnvPolicy::Deny(Vec::new()),
         uid: rustix::process::geteuid().as_raw(),
         gid: rustix::process::getegid().as_raw(),
@@ -38,5 +40,6 @@ pub fn plain_spec(path: PathBuf, mode: Mode, max_size_bytes: u64) -> Spec {
         devices: Vec::new(),
         idle_timeout_seconds: 0,
         run_timeout_seconds: 0,
+        names_network: false,
     }
 }

@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 use futures_util::future::join_all;
 use isoexec_protocol::{
-    Context, Create, Host, IsolatorKind, Kind, Limits, Mode, Peers, Preparation, Result, RunSpec, Spec,
-    UidMode, Upper,
+    Context, Create, Host, IsolatorKind, Kind, Limits, Mode, NetworkMode, Peers, Preparation, Result,
+    RunSpec, Spec, UidMode, Upper,
 };
 use isoexec_supervisor::probe::{
     BWRAP_VERSION, Filter, claim_cgroup, extract_bwrap, kernel, prepare_upper_root,
@@ -46,18 +46,22 @@ pub enum Feature {
     Persist,
     Setpriv,
     Userns,
+    /// A network with only loopback.
+    OwnNetwork,
+    /// The same, with a way out.
     PrivateNetwork,
     Own,
     Limits,
 }
 
 impl Feature {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::Isolation,
         Self::Overlay,
         Self::Persist,
         Self::Setpriv,
         Self::Userns,
+        Self::OwnNetwork,
         Self::PrivateNetwork,
         Self::Own,
         Self::Limits,
@@ -70,7 +74,8 @@ impl Feature {
             Self::Persist => "persist",
             Self::Setpriv => "setpriv",
             Self::Userns => "userns",
-            Self::PrivateNetwork => "share_net",
+            Self::OwnNetwork => "share_net",
+            Self::PrivateNetwork => "private_network",
             Self::Own => "own",
             Self::Limits => "limits",
         }
@@ -87,7 +92,11 @@ impl Feature {
             Self::Userns => {
                 "allow user namespaces (user.max_user_namespaces, the seccomp profile), or use uid_mode setpriv"
             }
-            Self::PrivateNetwork => "add CAP_NET_ADMIN, or allow user namespaces",
+            Self::OwnNetwork => "add CAP_NET_ADMIN, or allow user namespaces",
+            Self::PrivateNetwork => {
+                "allow user namespaces, and use a kernel with the modules nf_tables, nft_tproxy, nft_compat, xt_NFQUEUE and \
+                 nfnetlink_queue"
+            }
             Self::Own => {
                 "use Linux 5.19 or newer, allow user namespaces, and keep workspaces on ext4, XFS or Btrfs"
             }
@@ -108,7 +117,8 @@ impl Feature {
             Self::Persist => (workspace.mode, workspace.upper) = (Mode::Overlay, Upper::Disk),
             Self::Setpriv => (shape.uid, shape.gid) = (OTHER_UID, OTHER_UID),
             Self::Userns => (shape.uid, shape.uid_mode) = (OTHER_UID, UidMode::Userns),
-            Self::PrivateNetwork => shape.share_net = false,
+            Self::OwnNetwork => shape.set_network(NetworkMode::None),
+            Self::PrivateNetwork => shape.set_network(NetworkMode::Private),
             Self::Own => (workspace.mode, workspace.own, shape.uid) = (Mode::Overlay, true, OTHER_UID),
             Self::Limits => {
                 shape.limits = Limits { memory_bytes: Some(1 << 30), millicpus: Some(1000), pids: Some(100) }
@@ -187,6 +197,7 @@ impl Findings {
             isolator: isolation.isolator,
             seccomp: Vec::new(),
             overlay: true,
+            no_private_network: None,
             allowed_workspaces: all_real(&isolation.allowed_workspaces),
             allowed_writable: all_real(&isolation.allowed_writable),
             allowed_devices: all_real(&isolation.allowed_devices),
@@ -235,8 +246,9 @@ impl Findings {
     }
 
     fn rule_out(&mut self, feature: Feature, cause: &str) {
-        self.missing.entry(feature).or_insert_with(|| format!("{cause}; {}", feature.remedy()));
+        let why = self.missing.entry(feature).or_insert_with(|| format!("{cause}; {}", feature.remedy()));
         match feature {
+            Feature::PrivateNetwork => self.host.no_private_network = Some(why.clone()),
             Feature::Overlay => self.host.overlay = false,
             Feature::Persist => self.host.upper_root = None,
             Feature::Limits => self.host.cgroup = None,

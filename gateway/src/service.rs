@@ -17,6 +17,7 @@ use isoexec_supervisor::record::Record;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
 
+use crate::network::{AskedNetwork, check_private, prefer_private};
 use crate::supervisors::{Launched, Launcher, Link, Peer, Process, Table, load_record};
 
 /// For a supervisor to be gone once it has been killed or abandoned.
@@ -103,11 +104,21 @@ impl Sessions {
 
     /// Makes `count` forks, or none. Each ends with its connection until all are made, so a caller that stops
     /// waiting, or a process that is killed, leaves none either.
-    pub async fn fork(&self, parent: Uuid, checkpoint: Option<Uuid>, count: u32) -> Result<Vec<Created>> {
+    pub async fn fork(
+        &self,
+        parent: Uuid,
+        checkpoint: Option<Uuid>,
+        count: u32,
+        network: AskedNetwork,
+    ) -> Result<Vec<Created>> {
         // The offer lasts as long as this connection.
         let mut link = self.link(parent).await?;
         let mut places = self.reserve(count)?;
-        let spec = link.call(call::status()).await?.spec;
+        let mut spec = link.call(call::status()).await?.spec;
+        network.apply(&mut spec);
+        let host = &self.launcher()?.host;
+        let warning = prefer_private(&mut spec, host);
+        check_private(&spec, host)?;
         let offer = Offer { session: parent, id: link.call(call::offer(checkpoint)).await?.id };
         let create = Create { spec, parent: Some(offer), is_lenient: false };
 
@@ -130,6 +141,7 @@ impl Sessions {
             timeout(EXIT_TIMEOUT, join_all(forks.into_iter().map(|fork| fork.launched.end()))).await.ok();
             return Err(failure);
         }
+        forks.iter_mut().for_each(|fork| fork.created.warnings.extend(warning.clone()));
         Ok(forks.into_iter().map(|fork| self.keep(fork, &mut places)).collect())
     }
 

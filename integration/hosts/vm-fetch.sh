@@ -4,7 +4,8 @@
 # Usage: vm-fetch.sh DIRECTORY
 set -euo pipefail
 
-readonly MODULES=(virtio_pci virtio_blk virtio_console 9pnet_virtio 9p crc32c_generic ext4 overlay loop)
+readonly MODULES=(virtio_pci virtio_blk virtio_console 9pnet_virtio 9p crc32c_generic ext4 overlay loop
+    veth nf_tables nfnetlink_queue nft_compat xt_NFQUEUE nft_tproxy)
 
 destination=$1
 work=$(mktemp -d "$destination.XXXXXX")

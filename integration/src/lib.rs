@@ -15,6 +15,7 @@ pub mod host;
 mod http;
 mod image;
 mod mounts;
+pub mod network;
 pub mod process;
 mod raw;
 mod registry;

@@ -46,6 +46,7 @@ fields!(argv, foreground_stdin_open, fractional_timeout, fresh, max_output_bytes
 fields!(resume, root_snapshot, step);
 fields!(since);
 fields!(log_wait, run_truncated, stream_truncated);
+fields!(allow, is_relayed, names_network);
 
 pub(crate) trait Field: Serialize + DeserializeOwned + Default + PartialEq {}
 

@@ -6,10 +6,10 @@ use std::time::Duration;
 use uuid::Uuid;
 
 use crate::{
-    ArtifactRequest, BytePath, Change, Checkpoint, CheckpointRequest, Commit, Committed, Content, Create,
-    Created, FileInfo, FileRequest, Filter, Inspection, Kind, Lent, LogSpan, NewImage, Part, Permissions,
-    Progress, Replacement, Reply, Request, Result, RunEvent, RunRequest, RunSpec, RunStatus, SaveAs,
-    SaveStep, ShellState, Status,
+    Allowed, ArtifactRequest, BytePath, Change, Checkpoint, CheckpointRequest, Commit, Committed, Content,
+    Create, Created, FileInfo, FileRequest, Filter, Inspection, Kind, Lent, LogSpan, NewImage, Part,
+    Permissions, Progress, Replacement, Reply, Request, Result, RunEvent, RunRequest, RunSpec, RunStatus,
+    SaveAs, SaveStep, ShellState, Status,
 };
 
 /// A request whose answer is an `A`, or a failure.
@@ -128,6 +128,11 @@ calls! {
     delete(purge: bool) -> () = Request::Delete { purge };
     /// Hides the directories of every gateway that has registered since the session began.
     mask_peers() -> () = Request::MaskPeers;
+
+    /// Replaces what a private session may reach, for the connections that it makes afterwards.
+    allow(entries: Vec<Allowed>) -> () = Request::Allow(entries);
+    /// Connects to a port of the session. The socket comes with the answer, and is good while this connection lasts.
+    connect(port: u16) -> () = Request::Connect { port };
 
     /// Starts a run. A foreground run's events with ids above `after` follow the answer.
     start_run(run: RunSpec, after: u64) -> RunStatus = Request::Run(RunRequest::Start { run: run.into(), after });

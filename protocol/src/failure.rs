@@ -52,6 +52,8 @@ pub enum Kind {
     IsADirectory,
     /// The path, or a part of it, names something else where a directory is needed.
     NotADirectory,
+    /// Nothing answers on a port of the session.
+    NoListener,
 }
 
 impl Kind {

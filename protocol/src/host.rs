@@ -22,6 +22,9 @@ pub struct Host {
     pub seccomp: Vec<u8>,
     /// Whether overlays can be mounted.
     pub overlay: bool,
+    /// Why no session can have a private network, if none can.
+    #[serde(default)]
+    pub no_private_network: Option<String>,
     /// Workspaces must lie under one of these, if there are any.
     pub allowed_workspaces: Vec<PathBuf>,
     /// Binds and writable paths must lie under one of these.

@@ -4,7 +4,9 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-/// Everything that is fixed when a session is created.
+use crate::{Allowed, NetworkMode};
+
+/// What a session is created with. All but its shape's `allow` is fixed from then on.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Spec {
     /// What a spare can have ready beforehand.
@@ -23,6 +25,9 @@ pub struct Spec {
     pub idle_timeout_seconds: u64,
     /// For runs that name no timeout. Zero is none.
     pub run_timeout_seconds: u64,
+    /// Whether the network's mode was asked for, and so holds for forks too.
+    #[serde(default, with = "crate::appended::names_network")]
+    pub names_network: bool,
 }
 
 /// The part of a spec that says who the shell is and what surrounds it, whatever it works on.
@@ -51,9 +56,29 @@ pub struct Shape {
     /// Set over the variables that `env` passes. Sorted by name.
     #[serde(default, with = "crate::appended::session_envs")]
     pub envs: Vec<(String, String)>,
+    /// Whether a session that does not share the Pod's network has a way out of its own.
+    #[serde(default, with = "crate::appended::is_relayed")]
+    pub is_relayed: bool,
+    /// All that a private session may reach. `None` is the same as `*`.
+    #[serde(default, with = "crate::appended::allow")]
+    pub allow: Option<Vec<Allowed>>,
 }
 
 impl Shape {
+    /// What `share_net` and `is_relayed` say together.
+    pub fn network(&self) -> NetworkMode {
+        match (self.share_net, self.is_relayed) {
+            (true, _) => NetworkMode::Shared,
+            (false, true) => NetworkMode::Private,
+            (false, false) => NetworkMode::None,
+        }
+    }
+
+    /// Sets both.
+    pub fn set_network(&mut self, mode: NetworkMode) {
+        (self.share_net, self.is_relayed) = (mode == NetworkMode::Shared, mode == NetworkMode::Private);
+    }
+
     /// The image that it runs on, if any.
     pub fn image(&self) -> Option<&ImageRef> {
         self.root.as_ref()?.image.as_ref()

@@ -66,6 +66,9 @@ const PERSONALITY_QUERY: u32 = u32::MAX;
 
 /// The kernel's ciphers, and the way to the hypervisor, which no network namespace closes.
 const REFUSED_FAMILIES: [u32; 2] = [libc::AF_ALG as u32, libc::AF_VSOCK as u32];
+const NETLINK: u32 = libc::AF_NETLINK as u32;
+/// Root may configure a network that a user namespace owns, and nftables is where many kernel exploits have begun.
+const NETFILTER: u32 = libc::NETLINK_NETFILTER as u32;
 /// The operation of `socketcall` that makes a socket.
 const MAKE_SOCKET: u32 = 1;
 
@@ -106,7 +109,11 @@ fn of_call(name: &str, number: u32) -> Verdict {
             let query = (PERSONALITY_QUERY..=PERSONALITY_QUERY, Verdict::Allow);
             Choice::of(Word::argument(0), [query], without(!HARMLESS_PERSONALITY))
         }
-        "socket" => Choice::of(Word::argument(0), REFUSED_FAMILIES.map(refuse), Verdict::Allow),
+        "socket" => {
+            let netlink = Choice::of(Word::argument(2), [refuse(NETFILTER)], Verdict::Allow);
+            let families = REFUSED_FAMILIES.map(refuse).into_iter().chain([(NETLINK..=NETLINK, netlink)]);
+            Choice::of(Word::argument(0), families, Verdict::Allow)
+        }
         // Here the family lies behind a pointer, so a 32-bit program gets a socket only from `socket`.
         "socketcall" => Choice::of(Word::argument(0), [refuse(MAKE_SOCKET)], Verdict::Allow),
         "ioctl" => {

@@ -21,6 +21,7 @@ mod loan;
 mod log;
 mod mount_table;
 mod mounts;
+mod network;
 mod plan;
 pub mod probe;
 mod process;
@@ -49,4 +50,5 @@ use isoexec_tree as tree;
 
 pub use crate::executable::read_only_executable;
 pub use crate::init::main as init;
+pub use crate::network::join_sockets;
 pub use crate::server::main as supervise;

@@ -1,8 +1,9 @@
 //! The supervisor's log, which `isoexec logs` shows.
 //!
-//! *Events* are what the session did. *Failures* are those that no request is told of, such as a layer that cannot be
-//! removed. They are kept apart, so that a busy session does not push them out. Many come as the session ends, when
-//! no one can ask any more, so they also go to a file that the gateway moves into its own log.
+//! *Events* are what the session did, and *refusals* what its network kept it from. *Failures* are those that no
+//! request is told of, such as a layer that cannot be removed. Each kind is kept apart, so that a busy session does
+//! not push the others out. Many failures come as the session ends, when no one can ask any more, so they also go to
+//! a file that the gateway moves into its own log.
 
 use std::collections::VecDeque;
 use std::fmt::Display;
@@ -21,11 +22,18 @@ pub type Lines = Vec<(Time, String)>;
 
 struct Log {
     events: VecDeque<(Time, String)>,
+    /// Each text once, with how often it came, and when last.
+    refusals: VecDeque<(Time, (String, u64))>,
     failures: VecDeque<(Time, String)>,
     file: Option<PathBuf>,
 }
 
-static LOG: Mutex<Log> = Mutex::new(Log { events: VecDeque::new(), failures: VecDeque::new(), file: None });
+static LOG: Mutex<Log> = Mutex::new(Log {
+    events: VecDeque::new(),
+    refusals: VecDeque::new(),
+    failures: VecDeque::new(),
+    file: None,
+});
 
 fn log() -> MutexGuard<'static, Log> {
     LOG.lock().unwrap_or_else(PoisonError::into_inner)
@@ -40,6 +48,13 @@ pub fn event(text: String) {
     push(&mut log().events, text);
 }
 
+pub fn refusal(text: String) {
+    let refusals = &mut log().refusals;
+    let known = refusals.iter().position(|(_, (known, _))| *known == text);
+    let earlier = known.and_then(|place| refusals.remove(place)).map_or(0, |(_, (_, count))| count);
+    push(refusals, (text, earlier + 1));
+}
+
 pub fn failure(text: String) {
     let mut log = log();
     if let Some(path) = log.file.as_ref().filter(|_| log.failures.len() < MAX_LINES) {
@@ -51,15 +66,23 @@ pub fn failure(text: String) {
     push(&mut log.failures, text);
 }
 
-fn push(lines: &mut VecDeque<(Time, String)>, text: String) {
+fn push<T>(lines: &mut VecDeque<(Time, T)>, line: T) {
     if lines.len() == MAX_LINES {
         lines.pop_front();
     }
-    lines.push_back((Time::now(), text));
+    lines.push_back((Time::now(), line));
 }
 
+/// With the refusals among them.
 pub fn events() -> Lines {
-    log().events.iter().cloned().collect()
+    let log = log();
+    let refusals = log.refusals.iter().map(|(at, (text, count))| match count {
+        1 => (*at, text.clone()),
+        _ => (*at, format!("{text} ({count} times)")),
+    });
+    let mut lines: Lines = log.events.iter().cloned().chain(refusals).collect();
+    lines.sort_by_key(|(at, _)| *at);
+    lines
 }
 
 pub fn failures() -> Lines {

@@ -45,6 +45,8 @@ struct Line {
     channel: AsyncChannel,
     /// Whether an answer is due to a caller that has stopped waiting.
     is_behind: bool,
+    /// Whether the last call was one whose answer brings the root.
+    expects_root: bool,
 }
 
 /// A process that `init` started.
@@ -102,7 +104,7 @@ impl Sandbox {
             mount_namespace: Arc::new(channel.take_fd()?),
             allocations: channel.take_fd().ok(),
             init: Watched::new(init, Interest::READABLE).cannot("watch init")?,
-            line: Mutex::new(Line { channel, is_behind: false }),
+            line: Mutex::new(Line { channel, is_behind: false, expects_root: false }),
             procfs: Procfs::under(&root).cannot("open the session's /proc")?,
             root: RefCell::new(Arc::new(root)),
             dev,
@@ -132,7 +134,11 @@ impl Sandbox {
     }
 
     pub async fn call(&self, call: Call) -> Answer {
-        self.call_with(call, &[]).await
+        Ok(self.call_with(call, &[]).await?.0)
+    }
+
+    pub async fn call_for_fds(&self, call: Call) -> Result<Vec<OwnedFd>> {
+        Ok(self.call_with(call, &[]).await?.1)
     }
 
     /// For a call that has nothing left to do if `init` has gone, and every process with it.
@@ -145,7 +151,7 @@ impl Sandbox {
 
     pub async fn spawn(&self, request: Spawn, fds: &[BorrowedFd<'_>]) -> Result<Spawned> {
         let (exit, waiter) = socket_pair()?;
-        let pid = self.call_with(Call::Spawn(request), &[&[waiter.as_fd()], fds].concat()).await?;
+        let (pid, _) = self.call_with(Call::Spawn(request), &[&[waiter.as_fd()], fds].concat()).await?;
         Ok(Spawned { pid: pid.try_into().unwrap_or(u32::MAX), exit })
     }
 
@@ -159,14 +165,14 @@ impl Sandbox {
         Ok(())
     }
 
-    async fn call_with(&self, call: Call, fds: &[BorrowedFd<'_>]) -> Answer {
+    async fn call_with(&self, call: Call, fds: &[BorrowedFd<'_>]) -> Result<(u64, Vec<OwnedFd>)> {
         let mut line = self.line.lock().await;
         let exchange = async {
             if line.is_behind {
                 self.next_answer(&mut line).await?.ok();
             }
             line.channel.send_with(&call, fds).await?;
-            line.is_behind = true;
+            (line.is_behind, line.expects_root) = (true, matches!(call, Call::Mount(_)));
             self.next_answer(&mut line).await?
         };
         timeout(ANSWER_TIMEOUT, exchange).await.unwrap_or_else(|_| {
@@ -175,13 +181,14 @@ impl Sandbox {
         })
     }
 
-    async fn next_answer(&self, line: &mut Line) -> Result<Answer> {
-        let answer = line.channel.receive().await?;
+    async fn next_answer(&self, line: &mut Line) -> Result<Result<(u64, Vec<OwnedFd>)>> {
+        let answer: Answer = line.channel.receive().await?;
         line.is_behind = false;
-        if let Ok(root) = line.channel.take_fd() {
+        let mut fds: Vec<_> = std::iter::from_fn(|| line.channel.take_fd().ok()).collect();
+        if let Some(root) = fds.pop_if(|_| line.expects_root) {
             self.root.replace(Arc::new(root));
         }
-        Ok(answer)
+        Ok(answer.map(|number| (number, fds)))
     }
 }
 

@@ -23,6 +23,7 @@ pub fn host() -> Host {
         isolator: IsolatorKind::Native,
         seccomp: Vec::new(),
         overlay: true,
+        no_private_network: None,
         allowed_workspaces: Vec::new(),
         allowed_writable: Vec::new(),
         allowed_devices: Vec::new(),
@@ -42,6 +43,8 @@ pub fn shape() -> Shape {
     Shape {
         profile: Profile::Strict,
         share_net: true,
+        is_relayed: false,
+        allow: None,
         env: EnvPolicy::Everything,
         uid: rustix::process::geteuid().as_raw(),
         gid: rustix::process::getegid().as_raw(),

@@ -29,6 +29,16 @@ impl Tokens {
             || (reads_metrics() && self.metrics.as_ref().is_some_and(is_shown))
     }
 
+    /// Leaves an `Authorization` that is meant for someone else.
+    pub fn remove_from(&self, headers: &mut HeaderMap) {
+        headers.remove(TOKEN_HEADER);
+        let is_ours =
+            |value| [&self.access, &self.metrics].into_iter().flatten().any(|token| is(token, bearer(value)));
+        if headers.get_all(header::AUTHORIZATION).iter().any(is_ours) {
+            headers.remove(header::AUTHORIZATION);
+        }
+    }
+
     /// Moves our token out of `Authorization`, where execd would not look for it and would pass it on to others.
     pub fn respell_for_execd(&self, headers: &mut HeaderMap) {
         if let Some(token) = self.access.as_ref().filter(|token| is(token, as_bearer(headers)))
@@ -49,7 +59,11 @@ fn in_own_header(headers: &HeaderMap) -> Option<&[u8]> {
 }
 
 fn as_bearer(headers: &HeaderMap) -> Option<&[u8]> {
-    let (scheme, token) = headers.get(header::AUTHORIZATION)?.as_bytes().split_at_checked("bearer ".len())?;
+    bearer(headers.get(header::AUTHORIZATION)?)
+}
+
+fn bearer(authorization: &HeaderValue) -> Option<&[u8]> {
+    let (scheme, token) = authorization.as_bytes().split_at_checked("bearer ".len())?;
     scheme.eq_ignore_ascii_case(b"bearer ").then(|| token.trim_ascii())
 }
 

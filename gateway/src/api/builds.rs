@@ -9,7 +9,7 @@ use axum::extract::State;
 use axum::response::Response;
 use futures_util::stream;
 use isoexec_images::build::Request;
-use isoexec_protocol::{self as protocol, Kind, Limits};
+use isoexec_protocol::{self as protocol, Kind};
 use serde::Serialize;
 use serde_json::json;
 use tokio::sync::mpsc::{self, Sender};
@@ -21,9 +21,9 @@ use super::events::{PING_AFTER, event_response, push_event};
 use super::images::{name_in, paced};
 use super::wire::Query;
 use super::{Api, Binary, Shared};
-use crate::images::{Build, BuildError, BuildEvent as Event, Patron};
+use crate::images::{Build, BuildError, BuildEvent as Event, Patron, Steps};
+use crate::network::AskedNetwork;
 use crate::probe::Feature;
-use crate::supervisors::Launcher;
 
 /// How many events may wait for the client.
 const EVENTS_AHEAD: usize = 16;
@@ -63,6 +63,7 @@ impl From<BuildError> for Failed {
 
 struct Client {
     api: Arc<Api>,
+    network: AskedNetwork,
     events: Sender<Vec<u8>>,
 }
 
@@ -81,9 +82,10 @@ fn frame_of(event: Event) -> Vec<u8> {
 }
 
 impl Patron for Client {
-    async fn sessions(&mut self) -> protocol::Result<(Arc<Launcher>, Limits)> {
+    async fn sessions(&mut self) -> protocol::Result<Steps> {
         self.api.findings.require(Feature::Isolation, "RUN")?;
-        Ok((self.api.table.launcher.clone(), self.api.defaults.limits))
+        let launcher = self.api.table.launcher.clone();
+        Ok(Steps { launcher, limits: self.api.defaults.limits, network: self.network.clone() })
     }
 
     async fn show(&mut self, event: Event) -> protocol::Result<()> {
@@ -129,6 +131,15 @@ fn request_in(query: &Query) -> Result<Request> {
     })
 }
 
+/// An empty `allow` is a list with no entries.
+fn network_in(query: &Query) -> Result<AskedNetwork> {
+    let entry =
+        |text: protocol::BytePath| text.to_string_lossy().parse().map_err(|why| invalid("allow", why));
+    let entries = query.all("allow").filter(|text| !text.as_bytes().is_empty()).map(entry);
+    let allow = query.all("allow").next().map(|_| entries.collect()).transpose()?;
+    Ok(AskedNetwork::new(query.get("network", "shared, private or none")?, allow)?)
+}
+
 /// Build an image from a Dockerfile, with its context as the body
 #[utoipa::path(
     post, path = "/images/build", operation_id = "build_image",
@@ -138,14 +149,17 @@ fn request_in(query: &Query) -> Result<Request> {
         ("target" = Option<String>, Query, description = "The stage to build; by default the last"),
         ("arg" = Option<Vec<String>>, Query, description = "`NAME=value` for an ARG"),
         ("no_cache" = Option<bool>, Query, description = "Run every step anew"),
+        ("network" = Option<String>, Query, description = "That of each RUN: `shared`, `none`, or by default `private`"),
+        ("allow" = Option<Vec<String>>, Query, description = "All that a private RUN may reach"),
     ),
     request_body(content((Binary = "application/x-tar"), (Binary = "application/gzip"), (Binary = "application/zstd"))),
     responses((status = 200, body = BuildEvent, content_type = "text/event-stream")),
 )]
 pub async fn build(State(api): Shared, query: Query, body: Body) -> Result<Response> {
+    let network = network_in(&query)?;
     let build = api.images.begin_build(request_in(&query)?, paced(body)).await?;
     let (events, waiting) = mpsc::channel(EVENTS_AHEAD);
-    tokio::spawn(Client { api, events }.attend(build));
+    tokio::spawn(Client { api, network, events }.attend(build));
     let frames = stream::unfold(waiting, async |mut waiting| {
         let ping = |_| Some(framed("ping", &json!({"text": "pong"})));
         let frame = timeout(PING_AFTER, waiting.recv()).await.unwrap_or_else(ping)?;

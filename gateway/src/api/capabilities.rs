@@ -38,6 +38,8 @@ pub struct Capabilities {
     setpriv_net_available: bool,
     userns_net_available: bool,
     share_net_overridable: bool,
+    /// Whether `network.mode` can be `private`.
+    private_network_supported: bool,
     overlay_supported: bool,
     diff_supported: bool,
     /// Whether `changes` and `diff` take `since`, and `diff` takes `format=patch`.
@@ -97,9 +99,10 @@ pub async fn capabilities(State(api): Shared) -> Json<Capabilities> {
         },
         setpriv_available: findings.has(Feature::Setpriv),
         userns_available: findings.has(Feature::Userns),
-        setpriv_net_available: findings.has(Feature::Setpriv) && findings.has(Feature::PrivateNetwork),
-        userns_net_available: findings.has(Feature::Userns) && findings.has(Feature::PrivateNetwork),
-        share_net_overridable: findings.has(Feature::PrivateNetwork),
+        setpriv_net_available: findings.has(Feature::Setpriv) && findings.has(Feature::OwnNetwork),
+        userns_net_available: findings.has(Feature::Userns) && findings.has(Feature::OwnNetwork),
+        share_net_overridable: findings.has(Feature::OwnNetwork),
+        private_network_supported: findings.has(Feature::PrivateNetwork),
         overlay_supported: overlay,
         diff_supported: overlay,
         patch_supported: overlay,
@@ -122,6 +125,9 @@ pub async fn capabilities(State(api): Shared) -> Json<Capabilities> {
 pub async fn metrics(State(api): Shared) -> impl IntoResponse {
     if let Err(failure) = api.images.measure() {
         tracing::warn!(error = failure.message, "cannot measure the store of images");
+    }
+    if let Err(error) = api.metrics.read_refusals(&api.sessions.runtime_dir) {
+        tracing::warn!(%error, "cannot read the counts of refusals");
     }
     (
         [(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],

@@ -9,6 +9,7 @@ use utoipa::ToSchema;
 use super::Shared;
 use super::error::{Result, invalid};
 use super::images::parse_name;
+use super::network::Network;
 use super::sessions::NewSession;
 use super::wire::{Ids, Json, Timestamp};
 use crate::images::Snapshot;
@@ -50,6 +51,8 @@ pub struct ForkOptions {
     checkpoint_id: Option<String>,
     #[schema(minimum = 1, maximum = 1024)]
     count: Option<u32>,
+    /// By default the parent's, with its present `allow`; but `private` if the parent named none.
+    network: Option<Network>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -118,7 +121,8 @@ pub async fn fork(
     if !(1..=MAX_FORKS).contains(&count) {
         return Err(invalid("count", format_args!("must be between 1 and {MAX_FORKS}")));
     }
-    let forks = api.sessions.fork(session, checkpoint_id(options.checkpoint_id)?, count).await?;
+    let network = options.network.unwrap_or_default().resolve(None)?;
+    let forks = api.sessions.fork(session, checkpoint_id(options.checkpoint_id)?, count, network).await?;
     Ok((StatusCode::CREATED, Json(Forks { sessions: forks.into_iter().map(Into::into).collect() })))
 }
 

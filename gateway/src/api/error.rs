@@ -66,6 +66,7 @@ impl From<Failure> for ApiError {
             Kind::NoCheckpoint => (StatusCode::NOT_FOUND, "CHECKPOINT_NOT_FOUND"),
             Kind::NoImage => (StatusCode::NOT_FOUND, "IMAGE_NOT_FOUND"),
             Kind::Registry => (StatusCode::BAD_GATEWAY, "REGISTRY_ERROR"),
+            Kind::NoListener => (StatusCode::BAD_GATEWAY, "BAD_GATEWAY"),
             Kind::Conflict => (StatusCode::CONFLICT, "CONFLICT"),
             Kind::Stale => (StatusCode::CONFLICT, "STALE"),
             Kind::Dead => (StatusCode::CONFLICT, "SESSION_DEAD"),

@@ -1,4 +1,4 @@
-//! Passing the routes that are not ours to a stock execd, as they came.
+//! Passing a request on to another server. The routes that are not ours go to a stock execd, as they came.
 
 use std::time::Duration;
 
@@ -15,7 +15,7 @@ use crate::settings::ExecdUrl;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Each request gets a connection of its own, which closes when the caller's does.
-pub async fn forward(ExecdUrl(address): &ExecdUrl, mut request: Request) -> Result<Response> {
+pub async fn forward(ExecdUrl(address): &ExecdUrl, request: Request) -> Result<Response> {
     let down = |cause: &dyn std::fmt::Display| {
         ApiError::new(
             StatusCode::BAD_GATEWAY,
@@ -25,19 +25,29 @@ pub async fn forward(ExecdUrl(address): &ExecdUrl, mut request: Request) -> Resu
     };
     let connected = tokio::time::timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await;
     let socket = connected.map_err(|error| down(&error))?.map_err(|error| down(&error))?;
+    exchange(socket, request, ()).await.map_err(|error| down(&error))
+}
+
+/// Makes `request` over `socket`, and joins the two connections after an upgrade. `kept` lasts as long as the socket.
+pub async fn exchange(
+    socket: TcpStream,
+    mut request: Request,
+    kept: impl Send + 'static,
+) -> hyper::Result<Response> {
     let _ = socket.set_nodelay(true);
-    let (mut sender, connection) =
-        hyper::client::conn::http1::handshake(TokioIo::new(socket)).await.map_err(|error| down(&error))?;
-    tokio::spawn(connection.with_upgrades());
+    let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(socket)).await?;
+    let connection = tokio::spawn(async { (connection.with_upgrades().await, kept) });
 
     let caller = hyper::upgrade::on(&mut request);
-    let mut response = sender.send_request(request).await.map_err(|error| down(&error))?;
-    if response.status() == StatusCode::SWITCHING_PROTOCOLS {
-        let execd = hyper::upgrade::on(&mut response);
+    let mut response = sender.send_request(request).await?;
+    let server =
+        (response.status() == StatusCode::SWITCHING_PROTOCOLS).then(|| hyper::upgrade::on(&mut response));
+    if let Some(server) = server {
         tokio::spawn(async move {
-            if let Ok((caller, execd)) = tokio::try_join!(caller, execd) {
+            let _kept = connection.await;
+            if let Ok((caller, server)) = tokio::try_join!(caller, server) {
                 let _ =
-                    tokio::io::copy_bidirectional(&mut TokioIo::new(caller), &mut TokioIo::new(execd)).await;
+                    tokio::io::copy_bidirectional(&mut TokioIo::new(caller), &mut TokioIo::new(server)).await;
             }
         });
     }

@@ -15,7 +15,9 @@ mod files;
 mod forward;
 mod images;
 mod json;
+mod network;
 pub mod openapi;
+mod proxy;
 mod query_keys;
 mod run_spec;
 mod runs;
@@ -93,6 +95,7 @@ fn routes() -> OpenApiRouter<Arc<Api>> {
         .routes(routes!(sessions::create))
         .routes(routes!(sessions::list))
         .routes(routes!(sessions::get, sessions::delete))
+        .routes(routes!(network::set))
         .routes(routes!(runs::start))
         .routes(routes!(runs::list))
         .routes(routes!(runs::get))
@@ -151,6 +154,7 @@ impl Handler {
         let (router, document) = routes().split_for_parts();
         let router = router
             .route_layer(from_extractor_with_state::<OnlyDeclaredKeys, _>(DeclaredKeys::of(&document)))
+            .merge(proxy::routes())
             .fallback(async || ApiError::new(StatusCode::NOT_FOUND, "NOT_FOUND", "no such route"))
             .method_not_allowed_fallback(async || {
                 ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "NOT_FOUND", "no such method on this route")

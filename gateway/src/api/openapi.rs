@@ -39,7 +39,7 @@ pub fn document() -> String {
     ]);
     document.security = Some(["token", "bearer"].map(|name| SecurityRequirement::new(name, [""; 0])).into());
     for (path, item) in &mut document.paths.paths {
-        [&mut item.get, &mut item.post, &mut item.delete]
+        [&mut item.get, &mut item.post, &mut item.put, &mut item.delete]
             .into_iter()
             .flatten()
             .for_each(|operation| complete(operation, path));

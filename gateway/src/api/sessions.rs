@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use axum::extract::State;
 use axum::http::StatusCode;
-use isoexec_protocol::{Created, DeathReason, Mode, Spec, Status, Time, UidMode, Uuid};
+use isoexec_protocol::{Created, DeathReason, Mode, NetworkMode, Spec, Status, Time, UidMode, Uuid};
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -12,6 +12,7 @@ use super::Shared;
 use super::error::Result;
 use super::spec::{SessionSettings, Wanted, Workspace, profile_name};
 use super::wire::{Ids, Json, Query, Timestamp};
+use crate::network::prefer_private;
 use crate::on_image::{entrypoint, put_on_image};
 use crate::plain::plain_shape;
 use crate::probe::{Feature, Findings};
@@ -145,7 +146,8 @@ fn check_support(findings: &Findings, spec: &Spec) -> Result<()> {
             "another uid or gid",
             !is_mapped && (shape.uid, shape.gid) != (plain.uid, plain.gid),
         ),
-        (Feature::PrivateNetwork, "share_net false", !shape.share_net),
+        (Feature::PrivateNetwork, "network.mode private", shape.network() == NetworkMode::Private),
+        (Feature::OwnNetwork, "share_net false", !shape.share_net),
         (Feature::Limits, "limits", shape.limits.any()),
     ];
     Ok(needs
@@ -161,6 +163,7 @@ pub async fn create(
     Json(settings): Json<SessionSettings>,
 ) -> Result<(StatusCode, Json<NewSession>)> {
     let (mut spec, wanted) = settings.into_spec(api.defaults)?;
+    let warning = wanted.as_ref().and_then(|_| prefer_private(&mut spec, &api.findings.host));
     check_support(&api.findings, &spec)?;
     let mut first_run = None;
     // The image is held until the session's supervisor holds it too.
@@ -173,7 +176,8 @@ pub async fn create(
         first_run = starts_entrypoint.then(|| entrypoint(&spec, (&name, image))).transpose()?;
     }
     let entrypoint_run_id = first_run.as_ref().map(|run| run.id);
-    let created = api.sessions.create(spec, first_run).await?;
+    let mut created = api.sessions.create(spec, first_run).await?;
+    created.warnings.extend(warning);
     Ok((StatusCode::CREATED, Json(NewSession { entrypoint_run_id, ..created.into() })))
 }
 

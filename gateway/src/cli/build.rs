@@ -13,8 +13,10 @@ use tokio::sync::mpsc::{self, Sender};
 
 use super::bars::Bars;
 use super::images::PIECE_BYTES;
+use super::network::NetworkFlags;
 use super::output::printable;
-use crate::images::{BuildEvent, Images, Named, Patron};
+use crate::images::{BuildEvent, Images, Named, Patron, Steps};
+use crate::network::AskedNetwork;
 use crate::probe::{Feature, Findings};
 use crate::settings::Isolation;
 use crate::supervisors::Launcher;
@@ -39,10 +41,13 @@ pub struct Flags {
     /// Run every step anew
     #[arg(long)]
     no_cache: bool,
+    #[command(flatten)]
+    network: NetworkFlags,
 }
 
 pub async fn build(images: &Arc<Images>, isolation: Isolation, flags: Flags) -> Result<Named> {
-    let Flags { directory, tag, file, target, build_arg, no_cache } = flags;
+    let Flags { directory, tag, file, target, build_arg, no_cache, network } = flags;
+    let network = network.resolve()?;
     let argument = |text: &String| match text.split_once('=') {
         Some((name, value)) => Some((name.into(), value.into())),
         None => Some((text.clone(), std::env::var(text).ok()?)),
@@ -57,7 +62,8 @@ pub async fn build(images: &Arc<Images>, isolation: Isolation, flags: Flags) -> 
     let file =
         file.as_deref().map(|file| if file == Path::new("-") { Path::new("/dev/stdin") } else { file });
     let build = images.begin_build(request, packed(LocalContext::open(&directory, file)?)?).await?;
-    let mut terminal = Terminal { isolation, launcher: None, bars: Bars::default(), is_mid_line: false };
+    let mut terminal =
+        Terminal { isolation, network, launcher: None, bars: Bars::default(), is_mid_line: false };
     let built = build.finish(&mut terminal).await;
     terminal.end_line();
     built.map_err(|error| error.failure)
@@ -96,6 +102,7 @@ fn packed(context: LocalContext) -> Result<impl Stream<Item = Result<Bytes>>> {
 /// Shows a build on standard error, so that standard output has only its result.
 struct Terminal {
     isolation: Isolation,
+    network: AskedNetwork,
     launcher: Option<Arc<Launcher>>,
     bars: Bars,
     is_mid_line: bool,
@@ -116,15 +123,17 @@ impl Terminal {
 }
 
 impl Patron for Terminal {
-    async fn sessions(&mut self) -> Result<(Arc<Launcher>, Limits)> {
+    async fn sessions(&mut self) -> Result<Steps> {
         let launcher = match self.launcher.take() {
             Some(launcher) => launcher,
             None => {
-                let findings = Findings::assume(&self.isolation)?.verify(&[Feature::Persist]).await?;
+                let features = [Feature::Persist, Feature::PrivateNetwork];
+                let findings = Findings::assume(&self.isolation)?.verify(&features).await?;
                 findings.require(Feature::Persist, "RUN").map(|()| findings.launcher())?
             }
         };
-        Ok((self.launcher.insert(launcher).clone(), Limits::default()))
+        let launcher = self.launcher.insert(launcher).clone();
+        Ok(Steps { launcher, limits: Limits::default(), network: self.network.clone() })
     }
 
     async fn show(&mut self, event: BuildEvent) -> Result<()> {

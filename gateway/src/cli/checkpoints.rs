@@ -7,6 +7,7 @@ use super::finder::{by_prefix, resolve};
 use super::output::{Output, printable};
 use crate::api::Timestamp;
 use crate::images::Images;
+use crate::network::AskedNetwork;
 use crate::service::Sessions;
 
 pub async fn take(sessions: &Sessions, prefix: &str, output: Output) -> Result<()> {
@@ -32,10 +33,13 @@ pub async fn fork(
     prefix: &str,
     checkpoint: Option<&str>,
     count: u32,
+    network: AskedNetwork,
     output: Output,
 ) -> Result<()> {
     let parent = resolve(sessions, prefix).await?;
-    let forks = sessions.fork(parent, find(sessions, parent, checkpoint).await?, count).await?;
+    let forks = sessions.fork(parent, find(sessions, parent, checkpoint).await?, count, network).await?;
+    let warnings = forks.iter().take(1).flat_map(|fork| &fork.warnings);
+    warnings.for_each(|warning| eprintln!("isoexec: {}", printable(warning)));
     let ids = || forks.iter().map(|fork| fork.status.id);
     let json: Vec<_> = ids().map(|id| json!({"session_id": id})).collect();
     output.show(&json!({"sessions": json}), || ids().map(|id| format!("{id}\n")).collect())

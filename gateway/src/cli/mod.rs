@@ -9,6 +9,7 @@ mod finder;
 mod images;
 mod input;
 mod keeping;
+mod network;
 mod output;
 mod roots;
 mod run;
@@ -76,7 +77,11 @@ enum Command {
         /// How many forks
         #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=i64::from(crate::api::MAX_FORKS)))]
         count: u32,
+        #[command(flatten)]
+        network: network::NetworkFlags,
     },
+    /// Carry a local port's connections to a port of a session, and print the local address
+    Forward(network::ForwardFlags),
     /// Save a session as an image, and print its name and digest
     Snapshot {
         id: String,
@@ -169,9 +174,20 @@ fn execute(Cli { runtime_dir, json, command }: Cli) -> Result<ExitCode> {
         Command::Rollback { id, checkpoint } => {
             block_on(checkpoints::rollback(&service, &id, checkpoint.as_deref()))
         }
-        Command::Fork { id, checkpoint, count } => {
+        Command::Fork { id, checkpoint, count, network } => {
             crate::probe::raise_open_files();
-            block_on(checkpoints::fork(&service, &id, checkpoint.as_deref(), count, output))
+            block_on(checkpoints::fork(
+                &service,
+                &id,
+                checkpoint.as_deref(),
+                count,
+                network.resolve()?,
+                output,
+            ))
+        }
+        Command::Forward(flags) => {
+            crate::probe::raise_open_files();
+            block_on(network::forward(&service, flags, output))
         }
         Command::Snapshot { id, name, checkpoint } => {
             let never_served =

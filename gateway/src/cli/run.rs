@@ -18,7 +18,9 @@ use super::artifacts::{CommitPolicy, Selection};
 use super::finder::resolve;
 use super::input;
 use super::keeping::{Changes, NotKept, check_writable};
+use super::network::NetworkFlags;
 use super::roots::RootFlags;
+use crate::network::{check_private, prefer_private};
 use crate::plain::plain_spec;
 use crate::probe::{Feature, Findings};
 use crate::service::Sessions;
@@ -53,6 +55,8 @@ pub struct Options {
     selection: Selection,
     #[command(flatten)]
     policy: CommitPolicy,
+    #[command(flatten)]
+    network: NetworkFlags,
     /// Run as this user
     #[arg(short, long, value_name = "NAME|UID[:GID]")]
     user: Option<String>,
@@ -84,7 +88,8 @@ enum Mode {
 
 pub async fn run(isolation: Isolation, options: Options) -> Result<ExitCode> {
     exit_on_signals()?;
-    let Options { root, workspace, mode, diff, commit, selection, policy, user, command } = options;
+    let Options { root, workspace, mode, diff, commit, selection, policy, network, user, command } = options;
+    let network = network.resolve()?;
     let filter = Filter::from(selection);
     if mode != Mode::Overlay && (commit || diff.is_some()) {
         return Err(Kind::Invalid.because("--diff and --commit need --mode overlay"));
@@ -112,13 +117,20 @@ pub async fn run(isolation: Isolation, options: Options) -> Result<ExitCode> {
             .because("nothing can be committed to the root directory; use --diff, or --workspace"));
     }
     let mut run = run_spec(command, root.image.is_some(), user);
-    let findings = Findings::assume(&isolation)?.verify(&[Feature::Persist]).await?;
+    let mut spec = plain_spec(workspace, mode, isolation.upper_max_bytes);
+    let mut features = vec![Feature::Persist];
+    features.extend((root.image.is_some() && network.may_be_private()).then_some(Feature::PrivateNetwork));
+    network.apply(&mut spec);
+    let findings = Findings::assume(&isolation)?.verify(&features).await?;
     findings.require(needs, needs.name())?;
     if let Err(failure) = crate::peers::register(&findings.host, false).await {
         eprintln!("isoexec: warning: {failure}");
     }
 
-    let mut spec = plain_spec(workspace, mode, isolation.upper_max_bytes);
+    if let Some(warning) = root.image.as_ref().and_then(|_| prefer_private(&mut spec, &findings.host)) {
+        eprintln!("isoexec: {warning}");
+    }
+    check_private(&spec, &findings.host)?;
     let _image = root.apply((&findings, &isolation), (&mut spec, names_workspace), &mut run).await?;
     let launcher = findings.launcher();
     let mut session = launcher.spare(Preparation::Nothing)?;

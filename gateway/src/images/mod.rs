@@ -23,7 +23,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, Semaphore};
 use utoipa::ToSchema;
 
-pub use self::builds::{Build, BuildError, Event as BuildEvent, Patron};
+pub use self::builds::{Build, BuildError, Event as BuildEvent, Patron, Steps};
 pub use self::job::Named;
 use self::job::{Job, Task};
 pub use self::pulls::Pull;

@@ -1,6 +1,6 @@
 //! A connection to a supervisor, which carries one call at a time.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -91,6 +91,17 @@ impl Link {
                 }
             }
         }
+    }
+
+    /// A connection to a port of the session, which is good for as long as this link is kept.
+    pub async fn connect(&mut self, port: u16) -> Result<OwnedFd> {
+        self.call(call::connect(port)).await?;
+        Ok(self.channel.take_fd()?)
+    }
+
+    /// Resolves when the supervisor has gone, or has ended that connection.
+    pub async fn disconnected(&mut self) {
+        self.channel.receive::<Reply>().await.ok();
     }
 
     /// The last reply has been read, so the connection can serve another request.

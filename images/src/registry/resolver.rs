@@ -1,8 +1,8 @@
 //! Host names to addresses without libc, whose look-ups load libraries that a static executable cannot.
 
+use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
-use std::{fs, io};
 
 use hickory_resolver::config::{LookupIpStrategy, ResolveHosts, ServerOrderingStrategy};
 use hickory_resolver::name_server::TokioConnectionProvider;
@@ -10,6 +10,7 @@ use hickory_resolver::proto::ProtoErrorKind;
 use hickory_resolver::proto::op::ResponseCode;
 use hickory_resolver::system_conf::parse_resolv_conf;
 use hickory_resolver::{ResolveError, TokioResolver};
+use isoexec_protocol::NameFile;
 use ureq::Error;
 use ureq::config::Config;
 use ureq::http::Uri;
@@ -50,33 +51,17 @@ fn look_up(host: &str) -> Result<Vec<IpAddr>, Error> {
         // This name is trusted with plain HTTP, so no file or server gets to say where it is.
         return Ok(vec![Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()]);
     }
-    let listed = listed_addresses(&read("/etc/hosts").unwrap_or_default(), host);
+    let address = |(name, address): (String, IpAddr)| name.eq_ignore_ascii_case(host).then_some(address);
+    let listed: Vec<_> = NameFile::hosts().entries().filter_map(address).collect();
     if listed.is_empty() { ask_servers(host) } else { Ok(listed) }
 }
 
-fn read(path: &str) -> io::Result<String> {
-    Ok(String::from_utf8_lossy(&fs::read(path)?).trim_start_matches('\u{feff}').into())
-}
-
-fn uncommented_lines(file: &str) -> impl Iterator<Item = &str> {
-    file.lines().filter_map(|line| line.split(['#', ';']).next())
-}
-
-fn listed_addresses(hosts_file: &str, host: &str) -> Vec<IpAddr> {
-    let address = |line: &str| {
-        let mut words = line.split_whitespace();
-        let address = words.next()?.parse().ok()?;
-        words.any(|name| name.eq_ignore_ascii_case(host)).then_some(address)
-    };
-    uncommented_lines(hosts_file).filter_map(address).collect()
-}
-
 /// The settings that bear on a look-up. hickory refuses a whole file for one word that libc would pass over.
-fn known_settings(resolv_conf: &str) -> String {
+fn known_settings(resolv_conf: &NameFile) -> String {
     let is_known = |option: &&str| {
         *option == "edns0" || matches!(option.split_once(':'), Some(("ndots" | "timeout" | "attempts", _)))
     };
-    let known = |line: &str| match &line.split_whitespace().collect::<Vec<_>>()[..] {
+    let known = |words: Vec<&str>| match &words[..] {
         [key @ ("nameserver" | "domain"), value, ..] => Some(format!("{key} {value}\n")),
         ["search", domains @ ..] => Some(format!("search {}\n", domains.join(" "))),
         ["options", all @ ..] => {
@@ -84,13 +69,13 @@ fn known_settings(resolv_conf: &str) -> String {
         }
         _ => None,
     };
-    uncommented_lines(resolv_conf).filter_map(known).collect()
+    resolv_conf.lines().filter_map(known).collect()
 }
 
 fn ask_servers(host: &str) -> Result<Vec<IpAddr>, Error> {
-    let settings = read("/etc/resolv.conf").map_err(ResolveError::from);
+    let settings = NameFile::resolver().map_err(ResolveError::from);
     let (servers, mut options) =
-        settings.and_then(|text| parse_resolv_conf(known_settings(&text))).map_err(|error| {
+        settings.and_then(|file| parse_resolv_conf(known_settings(&file))).map_err(|error| {
             Error::Other(
                 format!("{host} is not in /etc/hosts, and /etc/resolv.conf is of no use: {error}").into(),
             )
@@ -131,17 +116,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_hosts_file_gives_every_address_of_a_name_or_alias() {
-        let file =
-            "192.0.2.1\ta R.test\r\n# 192.0.2.2 r.test\n192.0.2.3 b # r.test\nbad r.test\nfd00::1 r.test";
-        let expected: [IpAddr; 2] = ["192.0.2.1", "fd00::1"].map(|address| address.parse().unwrap());
-        assert_eq!(listed_addresses(file, "r.test"), expected);
-    }
-
-    #[test]
     fn settings_that_libc_passes_over_do_no_harm() {
         let file = "nameserver 192.0.2.1 # ours\r\nsearch a.test b.test\nnovel 1\noptions novel ndots:5\n";
-        let (servers, options) = parse_resolv_conf(known_settings(file)).unwrap();
+        let (servers, options) = parse_resolv_conf(known_settings(&file.into())).unwrap();
         assert_eq!(servers.name_servers()[0].socket_addr.to_string(), "192.0.2.1:53");
         assert_eq!((servers.search().len(), options.ndots), (2, 5));
     }

@@ -14,6 +14,7 @@ mod floods;
 mod forwarding;
 mod images;
 mod limits;
+mod network;
 mod pod;
 mod properties;
 mod roots;

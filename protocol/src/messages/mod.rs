@@ -16,7 +16,7 @@ pub use checkpoints::*;
 pub use files::*;
 pub use runs::*;
 
-use crate::{BytePath, Failure, Spec, Time, appended};
+use crate::{Allowed, BytePath, Failure, Spec, Time, appended};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Request {
@@ -45,6 +45,10 @@ pub enum Request {
     },
     Snapshot(Box<SaveAs>),
     SaveStep(SaveStep),
+    Allow(Vec<Allowed>),
+    Connect {
+        port: u16,
+    },
 }
 
 impl Request {

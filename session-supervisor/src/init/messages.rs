@@ -9,6 +9,7 @@ use std::ops::RangeInclusive;
 use isoexec_protocol::{BytePath, Result};
 use serde::{Deserialize, Serialize};
 
+use crate::network::{Family, Wiring};
 use crate::plan::Access;
 use crate::rights::Rights;
 
@@ -19,8 +20,10 @@ pub type Answer = Result<u64>;
 pub enum Call {
     /// Comes with a mount for each step that needs one. A good answer comes with the root, which may be new.
     Mount(Vec<Step>),
-    /// Leaves the container's network for one with only loopback.
-    LeaveNetwork,
+    /// Moves to a new network with only loopback. A good answer comes with the sockets of the wiring, if there is any.
+    LeaveNetwork(Option<Wiring>),
+    /// A good answer comes with a TCP socket of the session's network.
+    Socket(Family),
     /// Leaves System V objects and message queues behind.
     RenewIpc,
     /// Comes with a socket for the [`Exit`], then the descriptors that [`Spawn`] announces. Gives the pid.

@@ -26,6 +26,7 @@ use rustix::thread::UnshareFlags;
 
 use self::attach::Root;
 use self::messages::{Answer, Call, Exit};
+use crate::network::stream_socket;
 use crate::procfs::Procfs;
 
 /// Runs `init` in the namespaces that bwrap has made.
@@ -123,16 +124,22 @@ impl Init {
         let call = self.supervisor.receive()?;
         let fds: Vec<_> = std::iter::from_fn(|| self.supervisor.take_fd().ok()).collect();
         let with_root = matches!(call, Call::Mount(_));
-        match self.perform(call, fds) {
+        let mut made = Vec::new();
+        match self.perform(call, fds, &mut made) {
             answer @ Ok(_) if with_root => self.supervisor.send_with(&answer, &[self.root.directory.as_fd()]),
-            answer => self.supervisor.send(&answer),
+            answer => self.supervisor.send_with(&answer, &made.iter().map(AsFd::as_fd).collect::<Vec<_>>()),
         }
     }
 
-    fn perform(&mut self, call: Call, fds: Vec<OwnedFd>) -> Answer {
+    /// Puts what is to go with the answer in `made`.
+    fn perform(&mut self, call: Call, fds: Vec<OwnedFd>, made: &mut Vec<OwnedFd>) -> Answer {
         match call {
             Call::Mount(steps) => self.root.change(&steps, fds, &self.procfs)?,
-            Call::LeaveNetwork => network::leave().cannot("make a network namespace")?,
+            Call::LeaveNetwork(wiring) => {
+                network::leave().cannot("make a network namespace")?;
+                *made = wiring.map(|wiring| wiring.install()).transpose()?.unwrap_or_default();
+            }
+            Call::Socket(family) => made.push(stream_socket(family).cannot("make a socket")?),
             Call::RenewIpc => crate::mounts::unshare(UnshareFlags::NEWIPC).cannot("make an IPC namespace")?,
             Call::Spawn(request) => {
                 let mut fds = fds.into_iter();

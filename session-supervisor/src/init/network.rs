@@ -14,10 +14,13 @@ use crate::tree;
 
 /// Moves `init`, and so every later shell, into a new network namespace. No process of the session may exist.
 pub fn leave() -> io::Result<()> {
-    if rustix::thread::capabilities(None)?.effective.contains(CapabilitySet::NET_ADMIN) {
+    if rustix::thread::capabilities(None)?
+        .effective
+        .contains(CapabilitySet::NET_ADMIN | CapabilitySet::NET_RAW)
+    {
         mounts::unshare(UnshareFlags::NEWNET)?;
     } else {
-        // A container lacks the capability to raise loopback, but has it over a namespace that belongs to a user
+        // A container lacks the capabilities to set a network up, but has them over a namespace that belongs to a user
         // namespace of its making. Only a dumpable child's namespaces can be opened.
         set_dumpable_behavior(DumpableBehavior::Dumpable)?;
         let network =

@@ -1,6 +1,7 @@
 //! The files that give a session's host name, and an address for it.
 
 use std::io;
+use std::net::Ipv4Addr;
 
 use isoexec_bwrap::BaseMounts;
 use rustix::fs::OFlags;
@@ -11,7 +12,7 @@ pub const HOSTS: &str = "/etc/hosts";
 pub const HOSTNAME: &str = "/etc/hostname";
 
 /// On loopback, which every network has, and apart from `localhost`, so that it leads back to the name.
-const ADDRESS: &str = "127.0.1.1";
+pub const HOST_ADDRESS: Ipv4Addr = Ipv4Addr::new(127, 0, 1, 1);
 const LOCALHOST: &str = "127.0.0.1\tlocalhost\n::1\tlocalhost\n";
 
 /// The text of its `/etc/hostname`.
@@ -23,7 +24,7 @@ pub fn name() -> String {
 pub fn addresses(container: &Root) -> io::Result<String> {
     let entries = tree::read_text(container, HOSTS)?.unwrap_or_else(|| LOCALHOST.into());
     // The first entry wins, and the Pod may have another host of this name.
-    Ok(format!("{ADDRESS}\t{}{entries}", name()))
+    Ok(format!("{HOST_ADDRESS}\t{}{entries}", name()))
 }
 
 /// What the session gets in place of the container's, each as a path and a text.

@@ -25,7 +25,7 @@ use isoexec_protocol::{BytePath, Spec};
 use serde::{Deserialize, Serialize};
 
 pub use self::environment::Environment;
-pub use self::hosts::{HOSTNAME, HOSTS};
+pub use self::hosts::{HOST_ADDRESS, HOSTNAME, HOSTS};
 pub use self::mounts::Resolved;
 pub use self::private::{RESOLV_CONF, RUN, temporary_volumes};
 pub use self::root::{is_kernels, is_root};

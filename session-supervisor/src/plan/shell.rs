@@ -72,6 +72,15 @@ impl ShellPlan {
         Ok(Self { shape, rights: account.rights, environment, env_removed, program, dialect, volumes, binds })
     }
 
+    /// The same, with the network that `shape` asks for.
+    pub fn on_network_of(&self, shape: &Shape) -> Self {
+        let mut plan = self.clone();
+        plan.shape.set_network(shape.network());
+        plan.shape.allow.clone_from(&shape.allow);
+        plan.rights.has_own_network = !shape.share_net;
+        plan
+    }
+
     /// The home of a user that a run or a file call names. As in Docker, a `HOME` that was set wins, and a uid that has
     /// no home gets `/`.
     pub fn home_of<'a>(&'a self, user: &'a User) -> &'a OsStr {

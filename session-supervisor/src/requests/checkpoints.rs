@@ -126,6 +126,7 @@ pub async fn rollback(session: &Session, id: Option<Uuid>, client: &Client) -> R
         session.kill_all(live, Reason::Interrupted).await?;
         let _old = session.switch(still, switch).await?;
         live.sandbox().call(Call::RenewIpc).await?;
+        live.network.renew(live.sandbox()).await?;
         session.revive(still);
         log::event(id.map_or("rolled back to the start".into(), |id| format!("rolled back to {id}")));
         live.runner.restart(still.main, manifest.shell.clone()).await?;

@@ -8,6 +8,7 @@ mod guards;
 mod isolation;
 mod masks;
 mod memory;
+mod network;
 mod run_io;
 mod runs;
 mod snapshots;
@@ -34,6 +35,10 @@ pub async fn serve(session: &Rc<Session>, request: Request, client: &mut Client)
         Request::Inspect => Ok(Reply::Inspection(Box::pin(inspect(session)).await?.into())),
         Request::Delete { purge } => session.delete(purge).await.map(|()| Reply::Done),
         Request::MaskPeers => Box::pin(masks::mask_peers(session)).await.map(|()| Reply::Done),
+        Request::Allow(entries) => network::allow(session, entries).map(|()| Reply::Done),
+        Request::Connect { port } => {
+            Box::pin(network::connect(session, port, client)).await.map(|()| Reply::Done)
+        }
         Request::Run(request) => Box::pin(runs::serve(session, request, client)).await,
         Request::File(request) => Box::pin(files::serve(session, None, request, client)).await,
         Request::FileAs { user, request } => {

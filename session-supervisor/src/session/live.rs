@@ -8,6 +8,7 @@ use isoexec_protocol::{Kind, Result, Time};
 use super::Alone;
 use crate::init::messages::Call;
 use crate::log::OrLog;
+use crate::network::Network;
 use crate::rights::Rights;
 use crate::run::{Main, Runner};
 use crate::sandbox::Sandbox;
@@ -16,6 +17,7 @@ use crate::view::Shown;
 
 pub struct Live {
     pub runner: Runner,
+    pub network: Network,
     pub shown: RefCell<Shown>,
     /// When the view last changed, on the clock that stamps files.
     pub shown_at: Cell<Time>,

@@ -183,9 +183,13 @@ impl Session {
     pub fn status(&self) -> Status {
         let shape = &self.plan.spec.shape;
         let looked_up = self.plan.shell.as_ref().filter(|_| shape.own_groups || shape.user.is_some());
+        let mut spec = self.plan.spec.clone();
+        if let Some(live) = &self.live {
+            spec.shape.allow = live.network.allowed();
+        }
         Status {
             id: self.id,
-            spec: self.plan.spec.clone(),
+            spec,
             supervisor_pid: std::process::id(),
             created_at: self.created_at,
             last_run_at: self.activity.last_run_at(),
@@ -252,6 +256,7 @@ impl Session {
         self.life.send_replace(life);
         if let Some((live, reason)) = self.live.as_ref().zip(self.ending()) {
             let killed = self.kill_all(live, reason).await;
+            live.network.close();
             if !is_restorable || killed.is_err() {
                 live.sandbox().destroy();
             }

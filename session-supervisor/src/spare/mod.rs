@@ -187,7 +187,7 @@ impl Supervisor {
         Ok(prepared.namespace().and_then(|namespace| namespace.image.clone()))
     }
 
-    /// A fork has its parent's. Any other session has what `shape` resolves to, which a spare may know already.
+    /// A fork has its parent's, but for the network. Any other session has what `shape` resolves to, which a spare may know already.
     fn shell_plan(
         &self,
         shape: &Shape,
@@ -196,7 +196,7 @@ impl Supervisor {
         prepared: &Prepared,
     ) -> Result<Arc<ShellPlan>> {
         let known = match loan {
-            Some(loan) => loan.shell_plan(),
+            Some(loan) => loan.shell_plan().map(|plan| Arc::new(plan.on_network_of(shape))),
             None => prepared.shell().map(PreparedShell::plan).cloned(),
         };
         if let Some(plan) = known {

@@ -181,12 +181,12 @@ impl PreparedSession {
     }
 
     pub fn into_parts(self) -> Result<Parts> {
-        let PreparedShell { namespace, main, runner, .. } = self.shell;
+        let PreparedShell { namespace, network, main, runner, .. } = self.shell;
         let (storage, shown) = namespace.into_shown();
         // A session that had no use for the stocked layer keeps nothing on disk.
         drop(storage.store.take_stocked());
         let shown_at = Cell::new(storage.store.file_time().cannot("read the clock")?);
-        let live = Live { runner, shown: RefCell::new(shown), shown_at };
+        let live = Live { runner, network, shown: RefCell::new(shown), shown_at };
         Ok(Parts { plan: self.plan, storage, live, main })
     }
 }

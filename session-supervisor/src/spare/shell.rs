@@ -7,8 +7,8 @@ use isoexec_protocol::Result;
 use super::Supervisor;
 use super::namespace::Namespace;
 use crate::cgroup::Cgroup;
-use crate::init::messages::Call;
 use crate::layers::LayerStore;
+use crate::network::Network;
 use crate::plan::{BindPlan, Plan, ShellPlan, Sources};
 use crate::run::{Launcher, Main, Runner};
 use crate::storage::{Manifest, Storage};
@@ -16,6 +16,7 @@ use crate::view::{BindMount, Layout};
 
 pub struct PreparedShell {
     pub namespace: Namespace,
+    pub network: Network,
     binds: Vec<BindMount>,
     pub main: Main,
     pub runner: Runner,
@@ -36,9 +37,7 @@ impl PreparedShell {
         plan: Arc<ShellPlan>,
     ) -> Result<Self> {
         let Supervisor { id, host, .. } = supervisor;
-        if !plan.shape.share_net {
-            namespace.sandbox.call(Call::LeaveNetwork).await?;
-        }
+        let network = Network::enter(host, &plan.shape, &namespace.sandbox).await?;
         let sources = namespace.sources(supervisor);
         let binds = open(&plan.binds, &sources, &namespace.storage.store)?;
         namespace.show_private(&plan.volumes, &binds, &sources).await?;
@@ -47,7 +46,7 @@ impl PreparedShell {
             Cgroup::create(host, *id, plan.shape.limits, namespace.storage.store.memory_pools.clone())?;
         let (runner, main) =
             Runner::start(Launcher::new(host.clone(), namespace.sandbox.clone(), plan, cgroup)?).await?;
-        Ok(Self { namespace, binds, main, runner })
+        Ok(Self { namespace, network, binds, main, runner })
     }
 
     pub async fn ready(&mut self) -> Result<()> {

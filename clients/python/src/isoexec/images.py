@@ -15,7 +15,7 @@ from ._flavours import AwaitedCalls, BlockingCalls, operation
 from ._http import UNTIMED, Http
 from ._streams import Pieces
 from .errors import ConnectionLost, _from_event
-from .models import BuildStep, Image, NamedImage, Progress, RegistryAuth, Removed, StrPath
+from .models import BuildStep, Image, NamedImage, Network, Progress, RegistryAuth, Removed, StrPath
 
 OnProgress = Callable[[Progress], object]
 # A callback, if one was given, and what makes its argument from an event.
@@ -83,6 +83,7 @@ class _Images:
         target: str | None = None,
         args: Mapping[str, str] | None = None,
         no_cache: bool = False,
+        network: Network | None = None,
         on_output: Callable[[str], object] | None = None,
         on_step: Callable[[BuildStep], object] | None = None,
         on_progress: OnProgress | None = None,
@@ -94,6 +95,10 @@ class _Images:
         context = Context(Path(directory), None if dockerfile is None else Path(dockerfile))
         pairs = [f"{key}={value}" for key, value in (args or {}).items()]
         query = {"name": name, "dockerfile": DOCKERFILE, "target": target, "arg": pairs, "no_cache": no_cache}
+        if network:
+            # An empty value stands for an empty list, which a query cannot otherwise hold.
+            allow = (network["allow"] or [""]) if "allow" in network else []
+            query |= {"network": network.get("mode"), "allow": allow}
         listeners: dict[str, _Listener] = {
             "output": (on_output, itemgetter("text")),
             "step": (on_step, BuildStep._parse),

@@ -23,6 +23,13 @@ Source = (
 Reason = Literal["exited", "timeout", "interrupted", "out_of_memory", "upper_limit", "session_ended"]
 
 
+class Network(TypedDict, total=False):
+    """Whose ports a session has, and what it may reach. `allow` alone means `private`."""
+
+    mode: Literal["shared", "private", "none"]
+    allow: Sequence[str]
+
+
 class SessionOptions(TypedDict, total=False):
     """The fields of a new session, beside its first workspace."""
 
@@ -39,6 +46,7 @@ class SessionOptions(TypedDict, total=False):
     hide: Sequence[StrPath]
     devices: Sequence[StrPath]
     share_net: bool
+    network: Network
     env_passthrough: Mapping[str, Any]
     uid: int
     gid: int

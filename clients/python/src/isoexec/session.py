@@ -19,6 +19,7 @@ from .models import (
     Checkpoint,
     Commit,
     Log,
+    Network,
     Output,
     RunOptions,
     RunResult,
@@ -242,11 +243,17 @@ class _Session(FileCalls, Generic[S]):
         await self._call("POST", "rollback", {"checkpoint_id": checkpoint_id})
 
     @operation
-    async def fork(self, count: int = 1, *, checkpoint_id: str | None = None) -> list[S]:
+    async def fork(self, count: int = 1, *, checkpoint_id: str | None = None, network: Network | None = None) -> list[S]:
         """Makes `count` sessions or none, from a checkpoint or from now. Each outlives this one."""
-        reply = await self._call("POST", "fork", {"count": count, "checkpoint_id": checkpoint_id})
+        body = {"count": count, "checkpoint_id": checkpoint_id, "network": network}
+        reply = await self._call("POST", "fork", body)
         forks = reply.json()["sessions"]
         return [cast(S, type(self)(self._http, fork["session_id"], fork["warnings"])) for fork in forks]
+
+    @operation
+    async def allow(self, entries: str | Sequence[str]) -> None:
+        """Replaces all that a private session may reach, for the connections that it makes from now on."""
+        await self._call("PUT", "network", {"allow": _listed(entries)})
 
     @operation
     async def snapshot(self, name: str, *, checkpoint_id: str | None = None) -> Snapshot:

@@ -75,6 +75,7 @@ impl From<&Status> for SessionSettings {
             hide: paths(&spec.hide),
             devices: paths(&spec.devices),
             share_net: Some(share_net),
+            network: Some((&spec.shape).into()),
             env_passthrough: Some(EnvPassthrough { mode: Some(mode), keys: Some(keys) }),
             envs: (!spec.shape.envs.is_empty()).then(|| spec.shape.envs.iter().cloned().collect()),
             cwd: spec.shape.cwd.as_deref().map(text),

@@ -14,6 +14,7 @@ use utoipa::ToSchema;
 
 pub use self::echo::profile_name;
 pub use self::resolve::{Wanted, seconds};
+use super::network::Network;
 use crate::images::Pull;
 
 pub const DEFAULT_RETAIN_SECONDS: u64 = 3600;
@@ -53,8 +54,11 @@ pub struct SessionSettings {
     hide: Option<Vec<String>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     devices: Option<Vec<String>>,
-    /// False leaves a private loopback only.
+    /// True is the network `shared`, and false alone is `none`.
     share_net: Option<bool>,
+    /// By default `private` with `image`, and otherwise `shared`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    network: Option<Network>,
     env_passthrough: Option<EnvPassthrough>,
     /// Set over the image's variables and the daemon's.
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -169,7 +169,6 @@ impl SessionSettings {
         };
         let shape = Shape {
             profile,
-            share_net: self.share_net.unwrap_or(true),
             env: match self.env_passthrough {
                 // An image gets only what is asked for by name.
                 env if image.is_some() && env.as_ref().is_none_or(|env| env.mode != Some(EnvMode::Allow)) => {
@@ -188,6 +187,7 @@ impl SessionSettings {
             user: self.user,
             cwd: self.cwd.map(|cwd| absolute("cwd", &cwd)).transpose()?,
             envs: checked_envs(self.envs)?,
+            ..plain
         };
         let paths = |field, list| each(field, list, |field, text: String| absolute(field, &text));
         let mut spec = Spec {
@@ -205,7 +205,9 @@ impl SessionSettings {
             idle_timeout_seconds: seconds("idle_timeout_seconds", self.idle_timeout_seconds)?
                 .unwrap_or(if is_wrapped { 1800 } else { 0 }),
             run_timeout_seconds: if is_wrapped { 300 } else { 0 },
+            names_network: false,
         };
+        self.network.unwrap_or_default().resolve(self.share_net)?.apply(&mut spec);
         if let Some(Wanted { asked, .. }) = &mut image {
             asked.lists_root = spec.shape.root.is_some();
             add_root(&mut spec, defaults.upper_max_bytes);

@@ -20,6 +20,7 @@ use super::archives::feed;
 use super::job::{Named, Report, Task};
 use super::worker::Worker;
 use super::{Images, Pull, check_has_tag};
+use crate::network::AskedNetwork;
 use crate::supervisors::Launcher;
 
 /// Most of them only wait for a step, their own or another's, and a cached build should not wait for those.
@@ -49,14 +50,21 @@ pub enum Event {
 
 /// Whoever asked for a build.
 pub trait Patron {
-    /// What starts its sessions, and their limits. A cached build needs neither.
-    fn sessions(&mut self) -> impl Future<Output = Result<(Arc<Launcher>, Limits)>>;
+    /// A cached build never asks.
+    fn sessions(&mut self) -> impl Future<Output = Result<Steps>>;
 
     /// The build waits for this, and fails with it.
     fn show(&mut self, event: Event) -> impl Future<Output = Result<()>>;
 
     /// The same for an event that may be dropped, since a later one says as much.
     fn offer(&mut self, event: Event);
+}
+
+/// What the sessions of a build's steps are made with.
+pub struct Steps {
+    pub launcher: Arc<Launcher>,
+    pub limits: Limits,
+    pub network: AskedNetwork,
 }
 
 #[derive(Debug)]

@@ -3,13 +3,14 @@
 use isoexec_images::build::{Execution, Process};
 use isoexec_images::{Held, Image};
 use isoexec_protocol::{
-    Create, EnvPolicy, Frame, Kind, Limits, Mode, Preparation, Reason, Result, RunEvent, RunSpec, SaveStep,
-    Spec, WritableRoot, call, new_id,
+    Create, EnvPolicy, Frame, Kind, Limits, Mode, NetworkMode, Preparation, Reason, Result, RunEvent,
+    RunSpec, SaveStep, Spec, WritableRoot, call, new_id,
 };
 
 use super::text::Decoder;
-use super::{Event, Patron, Tally};
+use super::{Event, Patron, Steps, Tally};
 use crate::images::Images;
+use crate::network::{check_private, prefer_private};
 use crate::on_image::{Asked, Named, put_on_image};
 use crate::plain::plain_spec;
 use crate::supervisors::Link;
@@ -22,13 +23,22 @@ pub async fn run(
     patron: &mut impl Patron,
 ) -> Result<Held> {
     let _turn = images.steps.acquire().await.expect("the semaphore is never closed");
-    let (launcher, limits) = patron.sessions().await?;
-    let spec = spec_of(
+    let Steps { launcher, limits, network } = patron.sessions().await?;
+    let mut spec = spec_of(
         &execution,
         images.store.hold(&execution.image)?.image(),
         limits,
         launcher.host.upper_max_bytes,
     )?;
+    if execution.process.has_network {
+        network.apply(&mut spec);
+    } else {
+        spec.shape.set_network(NetworkMode::None);
+    }
+    if let Some(warning) = prefer_private(&mut spec, &launcher.host) {
+        patron.show(Event::Output(format!("isoexec: warning: {warning}\n"))).await?;
+    }
+    check_private(&spec, &launcher.host)?;
     let Execution { process: Process { argv, user, .. }, text, .. } = execution;
     // The session is root's, which enters the directory for any user, as Docker does.
     let user = Some(user).filter(|user| !user.is_empty());
@@ -67,7 +77,6 @@ fn spec_of(execution: &Execution, image: &Image, limits: Limits, max_size_bytes:
     });
     spec.shape.limits = limits;
     spec.shape.env = EnvPolicy::Allow(Vec::new());
-    spec.shape.share_net &= process.has_network;
     let mut image = Image { config: Default::default(), ..image.clone() };
     image.config.env =
         Some(process.variables.iter().map(|(name, value)| format!("{name}={value}")).collect());

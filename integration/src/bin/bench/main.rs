@@ -9,6 +9,7 @@ mod client;
 mod files;
 mod footprint;
 mod images;
+mod network;
 mod report;
 mod runs;
 mod sessions;
@@ -121,6 +122,9 @@ const GROUPS: &[Group] = &[
     ("checkpoint after 200 MB", checkpoints::large),
     ("checkpoint beside a server", checkpoints::beside_server),
     ("fork", checkpoints::fork),
+    ("network traffic", network::traffic),
+    ("network cycle", network::cycle),
+    ("network memory", network::idle),
     ("sessions on an image", images::sessions),
     ("snapshot", snapshots::large),
     ("build", builds::task),

@@ -129,8 +129,18 @@ pub fn cycle_native(bench: &mut Bench) -> Result<()> {
 /// The time for one create, run and delete, in each of `batches` of ten. Spares come in bursts, so the median of
 /// single cycles would flatter.
 pub fn cycles(connection: &mut Connection, workspace: &Path, batches: usize) -> Result<Samples> {
+    cycles_of(connection, workspace, batches, &json!({}))
+}
+
+/// The same with more `fields` in each create.
+pub fn cycles_of(
+    connection: &mut Connection,
+    workspace: &Path,
+    batches: usize,
+    fields: &Value,
+) -> Result<Samples> {
     let mut cycle = |_| {
-        let session = connection.create(workspace, json!({}))?;
+        let session = connection.create(workspace, fields.clone())?;
         connection.run(&session, "true").and_then(|()| connection.delete(&session))
     };
     Samples::take(batches, |_| Ok(time(|| (0..10).try_for_each(&mut cycle))? / 10.0))

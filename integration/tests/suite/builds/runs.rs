@@ -92,15 +92,6 @@ fn a_working_directory_that_was_removed_is_made_again_for_the_user_and_kept() {
 }
 
 #[test]
-fn a_step_has_the_network_of_a_session_unless_it_asks_for_none() {
-    let gateway = gateway();
-    let devices = "cut -d : -f 1 -s /proc/net/dev | xargs";
-    let built = build(&gateway, "t", &format!("FROM base\nRUN {devices}\nRUN --network=none {devices}"), "");
-    let none = gateway.create(json!({"image": "base", "share_net": false})).sh(devices);
-    assert_eq!(built.output(), sh(&gateway, "base", devices) + &none);
-}
-
-#[test]
 fn a_base_is_pulled_and_a_snapshot_serves_as_one() {
     let (gateway, registry) = (gateway(), Registry::start());
     let archive = gateway.root().join("base.tar");

@@ -27,6 +27,7 @@ fn capabilities_describe_the_host_and_the_settings() {
     let optional = [
         "userns_available",
         "share_net_overridable",
+        "private_network_supported",
         "checkpoint_supported",
         "own_supported",
         "limits_supported",

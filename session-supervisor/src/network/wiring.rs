@@ -1,0 +1,75 @@
+//! What `init` does to a new network namespace to make it a private one, and the sockets that it hands over.
+
+use std::io;
+use std::net::IpAddr;
+use std::os::fd::OwnedFd;
+
+use isoexec_protocol::{Context, NameFile, Result};
+use rustix::net::{self, SocketType, ipproto};
+use serde::{Deserialize, Serialize};
+use socket2::SockRef;
+
+use super::family::Family;
+use super::sockets::{FLAGS, stream_socket};
+use super::{netlink, queue, relay, routes, rules};
+
+/// Of each buffer on the session's side of the relay, where a round trip takes no time. The kernel doubles it.
+const BUFFER_BYTES: usize = 208 << 10;
+
+/// What a private network takes from the Pod's.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Wiring {
+    pub families: Vec<Family>,
+    name_servers: Vec<IpAddr>,
+}
+
+impl Wiring {
+    /// For the calling thread's network.
+    pub fn like_ours() -> Self {
+        let name_servers = NameFile::resolver().unwrap_or_default().servers();
+        let has_ipv6 = name_servers.iter().any(IpAddr::is_ipv6) || has_global_ipv6_address();
+        Self {
+            families: [Family::V4].into_iter().chain(has_ipv6.then_some(Family::V6)).collect(),
+            name_servers,
+        }
+    }
+
+    /// Wires the calling thread's network. Returns the queue, and then for each family the relay's listener and a
+    /// socket that sends whole packets.
+    pub fn install(&self) -> Result<Vec<OwnedFd>> {
+        routes::lead_inward(&self.families).cannot("give the network its routes")?;
+        let netfilter = netlink::open(Some(net::netlink::NETFILTER)).cannot("reach netfilter")?;
+        netlink::perform(&netfilter, &rules::batch(&self.families, &self.name_servers))
+            .cannot("load the network's nftables rules")?;
+        queue::bind(&netfilter).cannot("open netfilter's queue")?;
+        let mut sockets = vec![netfilter];
+        for &family in &self.families {
+            sockets.push(listen(family).cannot("listen for the network's connections")?);
+            let raw = net::socket_with(family.domain(), SocketType::RAW, FLAGS, Some(ipproto::RAW));
+            sockets.push(raw.cannot("open a raw socket")?);
+        }
+        Ok(sockets)
+    }
+}
+
+/// The connections that it accepts inherit its options.
+fn listen(family: Family) -> io::Result<OwnedFd> {
+    let listener = stream_socket(family)?;
+    let socket = SockRef::from(&listener);
+    match family {
+        Family::V4 => socket.set_ip_transparent_v4(true)?,
+        Family::V6 => socket.set_ip_transparent_v6(true)?,
+    }
+    relay::prepare(&listener)?;
+    socket.set_recv_buffer_size(BUFFER_BYTES)?;
+    socket.set_send_buffer_size(BUFFER_BYTES)?;
+    socket.bind(&family.relay().into())?;
+    socket.listen(libc::SOMAXCONN)?;
+    Ok(listener)
+}
+
+/// The fourth column of the kernel's list is an address's scope.
+fn has_global_ipv6_address() -> bool {
+    let list = std::fs::read_to_string("/proc/thread-self/net/if_inet6").unwrap_or_default();
+    list.lines().any(|line| line.split_whitespace().nth(3) == Some("00"))
+}
