@@ -94,7 +94,7 @@ impl Feature {
             }
             Self::OwnNetwork => "add CAP_NET_ADMIN, or allow user namespaces",
             Self::PrivateNetwork => {
-                "allow user namespaces, and use a kernel with the modules nf_tables, nft_tproxy, nft_compat, xt_NFQUEUE and \
+                "allow user namespaces, and use a kernel with the modules nf_tables, nft_chain_nat, nft_redir, nft_compat, xt_NFQUEUE and \
                  nfnetlink_queue"
             }
             Self::Own => {

@@ -114,12 +114,13 @@ impl Sessions {
         // The offer lasts as long as this connection.
         let mut link = self.link(parent).await?;
         let mut places = self.reserve(count)?;
-        let mut spec = link.call(call::status()).await?.spec;
+        let offer = Offer { session: parent, id: link.call(call::offer(checkpoint)).await?.id };
+        // The offer may have waited long, and `allow` have changed meanwhile.
+        let mut spec = self.link(parent).await?.ask(call::status()).await?.spec;
         network.apply(&mut spec);
         let host = &self.launcher()?.host;
         let warning = prefer_private(&mut spec, host);
         check_private(&spec, host)?;
-        let offer = Offer { session: parent, id: link.call(call::offer(checkpoint)).await?.id };
         let create = Create { spec, parent: Some(offer), is_lenient: false };
 
         let _burst = self.table.as_ref().filter(|_| count > 1).map(|table| table.spares.bursts.try_read());

@@ -5,7 +5,7 @@
 set -euo pipefail
 
 readonly MODULES=(virtio_pci virtio_blk virtio_console 9pnet_virtio 9p crc32c_generic ext4 overlay loop
-    veth nf_tables nfnetlink_queue nft_compat xt_NFQUEUE nft_tproxy)
+    veth nf_tables nfnetlink_queue nft_compat xt_NFQUEUE nft_chain_nat nft_redir)
 
 destination=$1
 work=$(mktemp -d "$destination.XXXXXX")

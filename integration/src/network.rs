@@ -72,10 +72,9 @@ impl TestNetwork {
 
     /// The Pod's devices, addresses and routes, and the ports that it listens on.
     pub fn describe(&self) -> String {
-        host::sh(
-            "/",
-            "PATH+=:/usr/sbin:/sbin; ip -br link; ip -4 -br address; ip -4 route show table all; ss -Hlntuw",
-        )
+        let list = "PATH+=:/usr/sbin:/sbin; cut -d : -f 1 /proc/net/dev; ip -4 -o address; ip -4 route show table all; ss -Hlntuw";
+        // The kernel takes up to a second to note that the link is up.
+        host::sh("/", list).replace("linkdown ", "")
     }
 }
 

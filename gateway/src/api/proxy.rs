@@ -6,17 +6,18 @@ use axum::extract::{Request, State};
 use axum::http::{HeaderMap, HeaderName, HeaderValue, StatusCode, Uri, header};
 use axum::response::Response;
 use axum::routing::any;
-use isoexec_protocol::Context;
+use isoexec_protocol::{Context, Kind, Uuid};
 use percent_encoding::percent_decode_str;
 use tokio::net::TcpStream;
 
 use super::error::{ApiError, Result, invalid};
-use super::wire::Ids;
-use super::{Api, PREFIX, Shared, forward};
+use super::{Api, PREFIX, Shared, forward, session_in};
 
 const FORWARDED_PREFIX: HeaderName = HeaderName::from_static("x-forwarded-prefix");
 /// Takes the place of a `Location` that leads elsewhere.
 const WITHHELD_LOCATION: HeaderName = HeaderName::from_static("x-isoexec-location");
+
+const OWN_NAMES: [&str; 6] = ["localhost", "sandbox", "127.0.0.1", "[::1]", "0.0.0.0", "192.0.0.2"];
 
 /// They take any method, path and query, which OpenAPI cannot describe.
 pub fn routes() -> Router<std::sync::Arc<Api>> {
@@ -26,7 +27,7 @@ pub fn routes() -> Router<std::sync::Arc<Api>> {
         .fold(Router::new(), |router, rest| router.route(&route(rest), any(proxy)))
 }
 
-async fn proxy(State(api): Shared, Ids([session]): Ids<1>, mut request: Request) -> Result<Response> {
+async fn proxy(State(api): Shared, mut request: Request) -> Result<Response> {
     let target = Target::of(&request)?;
     let query = request.uri().query().map(|query| format!("?{query}")).unwrap_or_default();
     let inside = format!("/{}{query}", request.uri().path()[target.prefix.len()..].replacen('/', "", 1));
@@ -36,7 +37,7 @@ async fn proxy(State(api): Shared, Ids([session]): Ids<1>, mut request: Request)
     headers.insert(FORWARDED_PREFIX, target.prefix.parse().map_err(|error| invalid("path", error))?);
     let is_websocket = keep_only_websocket_upgrade(headers);
 
-    let mut link = api.sessions.link(session).await?;
+    let mut link = api.sessions.link(target.session).await?;
     let socket =
         TcpStream::from_std(link.connect(target.port).await?.into()).cannot("watch the connection")?;
     let failed = |cause: &dyn std::fmt::Display| {
@@ -46,7 +47,12 @@ async fn proxy(State(api): Shared, Ids([session]): Ids<1>, mut request: Request)
     let mut response = forward::exchange(socket, request, link).await.map_err(|error| failed(&error))?;
     if response.status() == StatusCode::SWITCHING_PROTOCOLS && !is_websocket {
         return Err(failed(&"it switched protocols unasked"));
-    } else if response.status().is_redirection() {
+    }
+    // Some clients follow these as they do a `Location`.
+    for name in ["uri", "refresh"] {
+        response.headers_mut().remove(name);
+    }
+    if response.status().is_redirection() {
         target.confine_redirect(response.headers_mut());
     }
     Ok(response)
@@ -60,6 +66,7 @@ fn keep_only_websocket_upgrade(headers: &mut HeaderMap) -> bool {
 }
 
 struct Target {
+    session: Uuid,
     /// The request's path up to and with the port.
     prefix: String,
     port: u16,
@@ -73,6 +80,7 @@ impl Target {
         let text = rest.split('/').next().unwrap_or_default();
         let port = text.parse().ok().filter(|&port| port > 0);
         Ok(Self {
+            session: session_in(session).ok_or_else(|| Kind::NoSession.because("no such session"))?,
             prefix: format!("{session}/proxy/{text}"),
             port: port.ok_or_else(|| invalid("port", format_args!("{text:?} is not from 1 to 65535")))?,
             host: request.headers().get(header::HOST).cloned(),
@@ -97,21 +105,30 @@ impl Target {
         {
             return None;
         }
-        let location = match path.split('/').next()? {
-            scheme if scheme.ends_with(':') => {
-                let uri: Uri = path.parse().ok()?;
-                let authority = uri.authority()?;
-                let is_local = matches!(authority.host(), "localhost" | "127.0.0.1" | "[::1]" | "0.0.0.0");
-                let is_same = self.host.as_ref().is_some_and(|host| host == authority.as_str())
-                    || (is_local && authority.port_u16().unwrap_or(80) == self.port);
-                is_same.then(|| format!("{}{}", uri.path(), &location[path.len()..]))?
-            }
-            _ if path.starts_with("//") => return None,
-            "" if !path.is_empty() => location.into(),
-            first => return (!first.contains(':')).then(|| location.into()),
-        };
-        let has_prefix = location.strip_prefix(&self.prefix).is_some_and(|rest| rest.starts_with('/'));
-        Some(if has_prefix { location } else { format!("{}{location}", self.prefix) })
+        let has_scheme = path.split('/').next()?.contains(':');
+        match path.as_bytes() {
+            _ if has_scheme => Some(self.prefixed(&(self.path_of_ours(path)? + &location[path.len()..]))),
+            [b'/', b'/', ..] => None,
+            [b'/', ..] => Some(self.prefixed(location)),
+            _ => Some(location.into()),
+        }
+    }
+
+    /// The path of a URL that names the gateway as the caller does, or the server as it may name itself.
+    fn path_of_ours(&self, url: &str) -> Option<String> {
+        let uri: Uri = url.parse().ok()?;
+        let authority = uri.authority()?;
+        let is_same = self.host.as_ref().is_some_and(|host| host == authority.as_str())
+            || (OWN_NAMES.contains(&authority.host()) && authority.port_u16().unwrap_or(80) == self.port);
+        is_same.then(|| uri.path().into())
+    }
+
+    /// A server that heeds `X-Forwarded-Prefix` has put it there already.
+    fn prefixed(&self, path: &str) -> String {
+        match path.strip_prefix(&self.prefix) {
+            Some(rest) if rest.starts_with('/') => path.into(),
+            _ => format!("{}{path}", self.prefix),
+        }
     }
 }
 
@@ -121,8 +138,12 @@ mod tests {
 
     #[test]
     fn a_redirect_leads_to_the_same_server_or_nowhere() {
-        let target =
-            Target { prefix: "/p/80".into(), port: 80, host: Some(HeaderValue::from_static("pod:1")) };
+        let target = Target {
+            session: Uuid::nil(),
+            prefix: "/p/80".into(),
+            port: 80,
+            host: Some(HeaderValue::from_static("pod:1")),
+        };
         for (location, confined) in [
             ("/a?b=..#c", "/p/80/a?b=..#c"),
             ("/p/80/a", "/p/80/a"),

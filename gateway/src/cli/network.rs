@@ -6,7 +6,7 @@ use std::time::Duration;
 use clap::Args;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use isoexec_protocol::{Allowed, Context, NetworkMode, Result, Uuid, call};
+use isoexec_protocol::{Allowed, Context, Kind, NetworkMode, Result, Uuid, call};
 use serde_json::json;
 use tokio::net::{TcpListener, TcpStream};
 
@@ -59,7 +59,10 @@ pub async fn forward(sessions: &Sessions, flags: ForwardFlags, output: Output) -
     let ForwardFlags { id, ports: (local, port), address } = flags;
     let session = resolve(sessions, &id).await?;
     let mut watch = sessions.link(session).await?;
-    watch.call(call::status()).await?;
+    if watch.call(call::status()).await?.spec.shape.network() == NetworkMode::Shared && local == port {
+        return Err(Kind::Invalid
+            .because(format!("the session shares the Pod's network, so port {port} is its own already")));
+    }
     let asked = SocketAddr::new(address, local);
     let listener = TcpListener::bind(asked).await.cannot(format_args!("listen on {asked}"))?;
     let address = listener.local_addr().cannot("find the local port")?;

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use isoexec_protocol::{Context, Create, Created, Kind, Preparation, Result, Shape, is_pending};
+use isoexec_protocol::{Context, Create, Created, Kind, NetworkMode, Preparation, Result, Shape, is_pending};
 use rustix::event::PollFlags;
 use tokio::sync::{Notify, RwLock};
 use tokio::time::{sleep, timeout};
@@ -281,9 +281,13 @@ fn likely(recent: &VecDeque<Preparation>, usual: &Shape) -> Vec<Preparation> {
     // What came only once may never come again, as when each session has a uid or a directory of its own.
     let recurs =
         |is_like: &dyn Fn(&Preparation) -> bool| recent.iter().filter(|other| is_like(other)).count() > 1;
+    let mut its_fork = usual.clone();
+    its_fork.set_network(NetworkMode::Private);
     let worth_preparing = |seen: &Preparation| match shape_of(seen) {
         _ if recurs(&|other| other == seen) => seen.clone(),
-        Some(shape) if shape == usual || recurs(&|other| shape_of(other) == Some(shape)) => {
+        Some(shape)
+            if shape == usual || *shape == its_fork || recurs(&|other| shape_of(other) == Some(shape)) =>
+        {
             Preparation::Shell(shape.clone().into())
         }
         _ => Preparation::Namespace,

@@ -135,10 +135,7 @@ impl Init {
     fn perform(&mut self, call: Call, fds: Vec<OwnedFd>, made: &mut Vec<OwnedFd>) -> Answer {
         match call {
             Call::Mount(steps) => self.root.change(&steps, fds, &self.procfs)?,
-            Call::LeaveNetwork(wiring) => {
-                network::leave().cannot("make a network namespace")?;
-                *made = wiring.map(|wiring| wiring.install()).transpose()?.unwrap_or_default();
-            }
+            Call::LeaveNetwork(wiring) => *made = network::leave(wiring)?,
             Call::Socket(family) => made.push(stream_socket(family).cannot("make a socket")?),
             Call::RenewIpc => crate::mounts::unshare(UnshareFlags::NEWIPC).cannot("make an IPC namespace")?,
             Call::Spawn(request) => {

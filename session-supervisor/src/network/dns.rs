@@ -7,12 +7,13 @@ use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::time::Duration;
 
-use hickory_proto::op::{Message, OpCode, ResponseCode};
+use hickory_proto::op::{Message, MessageType, OpCode, ResponseCode};
 use hickory_proto::rr::{RData, Record, RecordType};
 use isoexec_protocol::{NameFile, POD_LOOPBACK};
 use rustix::net::{self, SocketType, sockopt};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, UdpSocket};
+use tokio::time::error::Elapsed;
 use tokio::time::timeout;
 
 use super::family::{Family, POD_LOOPBACK_ADDRESS};
@@ -23,6 +24,8 @@ use super::sockets;
 
 pub const PORT: u16 = 53;
 const MAX_QUERIES: usize = 256;
+/// Of one answer.
+const MAX_ADDRESSES: usize = 256;
 /// For a server's answer, and for a client's next query over TCP.
 const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -40,6 +43,14 @@ pub struct Resolver {
 enum Transport {
     Udp,
     Tcp,
+}
+
+enum Verdict {
+    /// The server gets the query. The addresses that it gives are remembered under these names.
+    Ask {
+        names: Vec<String>,
+    },
+    Answer(Message),
 }
 
 impl Resolver {
@@ -64,33 +75,40 @@ impl Resolver {
     }
 
     async fn answer(&self, server: SocketAddr, bytes: &[u8], transport: Transport) -> Option<Vec<u8>> {
-        let query = Message::from_vec(bytes).ok()?;
-        let mut names = Vec::new();
+        // An answer of ours that a client has had sent to port 53 comes back here, and must end here.
+        let query =
+            Message::from_vec(bytes).ok().filter(|query| query.message_type() == MessageType::Query)?;
+        let names = match self.judge(server, &query) {
+            Verdict::Ask { names } => names,
+            Verdict::Answer(answer) => return answer.to_vec().ok(),
+        };
+        match self.queries.wait_for(timeout(TIMEOUT, ask(server, bytes, transport))).await {
+            Some(Ok(Ok(answer))) => {
+                let mut policy = self.guard.policy.borrow_mut();
+                for address in addresses_in(&answer) {
+                    names.iter().for_each(|name| policy.note_resolved(name, address));
+                }
+                Some(answer)
+            }
+            Some(Ok(Err(_))) => empty_answer(&query, ResponseCode::ServFail).to_vec().ok(),
+            Some(Err(Elapsed { .. })) | None => None,
+        }
+    }
+
+    fn judge(&self, server: SocketAddr, query: &Message) -> Verdict {
+        let refused = || Verdict::Answer(empty_answer(query, ResponseCode::Refused));
         if !is_the_pods_server(server) {
             // Any other server is a host like the rest, and what it says opens nothing.
-            if self.guard.admit(server).is_err() {
-                return empty_answer(&query, ResponseCode::Refused).to_vec().ok();
-            }
-        } else if let ([question], OpCode::Query) = (query.queries(), query.op_code()) {
-            // A dot within a label must not pass for one between labels.
-            let name = question.name().to_lowercase().to_ascii().replace("\\.", "\\046");
-            names = spellings(name.trim_end_matches('.'), &NameFile::resolver().unwrap_or_default());
-            if let Some(answer) = self.own_answer(&query, &names) {
-                return answer.to_vec().ok();
-            }
-        } else {
-            return empty_answer(&query, ResponseCode::Refused).to_vec().ok();
+            return self
+                .guard
+                .admit(server)
+                .map_or_else(|_| refused(), |()| Verdict::Ask { names: Vec::new() });
         }
-        let Ok(answer) =
-            self.queries.wait_for(timeout(TIMEOUT, ask(server, bytes, transport))).await?.ok()?
-        else {
-            return empty_answer(&query, ResponseCode::ServFail).to_vec().ok();
-        };
-        let mut policy = self.guard.policy.borrow_mut();
-        for address in addresses_in(&answer) {
-            names.iter().for_each(|name| policy.note_resolved(name, address));
-        }
-        Some(answer)
+        let ([question], OpCode::Query) = (query.queries(), query.op_code()) else { return refused() };
+        // A dot within a label must not pass for one between labels.
+        let name = question.name().to_lowercase().to_ascii().replace("\\.", "\\046");
+        let names = spellings(name.trim_end_matches('.'), &NameFile::resolver().unwrap_or_default());
+        self.own_answer(query, &names).map_or(Verdict::Ask { names }, Verdict::Answer)
     }
 
     /// The answer to a query that no server is to see.
@@ -130,10 +148,14 @@ fn empty_answer(query: &Message, code: ResponseCode) -> Message {
     answer
 }
 
-/// All of them, whatever aliases led there.
+/// Whatever aliases led to them.
 fn addresses_in(answer: &[u8]) -> Vec<IpAddr> {
     let records = Message::from_vec(answer).map(|mut answer| answer.take_answers()).unwrap_or_default();
-    records.iter().filter_map(|record| Some(record.data().ip_addr()?.to_canonical())).collect()
+    records
+        .iter()
+        .filter_map(|record| Some(record.data().ip_addr()?.to_canonical()))
+        .take(MAX_ADDRESSES)
+        .collect()
 }
 
 async fn ask(server: SocketAddr, query: &[u8], transport: Transport) -> io::Result<Vec<u8>> {

@@ -9,9 +9,9 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use isoexec_protocol::Watched;
-use rustix::net::{self, SendFlags};
+use rustix::net::{self, SendFlags, sockopt};
 use tokio::io::Interest;
-use tokio::sync::{Semaphore, oneshot};
+use tokio::sync::{Semaphore, SemaphorePermit, oneshot, watch};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
@@ -41,6 +41,8 @@ pub struct Egress {
     handshakes: RefCell<HashMap<Flow, Handshake>>,
     places: Semaphore,
     dialing: Room,
+    half_closed: Room,
+    senders: Senders,
 }
 
 /// The supervisor's sockets in the session's network, for one version of IP.
@@ -57,9 +59,29 @@ enum Handshake {
     Released(oneshot::Sender<OwnedFd>),
 }
 
+/// The connections on which the session has yet to have all its bytes handed to the Pod's kernel.
+#[derive(Clone, Default)]
+pub struct Senders(watch::Sender<()>);
+
+impl Senders {
+    /// Counts one for as long as the result is kept.
+    fn enter(&self) -> watch::Receiver<()> {
+        self.0.subscribe()
+    }
+
+    pub async fn are_done(&self) {
+        self.0.closed().await;
+    }
+}
+
 impl Egress {
     /// `sockets` are those that installing `wiring` gave.
-    pub fn new(guard: Rc<Guard>, wiring: &Wiring, sockets: Vec<OwnedFd>) -> io::Result<Rc<Self>> {
+    pub fn new(
+        guard: Rc<Guard>,
+        senders: Senders,
+        wiring: &Wiring,
+        sockets: Vec<OwnedFd>,
+    ) -> io::Result<Rc<Self>> {
         let mut sockets = sockets.into_iter();
         let mut next = || sockets.next().ok_or(io::ErrorKind::InvalidData);
         let queue = Queue::new(next()?)?;
@@ -73,6 +95,8 @@ impl Egress {
             handshakes: RefCell::default(),
             places: Semaphore::new(MAX_CONNECTIONS),
             dialing: Room::new(MAX_DIALING),
+            half_closed: Room::new(MAX_CONNECTIONS),
+            senders,
         }))
     }
 
@@ -118,19 +142,42 @@ impl Egress {
 
     async fn carry(self: Rc<Self>, syn: Held, flow: Flow, sequence: u32) {
         let open = async {
-            let place =
-                self.places.try_acquire().map_err(|_| self.guard.refuse(flow.to, Refusal::TooMany))?;
+            let place = self.take_place(flow.to).await?;
             let outer = if dns::is_the_pods_server(flow.to) { None } else { Some(self.dial(flow.to).await?) };
-            io::Result::Ok((place, self.complete(syn, flow).await?, outer))
+            let sending = outer.as_ref().map(|_| self.senders.enter());
+            io::Result::Ok((place, self.complete(syn, flow).await?, outer.zip(sending)))
         };
         let opened = open.await;
         self.handshakes.borrow_mut().remove(&flow);
         match opened {
-            Ok((_place, inner, Some(outer))) => relay::between(inner, outer).await,
+            Ok((_place, inner, Some((outer, sending)))) => {
+                // From then on the session may not care for this connection any more, and the host may never close it.
+                let (sent, all_sent) = oneshot::channel();
+                let give_way = async {
+                    all_sent.await.unwrap_or_default();
+                    drop(sending);
+                    self.half_closed.wait_for(std::future::pending::<()>()).await
+                };
+                tokio::select! {
+                    () = relay::between(inner, outer, || sent.send(()).unwrap_or_default()) => {}
+                    _ = give_way => {}
+                }
+            }
             Ok((_place, inner, None)) => Box::pin(self.resolver.converse(flow.to, inner)).await,
             // A host that is silent is so for the client too.
             Err(error) if error.kind() == io::ErrorKind::TimedOut => {}
             Err(_) => self.inject(flow, flow.reset(sequence)),
+        }
+    }
+
+    /// With none free, the connection that the session closed its half of longest ago makes room.
+    async fn take_place(&self, to: SocketAddr) -> io::Result<SemaphorePermit<'_>> {
+        match self.places.try_acquire() {
+            Ok(place) => Ok(place),
+            Err(_) if self.half_closed.evict_oldest() => {
+                self.places.acquire().await.map_err(io::Error::other)
+            }
+            Err(_) => Err(self.guard.refuse(to, Refusal::TooMany)),
         }
     }
 
@@ -162,22 +209,32 @@ impl Egress {
         timeout(HANDSHAKE_TIMEOUT, accepted).await?.map_err(io::Error::other)
     }
 
-    /// A connection that no handshake awaits is reset.
     async fn accept(self: Rc<Self>, door: usize) {
-        let accept = |listener: &OwnedFd| {
-            let (socket, from) = net::acceptfrom_with(listener, sockets::FLAGS)?;
-            let from = from.ok_or(io::ErrorKind::NotConnected)?.try_into()?;
-            Ok((Flow { from, to: net::getsockname(&socket)?.try_into()? }, socket))
-        };
+        let Door { family, listener, .. } = &self.doors[door];
+        let accept = |listener: &OwnedFd| Ok(net::accept_with(listener, sockets::FLAGS)?);
         loop {
-            match self.doors[door].listener.async_io(Interest::READABLE, accept).await {
-                Ok((flow, socket)) => {
-                    if let Some(Handshake::Released(waiter)) = self.handshakes.borrow_mut().remove(&flow) {
-                        drop(waiter.send(socket));
-                    }
-                }
+            match listener.async_io(Interest::READABLE, accept).await {
+                Ok(socket) => self.hand_over(socket, *family).unwrap_or_default(),
                 Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
             }
+        }
+    }
+
+    /// NAT may have changed the client's port, but any handshake with the same destination serves as well as its own.
+    /// A connection that none awaits is reset.
+    fn hand_over(&self, socket: OwnedFd, family: Family) -> Option<()> {
+        let to: SocketAddr = match family {
+            Family::V4 => sockopt::ip_original_dst(&socket).ok()?.into(),
+            Family::V6 => sockopt::ipv6_original_dst(&socket).ok()?.into(),
+        };
+        let mut handshakes = self.handshakes.borrow_mut();
+        let mut awaited = handshakes.extract_if(|flow, handshake| {
+            (flow.to.ip(), flow.to.port()) == (to.ip(), to.port())
+                && matches!(handshake, Handshake::Released(_))
+        });
+        match awaited.next()? {
+            (_, Handshake::Released(waiter)) => waiter.send(socket).ok(),
+            (_, Handshake::Held) => None,
         }
     }
 

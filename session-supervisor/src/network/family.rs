@@ -1,12 +1,12 @@
 //! The addresses that every private network has, for each version of IP.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use rustix::net::AddressFamily;
 use serde::{Deserialize, Serialize};
 
 /// The relay's listener takes one port from the session, so it is one that no program wants.
-const RELAY_PORT: u16 = 1;
+pub const RELAY_PORT: u16 = 1;
 
 /// What the Pod's loopback is called in a session. RFC 7335 keeps its block for use within one host, so neither this
 /// nor the session's own address hides a real one.
@@ -27,15 +27,7 @@ impl Family {
     pub fn own(self) -> IpAddr {
         match self {
             Self::V4 => Ipv4Addr::new(192, 0, 0, 2).into(),
-            Self::V6 => unique_local(2),
-        }
-    }
-
-    /// Where the relay listens.
-    pub fn relay(self) -> SocketAddr {
-        match self {
-            Self::V4 => (POD_LOOPBACK_ADDRESS, RELAY_PORT).into(),
-            Self::V6 => (unique_local(1), RELAY_PORT).into(),
+            Self::V6 => Ipv6Addr::new(0xfd69, 0x736f, 0x6578, 0, 0, 0, 0, 2).into(),
         }
     }
 
@@ -65,10 +57,6 @@ impl Family {
             Self::V6 => 128,
         }
     }
-}
-
-fn unique_local(host: u16) -> IpAddr {
-    Ipv6Addr::new(0xfd69, 0x736f, 0x6578, 0, 0, 0, 0, host).into()
 }
 
 pub fn octets(address: IpAddr) -> Vec<u8> {

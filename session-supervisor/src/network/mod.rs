@@ -31,7 +31,7 @@ use isoexec_protocol::{Allowed, Context, Host, Kind, NetworkMode, Result, Shape,
 use tokio::sync::Semaphore;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use self::egress::Egress;
+use self::egress::{Egress, Senders};
 pub use self::family::Family;
 use self::guard::Guard;
 pub use self::relay::join_sockets;
@@ -46,11 +46,15 @@ const MAX_CONNECTIONS_IN: usize = 1024;
 /// On loopback only a server that has stopped accepting takes any time.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// For hosts to take the last bytes of a session that ends.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
+
 pub struct Network {
     mode: NetworkMode,
     guard: Rc<Guard>,
     /// Every connection ends with it. `None` once the network is closed.
     life: RefCell<Option<DropGuard>>,
+    senders: Senders,
     places_in: Semaphore,
 }
 
@@ -61,6 +65,7 @@ impl Network {
             mode: shape.network(),
             guard: Rc::new(Guard::new(host.runtime_dir.clone(), shape.allow.clone())),
             life: RefCell::default(),
+            senders: Senders::default(),
             places_in: Semaphore::new(MAX_CONNECTIONS_IN),
         };
         network.renew(sandbox).await.map(|()| network)
@@ -69,6 +74,7 @@ impl Network {
     /// Ends every connection, and moves a sandbox in which nothing runs to a new network. In the old one, closed
     /// connections would keep their ports for a minute.
     pub async fn renew(&self, sandbox: &Sandbox) -> Result<()> {
+        self.close().await;
         let life = CancellationToken::new();
         self.life.replace(Some(life.clone().drop_guard()));
         match self.mode {
@@ -77,7 +83,8 @@ impl Network {
             NetworkMode::Private => {
                 let wiring = Wiring::like_ours();
                 let sockets = sandbox.call_for_fds(Call::LeaveNetwork(Some(wiring.clone()))).await?;
-                let egress = Egress::new(self.guard.clone(), &wiring, sockets).cannot("watch the network")?;
+                let egress = Egress::new(self.guard.clone(), self.senders.clone(), &wiring, sockets)
+                    .cannot("watch the network")?;
                 let serve = async { egress.serve().await.or_log("carry the session's connections") };
                 tokio::task::spawn_local(life.run_until_cancelled_owned(serve));
             }
@@ -85,8 +92,10 @@ impl Network {
         Ok(())
     }
 
-    /// Ends every connection.
-    pub fn close(&self) {
+    /// Ends every connection of a session whose processes are gone. What they had written is first passed on, as a
+    /// kernel would.
+    pub async fn close(&self) {
+        tokio::time::timeout(FLUSH_TIMEOUT, self.senders.are_done()).await.unwrap_or_default();
         self.life.take();
     }
 
@@ -121,8 +130,8 @@ impl Network {
         let socket = self.connect(sandbox, port).await?;
         let lent = life.run_until_cancelled(borrower(socket.get_ref().as_fd())).await;
         lent.unwrap_or_else(|| {
-            // The borrower's copy keeps the socket open. This fails if the server has reset it already.
-            let _ = rustix::net::shutdown(socket.get_ref(), rustix::net::Shutdown::Both);
+            // The borrower's copy keeps the socket open. This resets it, so what is cut short does not look complete.
+            rustix::net::connect_unspec(socket.get_ref()).or_log("reset a connection into the session");
             Ok(())
         })
     }
@@ -131,7 +140,9 @@ impl Network {
     async fn connect(&self, sandbox: &Sandbox, port: u16) -> Result<Watched> {
         let mut addresses: Vec<IpAddr> =
             vec![Family::V4.loopback(), Family::V6.loopback(), HOST_ADDRESS.into()];
-        addresses.extend((self.mode == NetworkMode::Private).then(|| Family::V4.own()));
+        if self.mode == NetworkMode::Private {
+            addresses.extend([Family::V4.own(), Family::V6.own()]);
+        }
         for address in addresses {
             let socket = match sandbox.call_for_fds(Call::Socket(Family::of(address))).await {
                 // The kernel may have no IPv6.

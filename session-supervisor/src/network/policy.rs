@@ -11,12 +11,14 @@ use super::family::POD_LOOPBACK_ADDRESS;
 /// How many pairs of a name and an address are remembered.
 const MAX_RESOLVED: usize = 4096;
 
-/// Where clouds serve a node's credentials outside the link-local blocks: Alibaba, Azure, AWS and Google.
-const METADATA: [IpAddr; 4] = [
+/// Where clouds serve a node's credentials outside the link-local blocks: Alibaba, Azure, AWS twice, Google and Oracle.
+const METADATA: [IpAddr; 6] = [
     IpAddr::V4(Ipv4Addr::new(100, 100, 100, 200)),
     IpAddr::V4(Ipv4Addr::new(168, 63, 129, 16)),
     IpAddr::V6(Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254)),
+    IpAddr::V6(Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x23)),
     IpAddr::V6(Ipv6Addr::new(0xfd20, 0xce, 0, 0, 0, 0, 0, 0x254)),
+    IpAddr::V6(Ipv6Addr::new(0xfd00, 0xc1, 0, 0, 0, 0, 0xa9fe, 0xa9fe)),
 ];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -20,6 +20,10 @@ use tokio::sync::Notify;
 use super::sockets;
 
 const PIPE_BYTES: usize = 256 << 10;
+/// What a slow peer leaves here counts against the daemon's memory, not the session's. So a socket holds few unsent
+/// bytes, and once this many pipes wait for such peers, the rest are filled with no more than that.
+const MAX_FULL_PIPES: usize = 16;
+const FEW_BYTES: u16 = 32 << 10;
 /// For what a peer had sent before it went, if the other is slow to take that.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 /// A peer that has gone without a word would otherwise keep its place for good.
@@ -31,7 +35,7 @@ pub fn prepare(socket: &OwnedFd) -> io::Result<()> {
     let socket = SockRef::from(socket);
     // The sender has done whatever waiting it wanted.
     socket.set_tcp_nodelay(true)?;
-    socket.set_tcp_notsent_lowat(PIPE_BYTES.try_into().unwrap_or(u32::MAX))?;
+    socket.set_tcp_notsent_lowat(FEW_BYTES.into())?;
     socket.set_out_of_band_inline(true)?;
     socket.set_tcp_keepalive(&KEEPALIVE)?;
     // Closing it is then a reset, so a stream that is cut short never looks complete, even if this process is killed.
@@ -41,14 +45,16 @@ pub fn prepare(socket: &OwnedFd) -> io::Result<()> {
 /// Joins two connected TCP sockets that do not block, until the connection is over.
 pub async fn join_sockets(one: OwnedFd, other: OwnedFd) -> io::Result<()> {
     prepare(&one).and_then(|()| prepare(&other))?;
-    between(one, sockets::watch(other)?).await;
+    between(one, sockets::watch(other)?, || ()).await;
     Ok(())
 }
 
-/// Returns when the connection is over. How it ended is for the peers to see.
-pub async fn between(inner: OwnedFd, outer: Watched) {
+/// Returns when the connection is over. How it ended is for the peers to see. Calls `has_sent` once all that came
+/// from `inner`, and its end, have been passed on.
+pub async fn between(inner: OwnedFd, outer: Watched, has_sent: impl FnOnce()) {
     let Ok(inner) = sockets::watch(inner) else { return };
     let (inner, outer) = (End::new(inner), End::new(outer));
+    let outward = async { inner.pour_into(&outer).await.map(|()| has_sent()) };
     let drained = async {
         tokio::select! {
             () = inner.broken() => {}
@@ -57,7 +63,7 @@ pub async fn between(inner: OwnedFd, outer: Watched) {
         tokio::time::sleep(DRAIN_TIMEOUT).await;
     };
     tokio::select! {
-        _ = async { tokio::try_join!(inner.pour_into(&outer), outer.pour_into(&inner)) } => {}
+        _ = async { tokio::try_join!(outward, outer.pour_into(&inner)) } => {}
         () = drained => {}
     }
     SPARE_PIPE.take();
@@ -136,7 +142,8 @@ impl End {
 
 fn read(socket: &OwnedFd) -> io::Result<Piece> {
     let pipe = SPARE_PIPE.take().map_or_else(Pipe::new, Ok)?;
-    let nothing = match splice(socket, &pipe.into, PIPE_BYTES) {
+    let most = if PIPES.get() <= MAX_FULL_PIPES { PIPE_BYTES } else { FEW_BYTES.into() };
+    let nothing = match splice(socket, &pipe.into, most) {
         Ok(0) => Ok(Piece::End),
         Ok(length) => return Ok(Piece::Bytes(pipe, length)),
         Err(Errno::AGAIN) => Err(io::ErrorKind::WouldBlock.into()),
@@ -165,6 +172,8 @@ struct Pipe {
 thread_local! {
     /// An empty pipe, which all connections take turns with. One keeps it only while its peer is slow.
     static SPARE_PIPE: Cell<Option<Pipe>> = const { Cell::new(None) };
+    /// How many there are.
+    static PIPES: Cell<usize> = const { Cell::new(0) };
 }
 
 impl Pipe {
@@ -172,6 +181,13 @@ impl Pipe {
         let (out, into) = pipe::pipe_with(PipeFlags::CLOEXEC)?;
         // A smaller pipe is only slower.
         let _ = pipe::fcntl_setpipe_size(&into, PIPE_BYTES);
+        PIPES.set(PIPES.get() + 1);
         Ok(Self { out, into })
+    }
+}
+
+impl Drop for Pipe {
+    fn drop(&mut self) {
+        PIPES.set(PIPES.get() - 1);
     }
 }

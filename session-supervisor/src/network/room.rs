@@ -25,6 +25,11 @@ impl Room {
         }
     }
 
+    /// Says whether there was one.
+    pub fn evict_oldest(&self) -> bool {
+        std::iter::from_fn(|| self.waits.borrow_mut().pop_front()).any(|wait| !wait.is_closed())
+    }
+
     fn enter(&self) -> oneshot::Receiver<()> {
         let mut waits = self.waits.borrow_mut();
         waits.retain(|wait| !wait.is_closed());

@@ -1,7 +1,7 @@
 //! What `init` does to a new network namespace to make it a private one, and the sockets that it hands over.
 
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
 
 use isoexec_protocol::{Context, NameFile, Result};
@@ -9,12 +9,12 @@ use rustix::net::{self, SocketType, ipproto};
 use serde::{Deserialize, Serialize};
 use socket2::SockRef;
 
-use super::family::Family;
+use super::family::{Family, RELAY_PORT};
 use super::sockets::{FLAGS, stream_socket};
 use super::{netlink, queue, relay, routes, rules};
 
-/// Of each buffer on the session's side of the relay, where a round trip takes no time. The kernel doubles it.
-const BUFFER_BYTES: usize = 208 << 10;
+/// For what the session has sent. It needs little, since a round trip takes no time here. The kernel doubles it.
+const RECEIVE_BYTES: usize = 96 << 10;
 
 /// What a private network takes from the Pod's.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -56,14 +56,9 @@ impl Wiring {
 fn listen(family: Family) -> io::Result<OwnedFd> {
     let listener = stream_socket(family)?;
     let socket = SockRef::from(&listener);
-    match family {
-        Family::V4 => socket.set_ip_transparent_v4(true)?,
-        Family::V6 => socket.set_ip_transparent_v6(true)?,
-    }
     relay::prepare(&listener)?;
-    socket.set_recv_buffer_size(BUFFER_BYTES)?;
-    socket.set_send_buffer_size(BUFFER_BYTES)?;
-    socket.bind(&family.relay().into())?;
+    socket.set_recv_buffer_size(RECEIVE_BYTES)?;
+    socket.bind(&SocketAddr::new(family.loopback(), RELAY_PORT).into())?;
     socket.listen(libc::SOMAXCONN)?;
     Ok(listener)
 }

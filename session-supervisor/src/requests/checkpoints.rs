@@ -4,7 +4,7 @@
 //! what was written. A process that holds the old mount would go on writing into the sealed layer; while there may
 //! be one, what has changed in the tops is copied instead.
 
-use isoexec_protocol::{Checkpoint, Context, Kind, Mode, Reason, Result, Uuid};
+use isoexec_protocol::{Checkpoint, Context, DeathReason, Kind, Mode, Reason, Result, Uuid};
 
 use super::{guards, isolation};
 use crate::client::Client;
@@ -122,11 +122,15 @@ pub async fn rollback(session: &Session, id: Option<Uuid>, client: &Client) -> R
             restored = on_thread(move || restored.caught_up(&hidden)).await?;
         }
         let switch = session.prepare_switch(still, restored)?;
-        // Nothing is killed until all that can fail has been done.
+        // Nothing is killed until the checkpoint is known to mount.
         session.kill_all(live, Reason::Interrupted).await?;
         let _old = session.switch(still, switch).await?;
         live.sandbox().call(Call::RenewIpc).await?;
-        live.network.renew(live.sandbox()).await?;
+        if let Err(failure) = live.network.renew(live.sandbox()).await {
+            // A session that went on would take its lack of a network for that of its hosts.
+            session.die(DeathReason::SandboxLost, failure.message.clone()).await;
+            return Err(failure);
+        }
         session.revive(still);
         log::event(id.map_or("rolled back to the start".into(), |id| format!("rolled back to {id}")));
         live.runner.restart(still.main, manifest.shell.clone()).await?;

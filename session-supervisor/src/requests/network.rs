@@ -1,6 +1,6 @@
 //! Changing what a session may reach, and connecting to its ports.
 
-use isoexec_protocol::{Allowed, Reply, Result};
+use isoexec_protocol::{Allowed, Reply, Result, Time};
 
 use crate::client::Client;
 use crate::log;
@@ -15,7 +15,8 @@ pub fn allow(session: &Session, entries: Vec<Allowed>) -> Result<()> {
     session.restorable()?.network.allow(entries).map(|()| log::event(event))
 }
 
-/// Answers with the socket, and then keeps the session from expiring until the client goes.
+/// Answers with the socket, and returns when the client goes or the connection has been ended. The second answer
+/// tells the client of the latter.
 pub async fn connect(session: &Session, port: u16, client: &Client) -> Result<()> {
     let live = session.live()?;
     let _busy = session.activity.hold();
@@ -26,4 +27,5 @@ pub async fn connect(session: &Session, port: u16, client: &Client) -> Result<()
             Ok(())
         })
         .await
+        .map(|()| session.activity.used(Time::now()))
 }

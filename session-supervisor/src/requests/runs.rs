@@ -197,7 +197,7 @@ fn finish_unstarted(session: &Session, run: &Rc<Run>) {
 fn finish(session: &Session, run: &Rc<Run>, outcome: Outcome) {
     let Outcome { exit_code, reason, finished_at, usage } = outcome;
     run.finish(outcome);
-    session.activity.run_ended(finished_at);
+    session.activity.used(finished_at);
     session.runs.borrow_mut().retire(run, usage.cpu_ms);
     let id = run.status().id;
     log::event(format!("run {id}: {} with code {exit_code} after {} ms", reason.name(), usage.wall_ms));

@@ -46,8 +46,8 @@ impl Activity {
         self.busy.get() > 0
     }
 
-    /// Only a run starts the idle time anew.
-    pub fn run_ended(&self, at: Time) {
+    /// Only the end of a run, or of a connection into the session, starts the idle time anew.
+    pub fn used(&self, at: Time) {
         self.last_run.set((at, Instant::now()));
     }
 

@@ -256,7 +256,7 @@ impl Session {
         self.life.send_replace(life);
         if let Some((live, reason)) = self.live.as_ref().zip(self.ending()) {
             let killed = self.kill_all(live, reason).await;
-            live.network.close();
+            live.network.close().await;
             if !is_restorable || killed.is_err() {
                 live.sandbox().destroy();
             }

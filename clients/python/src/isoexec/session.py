@@ -243,7 +243,9 @@ class _Session(FileCalls, Generic[S]):
         await self._call("POST", "rollback", {"checkpoint_id": checkpoint_id})
 
     @operation
-    async def fork(self, count: int = 1, *, checkpoint_id: str | None = None, network: Network | None = None) -> list[S]:
+    async def fork(
+        self, count: int = 1, *, checkpoint_id: str | None = None, network: Network | None = None
+    ) -> list[S]:
         """Makes `count` sessions or none, from a checkpoint or from now. Each outlives this one."""
         body = {"count": count, "checkpoint_id": checkpoint_id, "network": network}
         reply = await self._call("POST", "fork", body)

@@ -40,6 +40,7 @@ fn the_proxy_reaches_a_server_on_any_of_the_sessions_addresses() {
             session.request("PATCH", "/proxy/8000/a%2Fb//c/?x=1&purge").body("sent").send().expect(200);
         assert_has(&reply.json(), json!({"method": "PATCH", "path": "/a%2Fb//c/?x=1&purge", "body": "sent"}));
         assert_has(&session.get("/proxy/8000").expect(200).json(), json!({"path": "/"}));
+        assert_has(&session.get("/proxy/8000/caf%e9").expect(200).json(), json!({"path": "/caf%e9"}));
         websocket(&session);
         session.get("/proxy/8001/").expect_error_naming(502, "BAD_GATEWAY", "nothing listens on port 8001");
         session.get("/proxy/0/").expect_error_naming(400, "INVALID_REQUEST_BODY", "port");
@@ -64,6 +65,7 @@ fn the_server_gets_no_token_and_cannot_send_the_caller_elsewhere() {
     let inside = format!("{API}/session/{}/proxy/8000/login", session.id);
     assert_eq!(redirect("/login").header("location"), Some(&*inside));
     let away = redirect("http://elsewhere.test/");
+    assert_eq!(away.header("uri"), None);
     assert_eq!(
         (away.header("location"), away.header("x-isoexec-location")),
         (None, Some("http://elsewhere.test/"))
@@ -104,4 +106,13 @@ fn forward_carries_plain_tcp_with_no_gateway_until_the_session_ends() {
         assert!(gateway.cli(["rm", &session.id]).status.success());
         assert!(running.0.wait().unwrap().success());
     }
+}
+
+#[test]
+fn a_connection_starts_the_idle_time_anew() {
+    let gateway = Gateway::start();
+    let session = serving(&gateway, "private", "127.0.0.1");
+    let before = session.state()["last_run_at"].take();
+    session.get("/proxy/8000/").expect(200);
+    eventually("the connection has counted", || session.state()["last_run_at"] != before);
 }

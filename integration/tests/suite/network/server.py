@@ -24,6 +24,7 @@ class Mirror(http.server.BaseHTTPRequestHandler):
         self.send_response(302 if location else 200)
         if location:
             self.send_header("location", urllib.parse.unquote(location))
+            self.send_header("uri", urllib.parse.unquote(location))
         self.send_header("content-length", str(len(reply)))
         self.end_headers()
         self.wfile.write(reply.encode())

@@ -29,7 +29,7 @@ const HARMLESS_IOCTLS: [u64; 7] =
 /// The errno with which `program` fails a call, or zero if it lets it pass.
 fn evaluate(program: &[u8], architecture: u32, number: u32, [first, second]: [u32; 2]) -> i32 {
     use libc::{BPF_ABS, BPF_ALU, BPF_AND, BPF_JA, BPF_JGE, BPF_JMP, BPF_LD, BPF_RET};
-    let data = [number, architecture, 0, 0, first, 0, second, 0];
+    let data = [number, architecture, 0, 0, first, 0, second, 0, 0, 0];
     let (mut at, mut word) = (0, 0);
     loop {
         let step = &program[at * 8..][..8];

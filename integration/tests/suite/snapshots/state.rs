@@ -201,7 +201,7 @@ fn an_image_grants_nothing_that_its_session_was_given() {
     assert_fails(&resumed, "cat /data/file", "No such file");
     assert_has(
         &resumed.state(),
-        json!({"image": "saved:latest", "share_net": true, "idle_timeout_seconds": 0}),
+        json!({"image": "saved:latest", "network": {"mode": "private"}, "idle_timeout_seconds": 0}),
     );
 }
 

@@ -17,7 +17,17 @@ impl Gate {
     /// Leaves a process behind that runs `setup`, then obeys [`tell`](Self::tell).
     pub fn process(session: &Session, setup: &str) -> Self {
         let obey = r#"while read -r line <&9; do eval "$line"; echo $? >&9; done"#;
-        Self::open(|socket| session.sh(&format!("( {setup}; exec 9<>{socket}; {obey} ) &"))).0
+        let is_private = session.state()["network"]["mode"] == "private";
+        let start = |mut socket: String| {
+            if is_private {
+                let port = socket.rsplit('/').next().unwrap();
+                let allow = json!({"allow": [format!("host.isoexec.internal:{port}")]});
+                session.request("PUT", "/network").json(&allow).send().expect(200);
+                socket = socket.replace("127.0.0.1", "192.0.0.1");
+            }
+            session.sh(&format!("( {setup}; exec 9<>{socket}; {obey} ) &"))
+        };
+        Self::open(start).0
     }
 
     /// Calls `start` with a path that bash opens as a connection to the gate, and waits until a process does so.
