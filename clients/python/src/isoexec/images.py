@@ -97,7 +97,7 @@ class _Images:
         query = {"name": name, "dockerfile": DOCKERFILE, "target": target, "arg": pairs, "no_cache": no_cache}
         if network:
             # An empty value stands for an empty list, which a query cannot otherwise hold.
-            allow = (network["allow"] or [""]) if "allow" in network else []
+            allow = (list(network["allow"]) or [""]) if "allow" in network else []
             query |= {"network": network.get("mode"), "allow": allow}
         listeners: dict[str, _Listener] = {
             "output": (on_output, itemgetter("text")),
