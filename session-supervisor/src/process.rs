@@ -112,6 +112,7 @@ mod tests {
         }
         let scratch = tempfile::tempdir().unwrap();
         let path = scratch.path().join("last-words");
+        let _turn = crate::testing::hold_off_children();
         let mut again = std::process::Command::new(std::env::current_exe().unwrap());
         again.arg("a_panic_aborts").env("ISOEXEC_LAST_WORDS", &path).current_dir(scratch.path());
         assert_eq!(again.output().unwrap().status.signal(), Some(libc::SIGABRT));

@@ -82,6 +82,7 @@ mod tests {
         let values = [&every_byte[..], b"", b"plain", b"a'b\"c\\d$e`f!", b"\n1\x012", "é \\n".as_bytes()];
         let listings = [("bash", "declare -p V"), ("bash", "set | grep -a ^V="), ("sh", "export -p")];
         for (value, (shell, listing)) in values.iter().flat_map(|value| listings.map(|each| (value, each))) {
+            let _turn = crate::testing::hold_off_children();
             let mut command = Command::new(shell);
             command.env_clear().env("V", OsStr::from_bytes(value));
             let listed =

@@ -1,16 +1,24 @@
 //! What unit tests share. None of it needs root or a namespace.
 
 use std::process::Command;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use isoexec_protocol::{EnvPolicy, Host, IsolatorKind, Limits, Profile, RuntimeDir, Shape, UidMode};
 use tempfile::TempDir;
 
 use crate::tree::Root;
 
+/// A child has copies of all descriptors until its `exec`, and so holds other tests' layers. A test takes this to start
+/// one, and to see a layer go.
+pub fn hold_off_children() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    crate::threads::locked(&TURN)
+}
+
 /// A temporary directory laid out by `script`, and that directory as a root.
 pub fn root_with(script: &str) -> (TempDir, Arc<Root>) {
     let scratch = tempfile::tempdir().unwrap();
+    let _turn = hold_off_children();
     assert!(Command::new("sh").args(["-ec", script]).current_dir(&scratch).status().unwrap().success());
     let root = Root::open(scratch.path()).unwrap();
     (scratch, Arc::new(root))

@@ -194,6 +194,7 @@ fn a_layer_goes_with_its_last_user() {
     fixture.write(WORK, "a", "1");
     let checkpoint = fixture.checkpoint();
     let layer = fixture.scratch.path().join("layers").join(checkpoint[0].layers[0].name());
+    let _turn = crate::testing::hold_off_children();
     fixture.restore(&origin);
     finish_chores();
     assert!(layer.exists());
