@@ -81,7 +81,7 @@ fn the_executable_that_a_run_is_forked_from_is_read_only() {
 fn a_program_that_the_session_holds_up_does_not_hold_up_the_session() {
     let (_gateway, session) = one_session();
     // Opening a leased file waits for the lease's holder, for 45 seconds.
-    let lease = "import fcntl, signal, time\nsignal.signal(signal.SIGIO, lambda *_: print('wanted', flush=True))\n\
+    let lease = "import fcntl, os, signal, time\nsignal.signal(signal.SIGIO, lambda *_: os.write(1, b'wanted\\n'))\n\
                  file = open('/tmp/true')\nfcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)\n\
                  print('held', flush=True)\ntime.sleep(1000)";
     session.sh("cp /bin/true /tmp");
