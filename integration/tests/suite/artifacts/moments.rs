@@ -21,16 +21,22 @@ while not os.path.exists("/tmp/gate"):
         for amount in [1, -1] * 20:
             db.execute("update accounts set amount = amount + ? where rowid = ?", (amount, random.randint(1, 2000)))"#;
 
-/// Once the writer has made `z`, asserts that `check` succeeds in each of several diffs.
-fn assert_diffs_pass(gateway: &Gateway, session: &Session, check: &str) {
+/// Takes several diffs once the writer has made `z`, and then tells it to stop.
+fn diffs_beside_writer(session: &Session) -> [Vec<u8>; 3] {
     eventually("the writer is at work", || {
         let reply = session.download("z");
         reply.status == 200 && !reply.bytes.is_empty()
     });
-    for archive in [(); 3].map(|()| session.diff()) {
+    let diffs = [(); 3].map(|()| session.diff());
+    open_gate(session);
+    diffs
+}
+
+/// This comes after the writer's end. On a busy machine it is slow, and a writer that spins makes it slower.
+fn assert_each_passes(gateway: &Gateway, diffs: [Vec<u8>; 3], check: &str) {
+    for archive in diffs {
         layer::applied(gateway, &gateway.workspace(), &archive).edit(check);
     }
-    open_gate(session);
 }
 
 #[test]
@@ -38,12 +44,13 @@ fn a_diff_catches_a_foreground_run_at_one_moment() {
     on_each_upper(|gateway, fields| {
         let session = gateway.session_with(fields);
         let run = session.stream(json!({"code": COUNTER}));
-        assert_diffs_pass(
+        let diffs = diffs_beside_writer(&session);
+        run.finish().success();
+        assert_each_passes(
             gateway,
-            &session,
+            diffs,
             "ahead=$((10#$(<a) - 10#$(<z))); echo $ahead >&2; [[ $ahead = [01] ]]",
         );
-        run.finish().success();
     });
 }
 
@@ -57,7 +64,8 @@ assert found == [("ok",), (0,)], found'"#;
         let session = gateway.session_with(fields);
         let run =
             session.background(json!({"code": "PATH=/usr/bin:$PATH exec python3", "stdin": BOOKKEEPER}));
-        assert_diffs_pass(gateway, &session, check);
+        let diffs = diffs_beside_writer(&session);
         assert_eq!(session.wait_for(&run)["exit_code"], 0, "{}", session.logs(&run));
+        assert_each_passes(gateway, diffs, check);
     });
 }
