@@ -48,26 +48,20 @@ pub fn bounded(allow: Vec<Allowed>) -> Result<Vec<Allowed>> {
 }
 
 /// For a rollout, which must not get another's answers: a fork, a session on an image, or a step of a build. Makes it
-/// private unless a network was named. Returns a warning if the host cannot.
-pub fn prefer_private(spec: &mut Spec, host: &Host) -> Option<String> {
-    if spec.names_network || spec.shape.network() != NetworkMode::Shared {
-        return None;
-    }
-    let warning = host.no_private_network.as_ref().map(|why| {
-        format!("the session shares the Pod's ports and addresses, since it cannot have a private network here: {why}")
-    });
-    if warning.is_none() {
-        spec.shape.set_network(NetworkMode::Private);
-    }
-    warning
-}
-
-/// Fails if `spec` is for a private network, and the host cannot make one.
-pub fn check_private(spec: &Spec, host: &Host) -> Result<()> {
-    match host.no_private_network.as_ref().filter(|_| spec.shape.network() == NetworkMode::Private) {
-        Some(why) => {
+/// private unless a network was named. Where the host cannot, that default gives a warning, and a request fails.
+pub fn prefer_private(spec: &mut Spec, host: &Host) -> Result<Option<String>> {
+    let is_default = !spec.names_network && spec.shape.network() == NetworkMode::Shared;
+    match &host.no_private_network {
+        Some(why) if is_default => Ok(Some(format!(
+            "the session shares the Pod's ports and addresses, since it cannot have a private network here: {why}"
+        ))),
+        Some(why) if spec.shape.network() == NetworkMode::Private => {
             Err(Kind::Unsupported.because(format!("network.mode private is not supported here: {why}")))
         }
-        None => Ok(()),
+        None if is_default => {
+            spec.shape.set_network(NetworkMode::Private);
+            Ok(None)
+        }
+        _ => Ok(None),
     }
 }

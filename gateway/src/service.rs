@@ -17,7 +17,7 @@ use isoexec_supervisor::record::Record;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
 
-use crate::network::{AskedNetwork, check_private, prefer_private};
+use crate::network::{AskedNetwork, prefer_private};
 use crate::supervisors::{Launched, Launcher, Link, Peer, Process, Table, load_record};
 
 /// For a supervisor to be gone once it has been killed or abandoned.
@@ -118,9 +118,7 @@ impl Sessions {
         // The offer may have waited long, and `allow` have changed meanwhile.
         let mut spec = self.link(parent).await?.ask(call::status()).await?.spec;
         network.apply(&mut spec);
-        let host = &self.launcher()?.host;
-        let warning = prefer_private(&mut spec, host);
-        check_private(&spec, host)?;
+        let warning = prefer_private(&mut spec, &self.launcher()?.host)?;
         let create = Create { spec, parent: Some(offer), is_lenient: false };
 
         let _burst = self.table.as_ref().filter(|_| count > 1).map(|table| table.spares.bursts.try_read());

@@ -40,9 +40,8 @@ pub async fn exchange(
 
     let caller = hyper::upgrade::on(&mut request);
     let mut response = sender.send_request(request).await?;
-    let server =
-        (response.status() == StatusCode::SWITCHING_PROTOCOLS).then(|| hyper::upgrade::on(&mut response));
-    if let Some(server) = server {
+    if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+        let server = hyper::upgrade::on(&mut response);
         tokio::spawn(async move {
             let _kept = connection.await;
             if let Ok((caller, server)) = tokio::try_join!(caller, server) {

@@ -10,7 +10,7 @@ use isoexec_protocol::{Context, Kind, Uuid};
 use percent_encoding::percent_decode_str;
 use tokio::net::TcpStream;
 
-use super::error::{ApiError, Result, invalid};
+use super::error::{Result, invalid};
 use super::{Api, PREFIX, Shared, forward, session_in};
 
 const FORWARDED_PREFIX: HeaderName = HeaderName::from_static("x-forwarded-prefix");
@@ -41,12 +41,11 @@ async fn proxy(State(api): Shared, mut request: Request) -> Result<Response> {
     let socket =
         TcpStream::from_std(link.connect(target.port).await?.into()).cannot("watch the connection")?;
     let failed = |cause: &dyn std::fmt::Display| {
-        let message = format!("port {} of the session gives no HTTP answer: {cause}", target.port);
-        ApiError::new(StatusCode::BAD_GATEWAY, "BAD_GATEWAY", message)
+        Kind::NoListener.because(format!("port {} of the session gives no HTTP answer: {cause}", target.port))
     };
     let mut response = forward::exchange(socket, request, link).await.map_err(|error| failed(&error))?;
     if response.status() == StatusCode::SWITCHING_PROTOCOLS && !is_websocket {
-        return Err(failed(&"it switched protocols unasked"));
+        return Err(failed(&"it switched protocols unasked").into());
     }
     // Some clients follow these as they do a `Location`.
     for name in ["uri", "refresh"] {

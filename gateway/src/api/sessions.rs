@@ -163,8 +163,8 @@ pub async fn create(
     Json(settings): Json<SessionSettings>,
 ) -> Result<(StatusCode, Json<NewSession>)> {
     let (mut spec, wanted) = settings.into_spec(api.defaults)?;
-    let warning = wanted.as_ref().and_then(|_| prefer_private(&mut spec, &api.findings.host));
     check_support(&api.findings, &spec)?;
+    let warning = if wanted.is_some() { prefer_private(&mut spec, &api.findings.host)? } else { None };
     let mut first_run = None;
     // The image is held until the session's supervisor holds it too.
     let mut _held = None;

@@ -20,7 +20,7 @@ use super::input;
 use super::keeping::{Changes, NotKept, check_writable};
 use super::network::NetworkFlags;
 use super::roots::RootFlags;
-use crate::network::{check_private, prefer_private};
+use crate::network::prefer_private;
 use crate::plain::plain_spec;
 use crate::probe::{Feature, Findings};
 use crate::service::Sessions;
@@ -127,10 +127,11 @@ pub async fn run(isolation: Isolation, options: Options) -> Result<ExitCode> {
         eprintln!("isoexec: warning: {failure}");
     }
 
-    if let Some(warning) = root.image.as_ref().and_then(|_| prefer_private(&mut spec, &findings.host)) {
+    if root.image.is_some()
+        && let Some(warning) = prefer_private(&mut spec, &findings.host)?
+    {
         eprintln!("isoexec: {warning}");
     }
-    check_private(&spec, &findings.host)?;
     let _image = root.apply((&findings, &isolation), (&mut spec, names_workspace), &mut run).await?;
     let launcher = findings.launcher();
     let mut session = launcher.spare(Preparation::Nothing)?;

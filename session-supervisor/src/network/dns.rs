@@ -29,9 +29,10 @@ const MAX_ADDRESSES: usize = 256;
 /// For a server's answer, and for a client's next query over TCP.
 const TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The file is read each time, since a long-lived Pod's may change.
-pub fn is_the_pods_server(server: SocketAddr) -> bool {
-    server.port() == PORT && NameFile::resolver().unwrap_or_default().servers().contains(&server.ip())
+/// The Pod's settings, if `server` is one of its own. They are read each time, since a long-lived Pod's may change.
+pub fn pods_settings_for(server: SocketAddr) -> Option<NameFile> {
+    let settings = (server.port() == PORT).then(|| NameFile::resolver().unwrap_or_default())?;
+    settings.servers().contains(&server.ip()).then_some(settings)
 }
 
 pub struct Resolver {
@@ -97,17 +98,17 @@ impl Resolver {
 
     fn judge(&self, server: SocketAddr, query: &Message) -> Verdict {
         let refused = || Verdict::Answer(empty_answer(query, ResponseCode::Refused));
-        if !is_the_pods_server(server) {
+        let Some(settings) = pods_settings_for(server) else {
             // Any other server is a host like the rest, and what it says opens nothing.
             return self
                 .guard
                 .admit(server)
                 .map_or_else(|_| refused(), |()| Verdict::Ask { names: Vec::new() });
-        }
+        };
         let ([question], OpCode::Query) = (query.queries(), query.op_code()) else { return refused() };
         // A dot within a label must not pass for one between labels.
         let name = question.name().to_lowercase().to_ascii().replace("\\.", "\\046");
-        let names = spellings(name.trim_end_matches('.'), &NameFile::resolver().unwrap_or_default());
+        let names = spellings(name.trim_end_matches('.'), &settings);
         self.own_answer(query, &names).map_or(Verdict::Ask { names }, Verdict::Answer)
     }
 

@@ -143,30 +143,35 @@ impl Egress {
     async fn carry(self: Rc<Self>, syn: Held, flow: Flow, sequence: u32) {
         let open = async {
             let place = self.take_place(flow.to).await?;
-            let outer = if dns::is_the_pods_server(flow.to) { None } else { Some(self.dial(flow.to).await?) };
-            let sending = outer.as_ref().map(|_| self.senders.enter());
-            io::Result::Ok((place, self.complete(syn, flow).await?, outer.zip(sending)))
+            let outer = match dns::pods_settings_for(flow.to) {
+                Some(_) => None,
+                None => Some((self.dial(flow.to).await?, self.senders.enter())),
+            };
+            io::Result::Ok((place, self.complete(syn, flow).await?, outer))
         };
         let opened = open.await;
         self.handshakes.borrow_mut().remove(&flow);
         match opened {
-            Ok((_place, inner, Some((outer, sending)))) => {
-                // From then on the session may not care for this connection any more, and the host may never close it.
-                let (sent, all_sent) = oneshot::channel();
-                let give_way = async {
-                    all_sent.await.unwrap_or_default();
-                    drop(sending);
-                    self.half_closed.wait_for(std::future::pending::<()>()).await
-                };
-                tokio::select! {
-                    () = relay::between(inner, outer, || sent.send(()).unwrap_or_default()) => {}
-                    _ = give_way => {}
-                }
-            }
+            Ok((_place, inner, Some((outer, sending)))) => self.relay(inner, outer, sending).await,
             Ok((_place, inner, None)) => Box::pin(self.resolver.converse(flow.to, inner)).await,
             // A host that is silent is so for the client too.
             Err(error) if error.kind() == io::ErrorKind::TimedOut => {}
             Err(_) => self.inject(flow, flow.reset(sequence)),
+        }
+    }
+
+    /// Once the session has sent all, it may not care for the connection any more, and the host may never close it. So
+    /// from then on the connection gives way to a new one.
+    async fn relay(&self, inner: OwnedFd, outer: Watched, sending: watch::Receiver<()>) {
+        let (sent, all_sent) = oneshot::channel();
+        let give_way = async {
+            all_sent.await.unwrap_or_default();
+            drop(sending);
+            self.half_closed.wait_for(std::future::pending::<()>()).await
+        };
+        tokio::select! {
+            () = relay::between(inner, outer, || sent.send(()).unwrap_or_default()) => {}
+            _ = give_way => {}
         }
     }
 

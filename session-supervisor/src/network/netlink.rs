@@ -4,7 +4,9 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType};
+use rustix::net::{self, AddressFamily, Protocol, RecvFlags, SendFlags, SocketType};
+
+use super::sockets::FLAGS;
 
 const HEADER_BYTES: usize = size_of::<libc::nlmsghdr>();
 const ALIGNMENT: usize = 4;
@@ -16,8 +18,7 @@ pub const CREATE: u16 = 0xc00;
 
 /// A socket to the calling thread's network namespace. `None` is the protocol for routes.
 pub fn open(protocol: Option<Protocol>) -> io::Result<OwnedFd> {
-    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-    Ok(net::socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, protocol)?)
+    Ok(net::socket_with(AddressFamily::NETLINK, SocketType::RAW, FLAGS, protocol)?)
 }
 
 /// A list of typed values, as it is sent.

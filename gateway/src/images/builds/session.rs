@@ -10,7 +10,7 @@ use isoexec_protocol::{
 use super::text::Decoder;
 use super::{Event, Patron, Steps, Tally};
 use crate::images::Images;
-use crate::network::{check_private, prefer_private};
+use crate::network::prefer_private;
 use crate::on_image::{Asked, Named, put_on_image};
 use crate::plain::plain_spec;
 use crate::supervisors::Link;
@@ -35,10 +35,9 @@ pub async fn run(
     } else {
         spec.shape.set_network(NetworkMode::None);
     }
-    if let Some(warning) = prefer_private(&mut spec, &launcher.host) {
+    if let Some(warning) = prefer_private(&mut spec, &launcher.host)? {
         patron.show(Event::Output(format!("isoexec: warning: {warning}\n"))).await?;
     }
-    check_private(&spec, &launcher.host)?;
     let Execution { process: Process { argv, user, .. }, text, .. } = execution;
     // The session is root's, which enters the directory for any user, as Docker does.
     let user = Some(user).filter(|user| !user.is_empty());

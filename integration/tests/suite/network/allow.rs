@@ -7,8 +7,9 @@ use std::os::unix::net::{SocketAddr, UnixListener};
 use isoexec_integration::network::{OUTSIDE, POD};
 use isoexec_integration::{Gateway, Session, json};
 
-use super::{Pod, RESOLVER, fetch, forks, python, set_allow};
+use super::{Pod, RESOLVER, fetch, python, set_allow};
 use crate::fixtures::{assert_has, cli_output, read};
+use crate::trees::Calls;
 use crate::watching::metrics;
 
 fn can_connect(session: &Session, host: &str, port: u16) -> bool {
@@ -103,7 +104,7 @@ fn a_task_is_cut_off_while_it_lives_and_its_refusals_are_on_record() {
     let session = pod.attach(&session.id);
     session.post("/rollback", json!({})).expect(200);
     assert_eq!(fetch(&session, "answers.test"), "unresolved");
-    assert_eq!(fetch(&forks(&session, json!({}))[0], "answers.test"), "unresolved");
+    assert_eq!(fetch(&session.fork(), "answers.test"), "unresolved");
     set_allow(&session, &[]);
     assert_eq!(fetch(&session, OUTSIDE), "refused");
     set_allow(&session, &["*"]);

@@ -5,7 +5,8 @@ use std::path::Path;
 use isoexec_integration::network::OUTSIDE;
 use isoexec_integration::{Gateway, Session, host, json};
 
-use super::{PYTHON, Pod, RESOLVER, fetch, forks, python};
+use super::{PYTHON, Pod, RESOLVER, fetch, python};
+use crate::trees::Calls;
 
 const PIP: &str = "/usr/bin/python3 -m pip -q --isolated --disable-pip-version-check install --cert ca.pem --target lib \
     --index-url https://web.test/simple hello";
@@ -64,7 +65,7 @@ fn eight_forks_on_one_port_each_get_their_own_answer_while_each_installs_a_packa
     let parent = pod.session();
     host::sh(&pod.site, include_str!("site.sh"));
     parent.upload("ca.pem", std::fs::read(pod.site.join("ca.pem")).unwrap()).expect(200);
-    let forks = forks(&parent, json!({"count": 8}));
+    let forks = parent.forks(json!({"count": 8}));
     let rollout = |fork: &Session| {
         let serve = format!("echo {} > page && busybox httpd -p 8000", fork.id);
         fork.stream(json!({"code": format!("{serve} && {PIP} && {PYTHON} lib/hello.py")}))

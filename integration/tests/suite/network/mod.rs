@@ -12,7 +12,7 @@ use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 
 use isoexec_integration::network::TestNetwork;
-use isoexec_integration::{Gateway, GatewayBuilder, Image, Session, Value, json, merged, text};
+use isoexec_integration::{Gateway, GatewayBuilder, Image, Session, Value, json, merged};
 
 const PYTHON: &str = "/usr/bin/python3";
 const RESOLVER: &str = "nameserver 198.51.100.53\nsearch team.svc.test svc.test\noptions ndots:5\n";
@@ -102,17 +102,6 @@ fn fetch(session: &Session, host: &str) -> String {
 #[track_caller]
 fn python(session: &Session, program: &str, argument: &str) -> String {
     session.run_with(json!({"argv": [PYTHON, "-c", program, argument]})).success()
-}
-
-#[track_caller]
-fn forks(session: &Session, body: Value) -> Vec<Session> {
-    let made = session.post("/fork", body).expect(201).json();
-    let attach = |fork: &Value| {
-        let mut handle = session.attach(text(&fork["session_id"]));
-        handle.created = fork.clone();
-        handle
-    };
-    made["sessions"].as_array().unwrap().iter().map(attach).collect()
 }
 
 #[track_caller]

@@ -2,8 +2,9 @@
 
 use isoexec_integration::{Gateway, Image, Session, Value, context, json, merged, text};
 
-use super::{Pod, fetch, forks};
+use super::{Pod, fetch};
 use crate::fixtures::{assert_has, cli_output};
+use crate::trees::Calls;
 
 /// The mode that it shows, which is checked against what it has.
 #[track_caller]
@@ -27,7 +28,7 @@ fn images_and_forks_are_private_unless_a_mode_was_named() {
         (json!({"network": {"allow": ["*"]}, "share_net": false}), "private", "private"),
     ] {
         let session = pod.session_with(fields.clone());
-        assert_eq!([mode(&session), mode(&forks(&session, json!({}))[0])], [own, its_forks], "{fields}");
+        assert_eq!([mode(&session), mode(&session.fork())], [own, its_forks], "{fields}");
         assert_eq!(mode(&pod.on_image(fields)), its_forks);
     }
 }
@@ -38,8 +39,8 @@ fn a_fork_may_name_another_network_and_gets_the_rights_that_go_with_it() {
     let parent = pod.allowing(&[]);
     parent.sh("kept=1");
     for name in ["shared", "private", "none"] {
-        let fork = &forks(&parent, json!({"network": {"mode": name}}))[0];
-        assert_eq!([mode(fork), mode(&forks(fork, json!({}))[0])], [name, name]);
+        let fork = &parent.forks(json!({"network": {"mode": name}}))[0];
+        assert_eq!([mode(fork), mode(&fork.fork())], [name, name]);
         assert_eq!(fork.sh("echo $kept"), "1\n");
         assert_eq!(fork.sh("setpriv --dump").contains("net_raw"), name != "shared");
     }
@@ -134,7 +135,7 @@ fn where_it_cannot_be_had_a_default_falls_back_aloud_and_a_request_is_refused() 
     let gateway = without_netfilter(Gateway::start);
     assert_has(&gateway.capabilities(), json!({"available": true, "private_network_supported": false}));
     let parent = gateway.session();
-    let fork = &forks(&parent, json!({}))[0];
+    let fork = &parent.fork();
     assert!(text(&fork.created["warnings"][0]).contains("shares the Pod's ports"), "{}", fork.created);
     assert_has(&fork.state(), json!({"network": {"mode": "shared"}}));
     gateway.import("base", Image::busybox().archive());

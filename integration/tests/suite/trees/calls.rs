@@ -125,11 +125,11 @@ impl Calls for Session {
     #[track_caller]
     fn forks(&self, options: Value) -> Vec<Session> {
         let reply = self.post("/fork", options).expect(201).json();
-        reply["sessions"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .map(|one| self.attach(text(&one["session_id"])))
-            .collect()
+        let handle = |created: &Value| {
+            let mut fork = self.attach(text(&created["session_id"]));
+            fork.created = created.clone();
+            fork
+        };
+        reply["sessions"].as_array().unwrap().iter().map(handle).collect()
     }
 }
