@@ -5,12 +5,12 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use rustix::buffer::spare_capacity;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::{Errno, retry_on_intr};
+use rustix::event::PollFlags;
+use rustix::io::Errno;
 use rustix::net::{
     self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags,
@@ -21,7 +21,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use crate::frame::{self, DATA_FLAG, Decoder, Frame};
-use crate::{Failure, Kind, Watched};
+use crate::{Failure, Kind, Watched, wait_for};
 
 /// The version of the framing. A message that grows does not raise it.
 pub const VERSION: u32 = 1;
@@ -182,10 +182,10 @@ impl Channel {
     }
 
     fn wait(&self, event: PollFlags) -> Result<()> {
-        let timeout = self.stall_timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
-        match retry_on_intr(|| poll(&mut [PollFd::new(&self.socket, event)], timeout.as_ref()))? {
-            0 => Err(ChannelError::TimedOut),
-            _ => Ok(()),
+        let deadline = self.stall_timeout.map(|timeout| Instant::now() + timeout);
+        match wait_for(&self.socket, event, deadline)?.is_empty() {
+            true => Err(ChannelError::TimedOut),
+            false => Ok(()),
         }
     }
 

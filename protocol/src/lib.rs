@@ -36,7 +36,7 @@ pub use refusals::Refused;
 pub use spec::*;
 pub use time::Time;
 pub use uuid::Uuid;
-pub use watch::{Watched, is_pending};
+pub use watch::{Watched, is_pending, wait_for};
 
 /// A random id. Asks the kernel directly: in a static executable, the usual way needs `/dev/urandom` and a descriptor.
 pub fn new_id() -> Uuid {

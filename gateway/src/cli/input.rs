@@ -3,10 +3,10 @@
 use std::io::{self, Read};
 use std::os::unix::fs::FileTypeExt;
 
-use isoexec_protocol::{Context, Kind, Result, Uuid, call};
+use isoexec_protocol::{Context, Kind, Result, Uuid, call, wait_for};
 use rustix::buffer::spare_capacity;
-use rustix::event::{PollFd, PollFlags, poll};
-use rustix::io::Errno;
+use rustix::event::PollFlags;
+use rustix::io::{Errno, retry_on_intr};
 use tokio::sync::mpsc;
 
 use crate::api::MAX_TEXT_BYTES;
@@ -41,15 +41,12 @@ fn read_chunk() -> io::Result<Vec<u8>> {
     let stdin = rustix::stdio::stdin();
     let mut chunk = Vec::with_capacity(CHUNK_BYTES);
     loop {
-        let outcome = match rustix::io::read(stdin, spare_capacity(&mut chunk)) {
+        match retry_on_intr(|| rustix::io::read(stdin, spare_capacity(&mut chunk))) {
             Ok(_) => return Ok(chunk),
             // Whoever shares the pipe may have made it non-blocking.
-            Err(Errno::AGAIN) => poll(&mut [PollFd::new(&stdin, PollFlags::IN)], None),
-            failed => failed,
+            Err(Errno::AGAIN) => wait_for(stdin, PollFlags::IN, None)?,
+            Err(errno) => return Err(errno.into()),
         };
-        if let Some(errno) = outcome.err().filter(|errno| *errno != Errno::INTR) {
-            return Err(errno.into());
-        }
     }
 }
 

@@ -99,6 +99,10 @@ impl Init {
         Ok(Self { supervisor, child_signals, root, procfs, waiting: HashMap::new(), frozen: Vec::new() })
     }
 
+    #[expect(
+        clippy::disallowed_methods,
+        reason = "it watches two descriptors, and tries again after a signal"
+    )]
     fn serve(mut self) {
         loop {
             let mut watched = [

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
-use isoexec_protocol::{Context, Kind, Result};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use isoexec_protocol::{Context, Kind, Result, wait_for};
+use rustix::event::PollFlags;
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use crate::procfs::Procfs;
@@ -69,8 +69,9 @@ pub fn signal_run(procfs: &Procfs, shell: u32, tags: &RangeInclusive<u64>, signa
 
 fn ends_by(pid: u32, deadline: Instant) -> bool {
     let pidfd = Pid::from_raw(pid.cast_signed()).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
-    let left = Timespec::try_from(deadline.saturating_duration_since(Instant::now())).unwrap_or_default();
-    pidfd.is_none_or(|pidfd| poll(&mut [PollFd::new(&pidfd, PollFlags::IN)], Some(&left)) != Ok(0))
+    pidfd.is_none_or(|pidfd| {
+        wait_for(pidfd, PollFlags::IN, Some(deadline)).is_ok_and(|events| !events.is_empty())
+    })
 }
 
 /// Carries out `Call::Freeze`. What was stopped already is not added to `frozen`, and so stays stopped.

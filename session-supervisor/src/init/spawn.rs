@@ -6,11 +6,11 @@
 use std::convert::Infallible;
 use std::io::{self, PipeReader, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::time::{Duration, Instant};
 
-use isoexec_protocol::{Context, Decoder, Frame, Kind, Result};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use isoexec_protocol::{Context, Decoder, Frame, Kind, Result, wait_for};
+use rustix::event::PollFlags;
 use rustix::fs::{self, Mode, OFlags, ResolveFlags};
-use rustix::io::retry_on_intr;
 use rustix::process::{self, Pid, Resource, Rlimit, Signal};
 
 use super::exec::{Refusal, execute};
@@ -21,7 +21,7 @@ use crate::tag::Carrier;
 /// Clients take `$$` of at most 2 as the sign of a PID namespace.
 const MAIN_SHELL_PID: libc::pid_t = 2;
 /// For the main shell to reach its program. The supervisor waits twice as long before it gives `init` up.
-const START_TIMEOUT: Timespec = Timespec { tv_sec: 30, tv_nsec: 0 };
+const START_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Returns the pid: a job's at once, and the main shell's once its program is running.
 pub fn spawn(request: &Spawn, mut fds: Vec<OwnedFd>) -> Result<u32> {
@@ -72,8 +72,8 @@ fn start(
 
 /// Waits until `execve` has closed the other end of `complaints`, or `child` has said why it failed.
 fn await_program(child: Pid, mut complaints: PipeReader) -> Result<()> {
-    let mut closed = [PollFd::new(&complaints, PollFlags::HUP)];
-    if retry_on_intr(|| poll(&mut closed, Some(&START_TIMEOUT))).cannot("wait for the new shell")? == 0 {
+    let closed = wait_for(&complaints, PollFlags::HUP, Some(Instant::now() + START_TIMEOUT));
+    if closed.cannot("wait for the new shell")?.is_empty() {
         process::kill_process(child, Signal::KILL).cannot("kill the new shell")?;
         return Err(Kind::Unavailable.because("the new shell does not start"));
     }

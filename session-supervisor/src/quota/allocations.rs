@@ -5,9 +5,9 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use isoexec_protocol::{Context, Watched};
+use isoexec_protocol::{Context, Watched, wait_for};
 use isoexec_seccomp::allocations::Allocation;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::PollFlags;
 use rustix::fs::{self, Mode, OFlags, StatVfs};
 use tokio::io::Interest;
 use tokio::time::{Instant, sleep};
@@ -40,9 +40,7 @@ pub fn judge_allocations(listener: OwnedFd, upper_root: Option<PathBuf>) -> io::
 async fn next_call(listener: &Watched) -> Option<Allocation> {
     loop {
         let mut ready = listener.readable().await.ok()?;
-        let mut polled = [PollFd::new(listener.get_ref(), PollFlags::IN)];
-        poll(&mut polled, Some(&Timespec::default())).ok()?;
-        match polled[0].revents() {
+        match wait_for(listener.get_ref(), PollFlags::IN, Some(std::time::Instant::now())).ok()? {
             events if events.contains(PollFlags::HUP) => return None,
             events if !events.contains(PollFlags::IN) => ready.clear_ready(),
             _ => {

@@ -1,18 +1,19 @@
 //! The worker's side of a build.
 
 use std::sync::Mutex;
+use std::time::{Duration, Instant};
 
 use isoexec_images::build::{Build, Execution, Host, Notice};
 use isoexec_images::{Digest, Held, Name};
-use isoexec_protocol::{Channel, Result};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use isoexec_protocol::{Channel, Context, Result, wait_for};
+use rustix::event::PollFlags;
 
 use super::Message;
 use crate::images::job::Report;
 use crate::lock;
 
 /// How often the worker looks whether a step may go on.
-const WATCH_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
+const WATCH_INTERVAL: Duration = Duration::from_millis(100);
 
 /// The process that started this one.
 struct Parent<'a> {
@@ -43,7 +44,8 @@ impl Host for Parent<'_> {
 
     fn run(&mut self, execution: Execution, go_on: &dyn Fn() -> Result<()>) -> Result<Digest> {
         self.tell(Message::Run(execution.into()))?;
-        while poll(&mut [PollFd::new(&self.incoming, PollFlags::IN)], Some(&WATCH_INTERVAL)) == Ok(0) {
+        let answer = || wait_for(&*self.incoming, PollFlags::IN, Some(Instant::now() + WATCH_INTERVAL));
+        while answer().cannot("wait for a step")?.is_empty() {
             go_on()?;
         }
         self.incoming.receive()?

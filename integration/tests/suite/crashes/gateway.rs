@@ -10,6 +10,29 @@ use crate::fixtures::{
     AWAIT_GATE, await_death, await_exit, await_no_state, listed, open_gate, persisted, processes_of,
     without_spares,
 };
+use crate::trees::Calls;
+
+/// A busy gateway gets SIGCHLD all the time, one for each session that ends.
+#[test]
+fn a_signal_to_the_gateway_is_not_taken_for_the_end_of_a_session() {
+    let gateway = Gateway::start();
+    let session = gateway.session();
+    let pid = gateway.pid();
+    std::thread::scope(|scope| {
+        let caller = scope.spawn(|| {
+            for _ in 0..10 {
+                (0..30).for_each(|_| session.assert_unchanged());
+                let fork = session.fork();
+                assert_eq!(fork.sh("echo alive"), "alive\n");
+                fork.end();
+            }
+        });
+        while !caller.is_finished() {
+            process::signal(pid, Signal::CHILD);
+            std::thread::yield_now();
+        }
+    });
+}
 
 #[test]
 fn sessions_and_their_state_outlive_the_gateway() {
