@@ -6,7 +6,7 @@
 # `project.tar.gz`, the source of a Python library with its tests.
 set -euo pipefail
 
-readonly PACKAGES='nginx-light postgresql python3-pytest sudo curl'
+readonly PACKAGES='nginx-light postgresql python3-pytest sudo curl tmux'
 readonly PROJECT=toolz==1.0.0
 
 destination=$1 pip=$2
