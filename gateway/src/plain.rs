@@ -41,5 +41,6 @@ pub fn plain_spec(path: PathBuf, mode: Mode, max_size_bytes: u64) -> Spec {
         idle_timeout_seconds: 0,
         run_timeout_seconds: 0,
         names_network: false,
+        needs_keepalive: false,
     }
 }

@@ -345,7 +345,7 @@ impl Findings {
         host.upper_root.take_if(|_| spec.workspaces[0].upper == Upper::Memory);
         let mut spare = launcher_for(host).spare(Preparation::Nothing)?;
         let run = async {
-            spare.create(Create { spec, parent: None, is_lenient: true }).await?;
+            spare.create(Create::transient(spec)).await?;
             let run = RunSpec { code: "(:)".into(), timeout_seconds: Some(60), ..RunSpec::default() };
             let mut said = Vec::new();
             match spare

@@ -10,10 +10,10 @@ use std::time::{Duration, Instant};
 use futures_util::future::{join_all, ready};
 use futures_util::{StreamExt, stream};
 use isoexec_protocol::{
-    Create, Created, Failure, Host, Kind, Offer, Preparation, Result, RunSpec, RuntimeDir, Spec, Time, Uuid,
-    call,
+    Context, Create, Created, Failure, Host, Kind, Labels, Offer, Preparation, Provenance, Result, RunSpec,
+    RuntimeDir, Spec, Status, Time, Uuid, call,
 };
-use isoexec_supervisor::record::Record;
+use isoexec_supervisor::record::{Record, Records};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
 
@@ -22,6 +22,8 @@ use crate::supervisors::{Launched, Launcher, Link, Peer, Process, Table, load_re
 
 /// For a supervisor to be gone once it has been killed or abandoned.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(30);
+/// How many sessions of a batch are deleted at once.
+const DELETE_WIDTH: usize = 32;
 /// How many forks are in the making at once.
 static FORK_WIDTH: LazyLock<usize> =
     LazyLock::new(|| std::thread::available_parallelism().map_or(2, usize::from) * 2);
@@ -88,14 +90,29 @@ impl Sessions {
         Ok(self.record(id)?.filter(is_kept))
     }
 
+    /// The records of the sessions that were made here. One that cannot be read is left out.
+    pub fn records(&self) -> Result<Vec<Record>> {
+        let Some(upper_root) = self.host().and_then(|host| host.upper_root.as_ref()) else {
+            return Ok(Vec::new());
+        };
+        let ids = Records::under(upper_root).ids().cannot("list the records")?;
+        let records = ids.into_iter().filter_map(|id| self.retained(id).ok()?);
+        Ok(records.filter(|record| record.runtime_dir == self.runtime_dir.0).collect())
+    }
+
     fn record(&self, id: Uuid) -> Result<Option<Record>> {
         self.host().map_or(Ok(None), |host| load_record(host, id))
     }
 
     /// With `first_run`, the session stays only if that background run starts.
-    pub async fn create(&self, spec: Spec, first_run: Option<RunSpec>) -> Result<Created> {
+    pub async fn create(
+        &self,
+        spec: Spec,
+        provenance: Provenance,
+        first_run: Option<RunSpec>,
+    ) -> Result<Created> {
         let mut places = self.reserve(1)?;
-        let mut made = self.make(&Create { spec, parent: None, is_lenient: false }).await?;
+        let mut made = self.make(&Create { spec, parent: None, is_lenient: false, provenance }).await?;
         if let Some(run) = first_run {
             made.launched.link.call(call::start_run(run, 0)).await?;
         }
@@ -110,16 +127,19 @@ impl Sessions {
         checkpoint: Option<Uuid>,
         count: u32,
         network: AskedNetwork,
+        labels: Labels,
     ) -> Result<Vec<Created>> {
         // The offer lasts as long as this connection.
         let mut link = self.link(parent).await?;
         let mut places = self.reserve(count)?;
         let offer = Offer { session: parent, id: link.call(call::offer(checkpoint)).await?.id };
         // The offer may have waited long, and `allow` have changed meanwhile.
-        let mut spec = self.link(parent).await?.ask(call::status()).await?.spec;
+        let Status { mut spec, provenance, .. } = self.link(parent).await?.ask(call::status()).await?;
+        let provenance =
+            Provenance::new(provenance.labels.into_iter().chain(labels).collect(), Some(parent))?;
         network.apply(&mut spec);
         let warning = prefer_private(&mut spec, &self.launcher()?.host)?;
-        let create = Create { spec, parent: Some(offer), is_lenient: false };
+        let create = Create { spec, parent: Some(offer), is_lenient: false, provenance };
 
         let _burst = self.table.as_ref().filter(|_| count > 1).map(|table| table.spares.bursts.try_read());
         let has_failed = AtomicBool::new(false);
@@ -192,6 +212,19 @@ impl Sessions {
             table.forget(id);
         }
         Ok(())
+    }
+
+    /// Deletes each of `ids`, though some fail, and gives the first failure. One that has gone meanwhile is none.
+    pub async fn delete_all(&self, ids: &[Uuid], purge: bool) -> Result<()> {
+        let deletes = stream::iter(ids.to_vec()).map(|id| async move {
+            match self.delete(id, purge).await {
+                Err(failure) if failure.kind != Kind::NoSession => {
+                    Err(failure.kind.because(format!("session {id}: {failure}")))
+                }
+                _ => Ok(()),
+            }
+        });
+        deletes.buffer_unordered(DELETE_WIDTH).collect::<Vec<_>>().await.into_iter().collect()
     }
 
     /// A session with no supervisor is `unknown`, unless its record is to be purged or has yet to be closed well.

@@ -47,6 +47,7 @@ fields!(resume, root_snapshot, step);
 fields!(since);
 fields!(log_wait, run_truncated, stream_truncated);
 fields!(allow, is_relayed, names_network);
+fields!(kept_alive_at, needs_keepalive, provenance);
 
 pub(crate) trait Field: Serialize + DeserializeOwned + Default + PartialEq {}
 

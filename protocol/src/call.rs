@@ -126,6 +126,8 @@ calls! {
     inspect() -> Inspection = Request::Inspect;
     /// Ends the session. The answer comes once its processes are gone.
     delete(purge: bool) -> () = Request::Delete { purge };
+    /// Starts the idle time anew.
+    keep_alive() -> () = Request::KeepAlive;
     /// Hides the directories of every gateway that has registered since the session began.
     mask_peers() -> () = Request::MaskPeers;
 

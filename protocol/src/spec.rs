@@ -28,6 +28,9 @@ pub struct Spec {
     /// Whether the network's mode was asked for, and so holds for forks too.
     #[serde(default, with = "crate::appended::names_network")]
     pub names_network: bool,
+    /// Whether the idle time goes on during runs too, so that only a client that still lives can keep the session.
+    #[serde(default, with = "crate::appended::needs_keepalive")]
+    pub needs_keepalive: bool,
 }
 
 /// The part of a spec that says who the shell is and what surrounds it, whatever it works on.

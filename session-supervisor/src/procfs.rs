@@ -103,6 +103,12 @@ impl Procfs {
         )
     }
 
+    /// The CPU time of every process, living or not. `init` has waited for those that no other has.
+    pub fn cpu_ms(&self) -> u64 {
+        let all = self.numbers("").unwrap_or_default();
+        all.into_iter().filter_map(|pid| self.stat(pid)).map(|stat| stat.cpu_ms).sum()
+    }
+
     /// Every process but `init`, for a person.
     pub fn describe(&self) -> io::Result<Vec<Process>> {
         let describe = |pid| {

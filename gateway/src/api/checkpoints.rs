@@ -1,5 +1,7 @@
 //! Checkpoints, rollback, fork and snapshot.
 
+use std::collections::BTreeMap;
+
 use axum::extract::State;
 use axum::http::StatusCode;
 use isoexec_protocol::{self as protocol, Kind, Uuid, call};
@@ -53,6 +55,8 @@ pub struct ForkOptions {
     count: Option<u32>,
     /// By default the parent's, with its present `allow`; but `private` if the parent named none.
     network: Option<Network>,
+    /// Set over the parent's.
+    labels: Option<BTreeMap<String, String>>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -122,7 +126,8 @@ pub async fn fork(
         return Err(invalid("count", format_args!("must be between 1 and {MAX_FORKS}")));
     }
     let network = options.network.unwrap_or_default().resolve(None)?;
-    let forks = api.sessions.fork(session, checkpoint_id(options.checkpoint_id)?, count, network).await?;
+    let (checkpoint, labels) = (checkpoint_id(options.checkpoint_id)?, options.labels.unwrap_or_default());
+    let forks = api.sessions.fork(session, checkpoint, count, network, labels).await?;
     Ok((StatusCode::CREATED, Json(Forks { sessions: forks.into_iter().map(Into::into).collect() })))
 }
 

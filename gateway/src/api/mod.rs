@@ -15,6 +15,7 @@ mod files;
 mod forward;
 mod images;
 mod json;
+mod listing;
 mod network;
 pub mod openapi;
 mod proxy;
@@ -93,8 +94,9 @@ fn routes() -> OpenApiRouter<Arc<Api>> {
         .routes(routes!(capabilities::metrics))
         .routes(routes!(capabilities::openapi))
         .routes(routes!(sessions::create))
-        .routes(routes!(sessions::list))
+        .routes(routes!(listing::list, listing::delete_labelled))
         .routes(routes!(sessions::get, sessions::delete))
+        .routes(routes!(sessions::keep_alive))
         .routes(routes!(network::set))
         .routes(routes!(runs::start))
         .routes(routes!(runs::list))
@@ -255,7 +257,7 @@ pub mod tests {
             let defaults = Defaults { upper_max_bytes: 100, limits: Default::default() };
             match parse_json::<SessionSettings>(body.to_string().as_bytes()).and_then(|settings| settings.into_spec(defaults)) {
                 Err(error) => prop_assert_eq!(error.status, StatusCode::BAD_REQUEST),
-                Ok((spec, _)) => {
+                Ok(spec::Asking { spec, .. }) => {
                     for workspace in spec.workspaces {
                         prop_assert!(workspace.path.is_absolute() && workspace.path.iter().all(|name| name != ".."));
                         prop_assert!((1..=100).contains(&workspace.max_size_bytes));

@@ -1,16 +1,17 @@
 //! Creating, describing and deleting sessions.
 
-use std::time::Duration;
+use std::collections::BTreeMap;
 
 use axum::extract::State;
 use axum::http::StatusCode;
-use isoexec_protocol::{Created, DeathReason, Mode, NetworkMode, Spec, Status, Time, UidMode, Uuid};
+use isoexec_protocol::{Created, DeathReason, Mode, NetworkMode, Spec, Status, UidMode, Uuid, call};
+use isoexec_supervisor::record::Record;
 use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::Shared;
 use super::error::Result;
-use super::spec::{SessionSettings, Wanted, Workspace, profile_name};
+use super::spec::{Asking, SessionSettings, Wanted, Workspace, profile_name};
 use super::wire::{Ids, Json, Query, Timestamp};
 use crate::network::prefer_private;
 use crate::on_image::{entrypoint, put_on_image};
@@ -65,8 +66,12 @@ impl From<Created> for NewSession {
 #[derive(Serialize, ToSchema)]
 pub struct SessionSummary {
     session_id: Uuid,
-    /// `active` or `dead`.
+    /// `active` or `dead`, or in a list that asks for them `retained`.
     status: &'static str,
+    labels: BTreeMap<String, String>,
+    /// The session that it was forked from.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    parent_id: Option<Uuid>,
     created_at: Timestamp,
     last_run_at: Timestamp,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -81,29 +86,46 @@ pub struct SessionSummary {
     reason: Option<DeathReason>,
     #[serde(skip_serializing_if = "Option::is_none")]
     detail: Option<String>,
+    /// When a retained session's changes are dropped.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    expires_at: Option<Timestamp>,
+}
+
+impl SessionSummary {
+    pub fn retained(record: &Record) -> Self {
+        let seen =
+            Seen { id: record.id, status: Some(record.status()), found_at: record.created_at, death: None };
+        Self {
+            status: "retained",
+            idle_remaining_seconds: None,
+            supervisor_pid: None,
+            expires_at: record.expires_at().map(Timestamp),
+            ..(&seen).into()
+        }
+    }
 }
 
 impl From<&Seen> for SessionSummary {
     fn from(Seen { id, status, found_at, death }: &Seen) -> Self {
         let status = status.as_ref();
         let reason = death.as_ref().map(|death| death.reason);
-        let idle_remaining = |status: &Status| {
-            let idle = status.idle_since.map_or(Duration::ZERO, |since| Time::now().since(since));
-            status.spec.idle_timeout_seconds.saturating_sub(idle.as_secs())
-        };
         let is_supervised = reason != Some(DeathReason::SupervisorLost);
         Self {
             session_id: *id,
             status: if death.is_some() { "dead" } else { "active" },
+            labels: status.map(|status| status.provenance.labels.clone()).unwrap_or_default(),
+            parent_id: status.and_then(|status| status.provenance.parent_id),
             created_at: Timestamp(status.map_or(*found_at, |status| status.created_at)),
             last_run_at: Timestamp(status.map_or(*found_at, |status| status.last_run_at)),
             idle_remaining_seconds: status
-                .filter(|status| is_supervised && status.spec.idle_timeout_seconds > 0)
-                .map(idle_remaining),
+                .filter(|_| is_supervised)
+                .and_then(Status::idle_remaining)
+                .map(|time| time.as_secs_f64().ceil() as u64),
             stale: status.is_some_and(|status| status.stale),
             supervisor_pid: status.filter(|_| is_supervised).map(|status| status.supervisor_pid),
             reason,
             detail: death.as_ref().map(|death| death.detail.clone()),
+            expires_at: None,
         }
     }
 }
@@ -121,11 +143,6 @@ pub struct SessionState {
     image_digest: Option<String>,
     /// The names of the daemon's variables that `deny` removed.
     env_removed: Vec<String>,
-}
-
-#[derive(Serialize, ToSchema)]
-pub struct SessionList {
-    sessions: Vec<SessionSummary>,
 }
 
 /// Refuses at once, with the probe's cause, what is known not to work.
@@ -162,7 +179,7 @@ pub async fn create(
     State(api): Shared,
     Json(settings): Json<SessionSettings>,
 ) -> Result<(StatusCode, Json<NewSession>)> {
-    let (mut spec, wanted) = settings.into_spec(api.defaults)?;
+    let Asking { mut spec, image: wanted, provenance } = settings.into_spec(api.defaults)?;
     check_support(&api.findings, &spec)?;
     let warning = if wanted.is_some() { prefer_private(&mut spec, &api.findings.host)? } else { None };
     let mut first_run = None;
@@ -176,15 +193,9 @@ pub async fn create(
         first_run = starts_entrypoint.then(|| entrypoint(&spec, (&name, image))).transpose()?;
     }
     let entrypoint_run_id = first_run.as_ref().map(|run| run.id);
-    let mut created = api.sessions.create(spec, first_run).await?;
+    let mut created = api.sessions.create(spec, provenance, first_run).await?;
     created.warnings.extend(warning);
     Ok((StatusCode::CREATED, Json(NewSession { entrypoint_run_id, ..created.into() })))
-}
-
-/// List the sessions
-#[utoipa::path(get, path = "/sessions", operation_id = "list_sessions", responses((status = 200, body = SessionList)))]
-pub async fn list(State(api): Shared) -> Result<Json<SessionList>> {
-    Ok(Json(SessionList { sessions: api.table.list().await?.iter().map(Into::into).collect() }))
 }
 
 /// Describe a session
@@ -210,4 +221,10 @@ pub async fn get(State(api): Shared, Ids([id]): Ids<1>) -> Result<Json<SessionSt
 )]
 pub async fn delete(State(api): Shared, Ids([id]): Ids<1>, query: Query) -> Result<()> {
     Ok(api.sessions.delete(id, query.flag("purge")?).await?)
+}
+
+/// Start a session's idle time anew
+#[utoipa::path(post, path = "/session/{session_id}/keepalive", responses((status = 200)))]
+pub async fn keep_alive(State(api): Shared, Ids([id]): Ids<1>) -> Result<()> {
+    api.ask(id, call::keep_alive()).await
 }

@@ -37,7 +37,9 @@ pub async fn fork(
     output: Output,
 ) -> Result<()> {
     let parent = resolve(sessions, prefix).await?;
-    let forks = sessions.fork(parent, find(sessions, parent, checkpoint).await?, count, network).await?;
+    let forks = sessions
+        .fork(parent, find(sessions, parent, checkpoint).await?, count, network, Default::default())
+        .await?;
     let warnings = forks.iter().take(1).flat_map(|fork| &fork.warnings);
     warnings.for_each(|warning| eprintln!("isoexec: {}", printable(warning)));
     let ids = || forks.iter().map(|fork| fork.status.id);

@@ -137,7 +137,7 @@ pub async fn run(isolation: Isolation, options: Options) -> Result<ExitCode> {
     let mut session = launcher.spare(Preparation::Nothing)?;
     let mut keeps_session = false;
     let work = async {
-        let warnings = session.create(Create { spec, parent: None, is_lenient: true }).await?.warnings;
+        let warnings = session.create(Create::transient(spec)).await?.warnings;
         warnings.iter().for_each(|warning| eprintln!("isoexec: {warning}"));
         let sessions = Sessions::standalone(findings.host.runtime_dir.clone(), None);
         session.link.call(call::start_run(run.clone(), 0)).await?;

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::Status;
-use crate::{Host, Shape, Spec};
+use crate::{Host, Provenance, Shape, Spec};
 
 /// The first message to a new supervisor, on the socket that is its standard input. Under the `bwrap`
 /// isolator the extracted executable comes with it. Answered by `Reply::Done`; requests follow.
@@ -47,6 +47,14 @@ pub struct Create {
     pub parent: Option<Offer>,
     /// Whether a workspace that the session cannot enter is a warning, and not a refusal.
     pub is_lenient: bool,
+    pub provenance: Provenance,
+}
+
+impl Create {
+    /// For a session that serves its creator alone, and goes with it.
+    pub fn transient(spec: Spec) -> Self {
+        Self { spec, parent: None, is_lenient: true, provenance: Provenance::default() }
+    }
 }
 
 /// A state that a session keeps for forks to borrow.

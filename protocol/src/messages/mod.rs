@@ -7,6 +7,8 @@ mod checkpoints;
 mod files;
 mod runs;
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -16,7 +18,7 @@ pub use checkpoints::*;
 pub use files::*;
 pub use runs::*;
 
-use crate::{Allowed, BytePath, Failure, Spec, Time, appended};
+use crate::{Allowed, BytePath, Failure, Provenance, Spec, Time, appended};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Request {
@@ -49,6 +51,7 @@ pub enum Request {
     Connect {
         port: u16,
     },
+    KeepAlive,
 }
 
 impl Request {
@@ -112,6 +115,21 @@ pub struct Status {
     /// The names of the daemon's variables that a `deny` policy removed.
     #[serde(default, with = "appended::env_removed")]
     pub env_removed: Vec<String>,
+    #[serde(default, with = "appended::provenance")]
+    pub provenance: Provenance,
+    #[serde(default, with = "appended::kept_alive_at")]
+    pub kept_alive_at: Option<Time>,
+}
+
+impl Status {
+    /// How long the session has until it is deleted for being idle, if it has such a timeout.
+    pub fn idle_remaining(&self) -> Option<Duration> {
+        let timeout =
+            Some(Duration::from_secs(self.spec.idle_timeout_seconds)).filter(|time| !time.is_zero())?;
+        let since = if self.spec.needs_keepalive { Some(self.last_run_at) } else { self.idle_since };
+        let since = since.map(|since| since.max(self.kept_alive_at.unwrap_or(since)));
+        Some(timeout.saturating_sub(since.map_or(Duration::ZERO, |since| Time::now().since(since))))
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -156,6 +156,9 @@ impl Resolved {
         let access = if asked.mode == Mode::Ro { Access::ReadOnly } else { Access::Writable };
         let limit = if pool.is_some() { asked.max_size_bytes } else { host.upper_max_bytes };
         self.plan.serve(&path_field, &dest, &asked.path, access, limit)?;
+        if !found.exists() {
+            self.warnings.push(format!("{path_field}: {:?} did not exist, and was made empty", asked.path));
+        }
         let path = self.sources.add_workspace(&path_field, found, ids)?;
         let Some(pool) = pool else {
             self.plan.bind(dest, path, access);

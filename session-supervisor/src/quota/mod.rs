@@ -20,7 +20,7 @@ pub use self::watch::{enforce_after_run, watch};
 use crate::layers::allowance::{Allowance, Used};
 use crate::layers::usage::Held;
 use crate::layers::{Layer, Pool};
-use crate::plan::{ServedMount, VolumeId, VolumePlan};
+use crate::plan::{ServedMount, VolumePlan};
 use crate::session::Session;
 use crate::storage::Volume;
 use crate::threads::on_thread;
@@ -146,10 +146,11 @@ pub fn allowance(session: &Session, mount: &ServedMount) -> Result<Allowance> {
     })
 }
 
-/// What a workspace's layers hold, its checkpoints' too.
-pub async fn measure(session: &Session, id: VolumeId) -> Result<u64> {
-    let plan = session.peek(|storage| storage.volume(id).plan.clone());
-    Account::of(session, &plan).measure(session).await
+/// What the session holds in all its workspaces and private directories, its checkpoints' layers too.
+pub async fn measure_all(session: &Session) -> Result<u64> {
+    let volumes: Vec<_> =
+        session.peek(|storage| storage.volumes().iter().map(|one| one.plan.clone()).collect());
+    Account { volumes: volumes.iter().map(|plan| &**plan).collect(), limit: u64::MAX }.measure(session).await
 }
 
 fn look(session: &Session) {

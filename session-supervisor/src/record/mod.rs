@@ -7,7 +7,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use isoexec_protocol::{Death, Spec, Time, Uuid, ids_in};
+use isoexec_protocol::{Death, Provenance, Spec, Status, Time, Uuid, ids_in};
 use serde::{Deserialize, Serialize};
 
 use crate::log::OrLog;
@@ -31,6 +31,9 @@ pub struct Record {
     pub closed_at: Option<Time>,
     /// Why, if it died and has not been deleted since.
     pub death: Option<Death>,
+    /// Its labels and its parent.
+    #[serde(default, skip_serializing_if = "Provenance::is_empty")]
+    pub provenance: Provenance,
     /// The layers are names under `<upper-root>/layers`, and the last of each chain took the writes.
     pub(crate) manifest: Manifest<String>,
     /// The chains that it began with, but for those of workspaces that it has committed to.
@@ -47,6 +50,7 @@ impl Record {
             created_at,
             closed_at: None,
             death: None,
+            provenance: Provenance::default(),
             manifest,
             origin: Vec::new(),
         }
@@ -67,6 +71,25 @@ impl Record {
     /// What the session was created from.
     pub fn spec(&self) -> &Spec {
         &self.manifest.plan.spec
+    }
+
+    /// As much of the session's status as outlives its supervisor.
+    pub fn status(&self) -> Status {
+        Status {
+            id: self.id,
+            spec: self.spec().clone(),
+            supervisor_pid: 0,
+            created_at: self.created_at,
+            last_run_at: self.created_at,
+            idle_since: None,
+            stale: false,
+            death: self.death.clone(),
+            own_gid: None,
+            own_uid: None,
+            env_removed: Vec::new(),
+            provenance: self.provenance.clone(),
+            kept_alive_at: None,
+        }
     }
 
     /// When its retention ends, if that has started.

@@ -14,7 +14,6 @@ mod runs;
 mod snapshots;
 
 use std::rc::Rc;
-use std::time::Duration;
 
 use isoexec_protocol::{CheckpointRequest, Context, Inspection, Kind, Reply, Request, Result, Status};
 
@@ -34,6 +33,10 @@ pub async fn serve(session: &Rc<Session>, request: Request, client: &mut Client)
         Request::Status => Ok(Reply::Status(status(session).into())),
         Request::Inspect => Ok(Reply::Inspection(Box::pin(inspect(session)).await?.into())),
         Request::Delete { purge } => session.delete(purge).await.map(|()| Reply::Done),
+        Request::KeepAlive => {
+            session.activity.keep_alive();
+            Ok(Reply::Done)
+        }
         Request::MaskPeers => Box::pin(masks::mask_peers(session)).await.map(|()| Reply::Done),
         Request::Allow(entries) => network::allow(session, entries).map(|()| Reply::Done),
         Request::Connect { port } => {
@@ -83,11 +86,9 @@ fn status(session: &Session) -> Status {
 }
 
 async fn inspect(session: &Session) -> Result<Inspection> {
-    let mut upper_bytes = 0;
-    for volume in session.plan.volumes.iter().filter(|volume| volume.has_changes()) {
-        upper_bytes += quota::measure(session, volume.id).await?;
-    }
-    let processes = session.live().map_or(Ok(Vec::new()), |live| live.sandbox().procfs.describe());
+    let upper_bytes = quota::measure_all(session).await?;
+    let procfs = session.live().ok().map(|live| &live.sandbox().procfs);
+    let processes = procfs.map_or(Ok(Vec::new()), |procfs| procfs.describe());
     let runs = session.runs.borrow();
     Ok(Inspection {
         status: status(session),
@@ -95,7 +96,8 @@ async fn inspect(session: &Session) -> Result<Inspection> {
         queue: runs.unfinished().iter().map(|run| run.status()).collect(),
         upper_bytes,
         runs: runs.total,
-        cpu_ms: runs.cpu_ms,
+        // The kernel's count is in whole ticks, and is gone with the session's processes.
+        cpu_ms: procfs.map_or(0, |procfs| procfs.cpu_ms()).max(runs.cpu_ms),
         events: log::events(),
         failures: log::failures(),
     })
@@ -110,7 +112,7 @@ pub async fn watch(session: &Session) {
         }
     };
     let idle = async {
-        session.activity.idle_for(Duration::from_secs(session.plan.spec.idle_timeout_seconds)).await;
+        session.activity.expired(&session.plan.spec).await;
         session.delete(false).await.or_log("delete the idle session");
     };
     let size = quota::watch(session, || {

@@ -3,14 +3,17 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use isoexec_protocol::Time;
+use isoexec_protocol::{Spec, Time};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
 pub struct Activity {
     /// Runs, and requests that stream.
     busy: Cell<usize>,
-    last_run: Cell<(Time, Instant)>,
+    last_run_at: Cell<Time>,
+    kept_alive_at: Cell<Option<Time>>,
+    /// The later of the two, on a clock that is never set.
+    idle_from: Cell<Instant>,
     /// Whether anything has been busy since [`Activity::stirred`] last returned.
     is_stirred: Cell<bool>,
     changed: Notify,
@@ -27,8 +30,14 @@ impl Drop for Busy<'_> {
 
 impl Activity {
     pub fn new(created_at: Time) -> Self {
-        let last_run = Cell::new((created_at, Instant::now()));
-        Self { busy: Cell::new(0), last_run, is_stirred: Cell::new(false), changed: Notify::new() }
+        Self {
+            busy: Cell::new(0),
+            last_run_at: Cell::new(created_at),
+            kept_alive_at: Cell::new(None),
+            idle_from: Cell::new(Instant::now()),
+            is_stirred: Cell::new(false),
+            changed: Notify::new(),
+        }
     }
 
     pub fn hold(&self) -> Busy<'_> {
@@ -46,13 +55,24 @@ impl Activity {
         self.busy.get() > 0
     }
 
-    /// Only the end of a run, or of a connection into the session, starts the idle time anew.
+    /// Starts the idle time anew, at the end of a run or of a connection into the session.
     pub fn used(&self, at: Time) {
-        self.last_run.set((at, Instant::now()));
+        self.last_run_at.set(at);
+        self.idle_from.set(Instant::now());
+    }
+
+    /// Starts the idle time anew, at a client's word.
+    pub fn keep_alive(&self) {
+        self.kept_alive_at.set(Some(Time::now()));
+        self.idle_from.set(Instant::now());
     }
 
     pub fn last_run_at(&self) -> Time {
-        self.last_run.get().0
+        self.last_run_at.get()
+    }
+
+    pub fn kept_alive_at(&self) -> Option<Time> {
+        self.kept_alive_at.get()
     }
 
     pub fn idle_since(&self) -> Option<Time> {
@@ -78,13 +98,14 @@ impl Activity {
         }
     }
 
-    /// Resolves when the last run is `timeout` ago and nothing is busy; never, if that is zero.
-    pub async fn idle_for(&self, timeout: Duration) {
+    /// Resolves when the session has been idle for as long as `spec` allows.
+    pub async fn expired(&self, spec: &Spec) {
+        let timeout = Duration::from_secs(spec.idle_timeout_seconds);
         loop {
-            match self.last_run.get().1.checked_add(timeout).filter(|_| !timeout.is_zero()) {
+            match self.idle_from.get().checked_add(timeout).filter(|_| !timeout.is_zero()) {
                 None => std::future::pending().await,
                 Some(deadline) if deadline > Instant::now() => tokio::time::sleep_until(deadline).await,
-                Some(_) if self.is_busy() => self.changed.notified().await,
+                Some(_) if self.is_busy() && !spec.needs_keepalive => self.changed.notified().await,
                 Some(_) => return,
             }
         }

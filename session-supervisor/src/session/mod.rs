@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 use isoexec_images::Held;
 use isoexec_protocol::{
-    Context, Death, DeathReason, Failure, Host, Reason, Result, RunState, Status, Time, Uuid,
+    Context, Death, DeathReason, Failure, Host, Provenance, Reason, Result, RunState, Status, Time, Uuid,
 };
 use tokio::sync::{Mutex, Semaphore, watch};
 
@@ -53,6 +53,7 @@ pub struct Session {
     pub host: Rc<Host>,
     pub plan: Arc<Plan>,
     created_at: Time,
+    provenance: Provenance,
     life: watch::Sender<Life>,
     /// It guards the main shell. Storage is replaced only under [`Alone`].
     pub gate: Gate<Main>,
@@ -83,14 +84,15 @@ pub struct Parts {
 }
 
 impl Session {
-    pub fn begin(id: Uuid, host: Rc<Host>, Parts { plan, storage, live, main }: Parts) -> Result<Self> {
+    pub fn begin(id: Uuid, host: Rc<Host>, provenance: Provenance, parts: Parts) -> Result<Self> {
+        let Parts { plan, storage, live, main } = parts;
         let created_at = Time::now();
-        let recorder = Recorder::create(&host, id, &plan, created_at)?;
+        let recorder = Recorder::create(&host, id, &plan, created_at, &provenance)?;
         recorder.iter().try_for_each(|recorder| recorder.begin(&storage))?;
         let origin = Manifest { plan, chains: storage.sealed_chains(), shell: live.runner.state() };
         let origin = Saved { manifest: origin, at: live.shown_at.get() };
         let session = Self::new(id, host, created_at, Life::Active, storage, origin);
-        Ok(Self { gate: Gate::new(main), live: Some(live), recorder, ..session })
+        Ok(Self { gate: Gate::new(main), live: Some(live), recorder, provenance, ..session })
     }
 
     /// A closed session, from its record.
@@ -108,7 +110,7 @@ impl Session {
         let origin = Manifest { plan: record.manifest.plan, chains, shell: record.manifest.shell };
         let origin = Saved { manifest: origin, at: record.created_at };
         let session = Self::new(id, host, record.created_at, Life::Retained(record.death), storage, origin);
-        Ok(Self { recorder: Some(recorder), ..session })
+        Ok(Self { recorder: Some(recorder), provenance: record.provenance, ..session })
     }
 
     fn new(id: Uuid, host: Rc<Host>, created_at: Time, life: Life, storage: Storage, origin: Saved) -> Self {
@@ -117,6 +119,7 @@ impl Session {
             host,
             plan: origin.manifest.plan.clone(),
             created_at,
+            provenance: Provenance::default(),
             life: watch::Sender::new(life),
             gate: Gate::new(Main::default()),
             books: Books::open(&storage),
@@ -199,6 +202,8 @@ impl Session {
             own_gid: looked_up.map(|shell| shell.rights.gid),
             own_uid: looked_up.filter(|_| shape.user.is_some()).map(|shell| shell.rights.uid),
             env_removed: self.plan.shell.as_ref().map(|shell| shell.env_removed.clone()).unwrap_or_default(),
+            provenance: self.provenance.clone(),
+            kept_alive_at: self.activity.kept_alive_at(),
         }
     }
 

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use isoexec_protocol::{Context, Host, Kind, Result, Time, Uuid};
+use isoexec_protocol::{Context, Host, Kind, Provenance, Result, Time, Uuid};
 use rustix::fs::{self, FlockOperation};
 
 use crate::commits::stamps::lock_by;
@@ -39,7 +39,13 @@ pub enum Intent {
 
 impl Recorder {
     /// `None` if nothing of the session is persisted. Writes no record yet.
-    pub fn create(host: &Host, id: Uuid, plan: &Plan, created_at: Time) -> Result<Option<Self>> {
+    pub fn create(
+        host: &Host,
+        id: Uuid,
+        plan: &Plan,
+        created_at: Time,
+        provenance: &Provenance,
+    ) -> Result<Option<Self>> {
         let Some(upper_root) = host.upper_root.as_ref().filter(|_| plan.spec.retention().is_some()) else {
             return Ok(None);
         };
@@ -48,7 +54,9 @@ impl Recorder {
         fs::flock(&lock, FlockOperation::NonBlockingLockExclusive).cannot("lock the session's record")?;
         let plan = Arc::new(Plan::for_record(plan.spec.clone(), plan.volumes.iter().cloned()));
         let manifest = Manifest { plan, chains: Vec::new(), shell: Arc::default() };
-        Ok(Some(Self::new(records, Record::new(id, host.runtime_dir.0.clone(), created_at, manifest), lock)))
+        let mut record = Record::new(id, host.runtime_dir.0.clone(), created_at, manifest);
+        record.provenance = provenance.clone();
+        Ok(Some(Self::new(records, record, lock)))
     }
 
     /// Locks and reads the record of a closed session.

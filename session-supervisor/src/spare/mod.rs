@@ -123,7 +123,7 @@ impl Spare {
         warnings.extend(ready.warnings(&create).await?);
 
         let namespace_micros = ready.namespace().time_taken.as_micros().try_into().unwrap_or(u64::MAX);
-        let session = Session::begin(*id, host.clone(), ready.into_parts()?)?;
+        let session = Session::begin(*id, host.clone(), create.provenance, ready.into_parts()?)?;
         sources.keep_created();
         log::event(create.parent.map_or("created".into(), |offer| format!("forked from {}", offer.session)));
         let status = session.status();

@@ -11,7 +11,9 @@ from urllib.parse import urlencode
 
 import httpx
 
+from ._address import HOW_TO_START, Address
 from ._flavours import Io
+from ._keepalive import Keeper
 from ._streams import Pieces, Producer
 from .errors import ConnectionLost, _from_response
 from .models import Source
@@ -42,8 +44,9 @@ class Backoff:
 
 
 class Http:
-    def __init__(self, io: Io, resume_seconds: float) -> None:
-        self.io = io
+    def __init__(self, io: Io, address: Address, keeper: Keeper, resume_seconds: float) -> None:
+        self.io, self.keeper = io, keeper
+        self._address = address
         self._resume_seconds = resume_seconds
         self._has_answered = False
 
@@ -65,8 +68,11 @@ class Http:
         # Encoded here because httpx refuses the lone surrogates that stand for bytes of a name.
         given = {name: value for name, value in (query or {}).items() if value is not None}
         given = {name: _query_value(value) for name, value in given.items()}
-        url = f"{route}?{urlencode(given, doseq=True, errors='surrogateescape')}" if given else route
+        url, token = self._address.of(route)
+        url = f"{url}?{urlencode(given, doseq=True, errors='surrogateescape')}" if given else url
         request = self.io.http.build_request(method, url, **options)
+        for name, value in token.items():
+            request.headers.setdefault(name, value)
         try:
             response = await self.io.send(request)
             self._has_answered = True
@@ -78,7 +84,9 @@ class Http:
             finally:
                 await self.io.close(response)
         except httpx.TransportError as error:
-            raise ConnectionLost(f"{method} {request.url}: {error!r}") from error
+            is_absent = isinstance(error, httpx.ConnectError) and not self._has_answered
+            advice = f"; no isoexec gateway answers there; {HOW_TO_START}" if is_absent else ""
+            raise ConnectionLost(f"{method} {request.url}: {error!r}{advice}") from error
 
     async def call(
         self, method: str, route: str, body: object = None, *, into: IO[bytes] | None = None, **options: Any

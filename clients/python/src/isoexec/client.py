@@ -1,19 +1,17 @@
 """The connection to one gateway."""
 
-import os
 import ssl
 from collections.abc import Mapping
-from contextlib import suppress
-from pathlib import Path
 from typing import Any, Generic, Literal, Unpack
 
 import httpx
 
+from ._address import Address
 from ._flavours import AsyncIo, Awaited, Blocking, BlockingIo, Io, operation
 from ._http import TIMEOUT, UNTIMED, Http
-from .errors import ConnectionLost
+from ._keepalive import Keeper
 from .images import AsyncImages, Images
-from .models import SessionInfo, SessionOptions, StrPath
+from .models import Selectors, SessionInfo, SessionOptions, StrPath
 from .session import AsyncSession, S, Session
 
 
@@ -31,38 +29,31 @@ class _Client(Generic[S]):
         headers: Mapping[str, str] | None = None,
         verify: ssl.SSLContext | bool = True,
     ) -> None:
-        """Without `url`, finds the gateway of this machine, and its token, in its runtime directory.
+        """Without `url` or `ISOEXEC_URL`, finds this machine's gateway and token in its runtime directory.
 
         `token` defaults to `EXECD_ACCESS_TOKEN`. `resume_seconds` is how long the gateway may be out of reach
         before a call gives up. `headers` and `verify` are for a proxy in front of it.
         """
-        token = token or os.environ.get("EXECD_ACCESS_TOKEN")
-        if url is None:
-            directory = Path(runtime_dir or os.environ.get("ISOEXEC_RUNTIME_DIR", "/run/isoexec"))
-            try:
-                url = f"http://{(directory / 'address').read_text().strip()}"
-                with suppress(FileNotFoundError):
-                    token = token or (directory / "token").read_text().strip()
-            except OSError as error:
-                raise ConnectionLost(f"{error}; start `isoexec serve`, or pass url and token") from error
-        io = self._io(
-            base_url=f"{url.rstrip('/')}/v1/isolated/",
-            headers={**({"X-EXECD-ACCESS-TOKEN": token} if token else {}), **(headers or {})},
-            timeout=TIMEOUT,
+        address = Address(url, token, runtime_dir)
+        options: dict[str, Any] = {
+            "headers": headers,
+            "timeout": TIMEOUT,
             # Each run holds a connection, so a cap would queue interrupts behind the runs they are to end.
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=64),
-            verify=verify,
+            "limits": httpx.Limits(max_connections=None, max_keepalive_connections=64),
+            "verify": verify,
             # The token is not for whichever proxy the environment names.
-            trust_env=False,
-        )
-        self._http = Http(io, resume_seconds)
+            "trust_env": False,
+        }
+        keeper = Keeper(address, lambda: httpx.Client(**options))
+        self._http = Http(self._io(**options), address, keeper, resume_seconds)
 
     async def _release(self) -> None:
+        self._http.keeper.release_all()
         await self._http.io.close()
 
     @operation
     async def close(self) -> None:
-        """Closes the connections. Sessions live on."""
+        """Closes the connections. Sessions live on, those with `keepalive` until their idle timeout."""
         await self._release()
 
     @operation
@@ -90,12 +81,21 @@ class _Client(Generic[S]):
         body = {"workspace": None if workspace is None else first, **options}
         timeout = UNTIMED if options.get("image") else TIMEOUT
         created = (await self._http.call("POST", "session", body, timeout=timeout)).json()
-        return self._session(self._http, created["session_id"], created["warnings"])
+        held_for = options.get("idle_timeout_seconds") if options.get("keepalive") else None
+        return self._session(self._http, created["session_id"], created["warnings"], held_for)
 
     @operation
-    async def sessions(self) -> list[SessionInfo]:
-        """Every session of the gateway, live or dead."""
-        return [SessionInfo._parse(s) for s in (await self._http.call("GET", "sessions")).json()["sessions"]]
+    async def sessions(self, labels: Selectors | None = None, *, retained: bool = False) -> list[SessionInfo]:
+        """The sessions, live or dead, that have all of `labels`. `retained` adds ended ones."""
+        query = {"label": _selectors(labels or {}), "retained": "true" if retained else None}
+        reply = await self._http.call("GET", "sessions", query=query)
+        return [SessionInfo._parse(session) for session in reply.json()["sessions"]]
+
+    @operation
+    async def delete_sessions(self, labels: Selectors, *, purge: bool = False) -> list[str]:
+        """Ends every session that has all of `labels`, and returns their ids."""
+        query = {"label": _selectors(labels), "purge": "true" if purge else None}
+        return list((await self._http.call("DELETE", "sessions", query=query)).json()["deleted"])
 
     def attach(self, session_id: str) -> S:
         """A handle on a session that exists already, or on its retained changes. Sends nothing."""
@@ -124,3 +124,7 @@ class AsyncClient(_Client[AsyncSession], Awaited):
     def images(self) -> AsyncImages:
         """The gateway's image store."""
         return AsyncImages(self._http)
+
+
+def _selectors(labels: Selectors) -> list[str] | None:
+    return [key if value is None else f"{key}={value}" for key, value in labels.items()] or None

@@ -20,6 +20,8 @@ Source = (
     | AsyncIterable[str]
 )
 """Data of any size. A file is read from where it stands. Only `AsyncClient` takes an async iterable."""
+Selectors = Mapping[str, str | None]
+"""Labels to look for. `None` stands for any value."""
 Reason = Literal["exited", "timeout", "interrupted", "out_of_memory", "upper_limit", "session_ended"]
 
 
@@ -52,6 +54,9 @@ class SessionOptions(TypedDict, total=False):
     gid: int
     uid_mode: Literal["setpriv", "userns"]
     idle_timeout_seconds: int
+    keepalive: bool
+    """Keep the session while this process refers to it, and end it `idle_timeout_seconds` after that."""
+    labels: Mapping[str, str]
     limits: Mapping[str, float]
 
 
@@ -137,7 +142,7 @@ class Log:
 @dataclass(frozen=True)
 class SessionInfo(_Reply):
     session_id: str
-    status: Literal["active", "dead"]
+    status: Literal["active", "dead", "retained"]
     created_at: datetime
     last_run_at: datetime
     stale: bool
@@ -145,6 +150,11 @@ class SessionInfo(_Reply):
     detail: str | None
     env_removed: list[str] | None = None
     """The names of the gateway's variables that `deny` kept from it. `Client.sessions` leaves this out."""
+    labels: Mapping[str, str] = field(default_factory=dict)
+    parent_id: str | None = None
+    idle_remaining_seconds: int | None = None
+    expires_at: datetime | None = None
+    """When a retained session's changes are dropped."""
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import os
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from typing import IO, Any, Generic, Literal, TypeVar, Unpack, cast
 from urllib.parse import quote
@@ -34,15 +34,22 @@ S = TypeVar("S", bound="_Session[Any]")
 
 
 class _Session(FileCalls, Generic[S]):
-    def __init__(self, http: Http, session_id: str, warnings: Sequence[str] = ()) -> None:
+    def __init__(
+        self, http: Http, session_id: str, warnings: Sequence[str] = (), held_for: int | None = None
+    ) -> None:
+        """`held_for` is the idle timeout of a session that this object is to keep alive."""
         super().__init__(http, f"session/{quote(session_id, safe='')}")
         self.id = session_id
         self.warnings = list(warnings)
+        self._held_for = held_for
+        if held_for:
+            http.keeper.hold(self, self._route, held_for)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.id}>"
 
     async def _release(self, purge: bool = False) -> None:
+        self._http.keeper.release(self)
         with suppress(SessionNotFound):
             await self._http.call("DELETE", self._route, query={"purge": "true" if purge else None})
 
@@ -55,6 +62,11 @@ class _Session(FileCalls, Generic[S]):
     async def delete(self, *, purge: bool = False) -> None:
         """Ends the session, if it still exists. `purge` also drops changes that were to be retained."""
         await self._release(purge)
+
+    @operation
+    async def keep_alive(self) -> None:
+        """Starts the idle time anew. The object that `create(keepalive=True)` returns does so by itself."""
+        await self._call("POST", "keepalive")
 
     # Runs
 
@@ -244,13 +256,21 @@ class _Session(FileCalls, Generic[S]):
 
     @operation
     async def fork(
-        self, count: int = 1, *, checkpoint_id: str | None = None, network: Network | None = None
+        self,
+        count: int = 1,
+        *,
+        checkpoint_id: str | None = None,
+        network: Network | None = None,
+        labels: Mapping[str, str] | None = None,
     ) -> list[S]:
         """Makes `count` sessions or none, from a checkpoint or from now. Each outlives this one."""
-        body = {"count": count, "checkpoint_id": checkpoint_id, "network": network}
+        body = {"count": count, "checkpoint_id": checkpoint_id, "network": network, "labels": labels}
         reply = await self._call("POST", "fork", body)
         forks = reply.json()["sessions"]
-        return [cast(S, type(self)(self._http, fork["session_id"], fork["warnings"])) for fork in forks]
+        return [
+            cast(S, type(self)(self._http, fork["session_id"], fork["warnings"], self._held_for))
+            for fork in forks
+        ]
 
     @operation
     async def allow(self, entries: str | Sequence[str]) -> None:

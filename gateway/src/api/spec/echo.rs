@@ -84,6 +84,9 @@ impl From<&Status> for SessionSettings {
             gid: Some(own_gid.unwrap_or(gid)),
             uid_mode: Some(uid_mode),
             idle_timeout_seconds: Some(spec.idle_timeout_seconds),
+            keepalive: spec.needs_keepalive.then_some(true),
+            // The summary has them.
+            labels: None,
             limits: limits.any().then(|| SessionLimits {
                 memory_bytes,
                 cpus: millicpus.map(|millis| millis as f64 / 1000.0),

@@ -13,7 +13,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use utoipa::ToSchema;
 
 pub use self::echo::profile_name;
-pub use self::resolve::{Wanted, seconds};
+pub use self::resolve::{Asking, Wanted, seconds};
 use super::network::Network;
 use crate::images::Pull;
 
@@ -76,6 +76,12 @@ pub struct SessionSettings {
     uid_mode: Option<UidMode>,
     /// Zero is never.
     idle_timeout_seconds: Option<u64>,
+    /// Count the idle time during runs too, so that the session ends soon after the last `POST keepalive`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    keepalive: Option<bool>,
+    /// For finding the session again. Forks inherit them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    labels: Option<BTreeMap<String, String>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     limits: Option<SessionLimits>,
 }

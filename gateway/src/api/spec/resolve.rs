@@ -6,7 +6,7 @@ use std::path::{Component, Path, PathBuf};
 
 use isoexec_images::Name;
 use isoexec_protocol::{
-    self as protocol, EnvPolicy, Kind, Limits, Mode, Profile, Shape, Spec, Upper, WritableRoot,
+    self as protocol, EnvPolicy, Kind, Limits, Mode, Profile, Provenance, Shape, Spec, Upper, WritableRoot,
 };
 use isoexec_supervisor::shell_text::is_variable_name;
 
@@ -91,8 +91,15 @@ pub struct Wanted {
     pub asked: Asked,
 }
 
+/// All that a create asks for.
+pub struct Asking {
+    pub spec: Spec,
+    pub image: Option<Wanted>,
+    pub provenance: Provenance,
+}
+
 impl SessionSettings {
-    pub fn into_spec(mut self, defaults: Defaults) -> Result<(Spec, Option<Wanted>)> {
+    pub fn into_spec(mut self, defaults: Defaults) -> Result<Asking> {
         match self.isolation.take() {
             None => self.resolve(false, defaults),
             Some(_) if self != Self::default() => {
@@ -125,7 +132,7 @@ impl SessionSettings {
         }
     }
 
-    fn resolve(self, is_wrapped: bool, defaults: Defaults) -> Result<(Spec, Option<Wanted>)> {
+    fn resolve(self, is_wrapped: bool, defaults: Defaults) -> Result<Asking> {
         let mut image = self.wanted_image()?;
         let profile = match self.profile.as_deref() {
             None | Some("strict") => Profile::Strict,
@@ -206,13 +213,17 @@ impl SessionSettings {
                 .unwrap_or(if is_wrapped { 1800 } else { 0 }),
             run_timeout_seconds: if is_wrapped { 300 } else { 0 },
             names_network: false,
+            needs_keepalive: self.keepalive.unwrap_or(false),
         };
+        if spec.needs_keepalive && spec.idle_timeout_seconds == 0 {
+            return Err(invalid("keepalive", "needs an idle_timeout_seconds"));
+        }
         self.network.unwrap_or_default().resolve(self.share_net)?.apply(&mut spec);
         if let Some(Wanted { asked, .. }) = &mut image {
             asked.lists_root = spec.shape.root.is_some();
             add_root(&mut spec, defaults.upper_max_bytes);
         }
-        Ok((spec, image))
+        Ok(Asking { spec, image, provenance: Provenance::new(self.labels.unwrap_or_default(), None)? })
     }
 }
 

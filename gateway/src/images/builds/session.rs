@@ -53,7 +53,7 @@ pub async fn run(
 
     let mut session = launcher.spare(Preparation::Nothing)?;
     let work = async {
-        session.create(Create { spec, parent: None, is_lenient: true }).await?;
+        session.create(Create::transient(spec)).await?;
         session.link.call(call::start_run(run, 0)).await?;
         follow(&mut session.link, &text, tally, patron).await?;
         let limits = images.setup.limits;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
-use isoexec_protocol::{Context, Kind, Result, Status, Uuid, call, ids_in};
+use isoexec_protocol::{Context, Kind, Result, Uuid, call, ids_in};
 use isoexec_supervisor::record::{Record, Records};
 use tokio::time::{sleep, timeout};
 
@@ -76,22 +76,7 @@ impl Table {
         self.retention.schedule(&record);
         // Gateways may share an upper root, and each lists only its own.
         if record.death.is_some() && record.runtime_dir == self.host().runtime_dir.0 {
-            let spec = record.spec().clone();
-            let Record { id, created_at, death, .. } = record;
-            let status = Status {
-                id,
-                spec,
-                supervisor_pid: 0,
-                created_at,
-                last_run_at: created_at,
-                idle_since: None,
-                stale: false,
-                death,
-                own_gid: None,
-                own_uid: None,
-                env_removed: Vec::new(),
-            };
-            self.enter(id, Some(status), None, None).settle();
+            self.enter(record.id, Some(record.status()), None, None).settle();
         }
     }
 
