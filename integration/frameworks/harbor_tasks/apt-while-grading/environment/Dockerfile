@@ -1,0 +1,2 @@
+FROM debian-with-mirror:12
+WORKDIR /app

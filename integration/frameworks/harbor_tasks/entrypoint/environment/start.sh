@@ -1,0 +1,6 @@
+#!/bin/bash
+set -eux
+echo "$FIRST_PAGE" >page
+echo "$*" >arguments
+serve.pl page &
+exec "$@"

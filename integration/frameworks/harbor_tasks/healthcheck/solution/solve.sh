@@ -1,0 +1,3 @@
+#!/bin/bash
+set -eux
+cp /run/first /run/second /root

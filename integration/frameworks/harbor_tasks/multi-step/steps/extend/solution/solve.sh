@@ -1,0 +1,4 @@
+#!/bin/bash
+set -eux
+test ! -e /tests/test.sh
+cat more >>list

@@ -1,0 +1,5 @@
+#!/bin/bash
+set -eux
+test ! -r /etc/secret
+test ! -w /solution/solve.sh
+id -Gn >~/me

@@ -1,0 +1,3 @@
+#!/bin/bash
+set -eux
+sort input/words >sorted

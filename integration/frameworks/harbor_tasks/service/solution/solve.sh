@@ -1,0 +1,3 @@
+#!/bin/bash
+set -eux
+read -r < <(perl /solution/serve.pl)

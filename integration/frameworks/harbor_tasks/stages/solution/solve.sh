@@ -1,0 +1,3 @@
+#!/bin/bash
+set -eux
+echo $(($(paste -sd+ numbers))) >sum

@@ -1,0 +1,2 @@
+FROM debian-with-mirror:12
+RUN useradd -m typist

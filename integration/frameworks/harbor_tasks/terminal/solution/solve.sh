@@ -1,0 +1,3 @@
+#!/bin/bash
+set -eux
+script -qc 'tty >/tmp/terminal' /dev/null

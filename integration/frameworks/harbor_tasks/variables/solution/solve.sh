@@ -1,0 +1,3 @@
+#!/bin/bash
+set -eux
+env >/tmp/seen
