@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from typing import Any, cast
 
 from ..models import SessionOptions
 
@@ -21,8 +22,17 @@ def session_options(
     return {
         "labels": {"framework": framework, **known, **_labels_from_environment()},
         "idle_timeout_seconds": idle_timeout_seconds,
-        "keepalive": True,
+        "keepalive": idle_timeout_seconds > 0,
     }
+
+
+def overridden_options(
+    framework: str, labels: Mapping[str, object], chosen: Mapping[str, Any]
+) -> SessionOptions:
+    """`session_options`, with what the user has `chosen` in place of its fields and beside its labels."""
+    idle_timeout_seconds = chosen.get("idle_timeout_seconds", IDLE_TIMEOUT_SECONDS)
+    options = session_options(framework, {**labels, **chosen.get("labels", {})}, idle_timeout_seconds)
+    return cast(SessionOptions, {**options, **chosen, "labels": options["labels"]})
 
 
 def _labels_from_environment() -> dict[str, str]:
