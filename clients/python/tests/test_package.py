@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -55,6 +56,8 @@ def test_the_installed_package_runs_its_readme(source, gateway, workspace, tmp_p
     shutil.rmtree(checkout)
     assert (site / "isoexec/py.typed").exists()
     assert list(site.glob("isoexec-*.dist-info/licenses/LICENSE"))
+    (entry_points,) = site.glob("isoexec-*.dist-info/entry_points.txt")
+    assert entry_points.read_text().strip() == "[inspect_ai]\nisoexec = isoexec.adapters.inspect"
 
     (example,) = re.findall(r"```python\n(.*?)```", (PROJECT / "README.md").read_text(), re.DOTALL)
     environment = {
@@ -68,6 +71,21 @@ def test_the_installed_package_runs_its_readme(source, gateway, workspace, tmp_p
     assert "text='hello\\n'" in printed
     assert "path='greeting', change='added'" in printed
     assert not (workspace / "greeting").exists()
+
+
+def test_each_adapter_has_an_extra_with_a_lower_bound():
+    extras = tomllib.loads((PROJECT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    adapters = (PROJECT / "src/isoexec/adapters").glob("[a-z]*.py")
+    assert set(extras) == {adapter.stem.replace("_", "-") for adapter in adapters}
+    assert all(">=" in requirement for requirements in extras.values() for requirement in requirements)
+
+
+def test_importing_the_package_imports_no_adapter_or_framework():
+    code = "import sys, isoexec, isoexec.adapters; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], cwd=PROJECT / "src", text=True).split()
+    optional = ("isoexec.adapters.", "deepagents", "harbor", "inspect_ai", "minisweagent", "pydantic")
+    assert "isoexec.client" in loaded
+    assert [module for module in loaded if module.startswith(optional)] == []
 
 
 def test_a_type_checker_tells_the_flavours_apart(tmp_path):
