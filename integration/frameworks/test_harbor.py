@@ -145,9 +145,8 @@ def test_limits_that_the_host_cannot_enforce_are_a_warning(client, oracle):
     assert is_warned != client.capabilities()["limits_supported"]
 
 
-def test_jobs_leave_no_session_or_image(client, oracle, nop):
+def test_jobs_leave_no_session(client, oracle, nop):
     assert client.sessions({"framework": "harbor"}) == []
-    assert [image.name for image in client.images.list() if image.name.startswith("harbor-build")] == []
 
 
 def test_an_agent_drives_tmux(run_job):

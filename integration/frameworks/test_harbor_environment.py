@@ -78,10 +78,6 @@ def sessions(client, tmp_path):
     return lambda: client.sessions({"framework": "harbor", "job": "nightly", "trial": tmp_path.name})
 
 
-def built_images(client):
-    return {image.name for image in client.images.list() if image.name.startswith("harbor-build:")}
-
-
 @pytest.mark.parametrize(
     ("command", "options", "stdout", "code"),
     [
@@ -124,7 +120,7 @@ def test_output_is_streamed_by_line(environment, wait):
 
     async def run():
         with environment.scoped_output_callback(hear):
-            await environment.exec(r"printf 'a\rb\nc\nd' >&2")
+            await environment.exec(r"printf 'a\r'; sleep 0.01; printf 'b\nc\nd' >&2")
 
     wait(run())
     assert heard == [("a\rb\n", "stdout"), ("c\n", "stdout"), ("d", "stdout")]
@@ -229,7 +225,7 @@ def test_only_a_regular_file_is_downloaded(environment, wait, sh, tmp_path, sour
     assert not (tmp_path / "target").exists()
 
 
-def test_concurrent_trials_share_a_build_and_nothing_else(make, wait, client, sessions):
+def test_concurrent_trials_share_a_build_and_nothing_else(make, wait, sessions):
     async def trial(environment):
         await environment.start(force_build=False)
         result = await environment.exec("mkdir /mine && cat /built")
@@ -241,7 +237,7 @@ def test_concurrent_trials_share_a_build_and_nothing_else(make, wait, client, se
         return await asyncio.gather(*map(trial, environments))
 
     ((code, _),) = set(wait(job()))
-    assert (code, sessions(), built_images(client)) == (0, [], set())
+    assert (code, sessions()) == (0, [])
 
 
 @pytest.mark.parametrize("force_build", [False, True])
@@ -250,13 +246,16 @@ def test_force_build_prefers_the_dockerfile(start, wait, debian, force_build):
     assert wait(environment.is_file("/built")) == force_build
 
 
-def test_without_delete_the_image_stays_and_the_session_does_not(start, wait, client, sessions):
-    environment = start("")
+@pytest.mark.parametrize("delete", [False, True])
+def test_a_stop_ends_the_session_and_leaves_an_evictable_image(start, wait, client, sessions, delete):
+    environment = start(f"LABEL harbor.delete={delete}")
     assert len(sessions()) == 1
-    wait(environment.stop(delete=False))
-    (kept,) = built_images(client)
-    client.images.remove(kept)
+    wait(environment.stop(delete))
     assert sessions() == []
+    labels = {"harbor.delete": str(delete)}
+    assert [image.origin for image in client.images.list() if image.config.get("Labels") == labels] == [
+        "built"
+    ]
 
 
 @pytest.mark.parametrize(
@@ -269,22 +268,21 @@ def test_without_delete_the_image_stays_and_the_session_does_not(start, wait, cl
         ("", {"workdir": "/missing"}, RuntimeError, "/missing"),
     ],
 )
-def test_a_start_that_fails_says_why(make, wait, client, sessions, instructions, task, error, message):
+def test_a_start_that_fails_says_why(make, wait, sessions, instructions, task, error, message):
     environment = make(instructions, task, entrypoint_seconds=60)
     with pytest.raises(error, match=message):
         wait(environment.start(force_build=False))
     wait(environment.stop(delete=True))
-    assert (sessions(), built_images(client)) == ([], set())
+    assert sessions() == []
 
 
-def test_a_build_that_runs_out_of_time_leaves_nothing(make, wait, client):
+def test_a_build_that_runs_out_of_time_is_ended(make, wait, client):
     environment = make("RUN sleep infinity")
     others = len(client.sessions())
     with pytest.raises(TimeoutError):
         wait(asyncio.wait_for(environment.start(force_build=False), 0.3))
     wait(environment.stop(delete=True))
     wait_until(lambda: len(client.sessions()) <= others)
-    assert built_images(client) == set()
 
 
 def test_an_entrypoint_and_a_healthcheck_can_be_cleared(start, wait):

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Unpack
 
-from ..errors import ConnectionLost
+from ..errors import ConnectionLost, FileNotFound, NotADirectory
 from ..models import Output, RunOptions, RunResult
 from ..session import AsyncSession
 
@@ -94,7 +94,9 @@ class Container:
                         await on_line(line)
 
         options["merge_stderr"] = True
-        run = asyncio.create_task(self.session.run(on_output=take, capture=False, **options))
+        run = asyncio.create_task(
+            self.session.run(on_output=take, whole_lines=bool(on_line), capture=False, **options)
+        )
         self._runs.add(run)
         run.add_done_callback(self._forget)
         try:
@@ -130,8 +132,9 @@ class Container:
             await self.upload_directory(staged, parent)
 
     async def _is_directory(self, path: str) -> bool:
-        code, _ = await self.run(argv=["bash", "-c", 'test -d "$0"', _absolute(path)], user=_ROOT)
-        return code == 0
+        with suppress(FileNotFound, NotADirectory):
+            return (await self.session.stat(f"{_absolute(path)}/.", user=_ROOT)).type == "directory"
+        return False
 
     async def upload_directory(self, source: Path, target: str) -> None:
         await self.session.upload_directory(source, _absolute(target), user=_ROOT)

@@ -7,9 +7,8 @@ The measure is Harbor's own Docker environment. docs/harbor.md lists what differ
 # mypy: disable-error-code="import-untyped", allow-subclassing-any
 
 import ipaddress
-import uuid
 from collections.abc import Iterator
-from contextlib import AsyncExitStack, contextmanager, suppress
+from contextlib import AsyncExitStack, contextmanager
 from pathlib import Path
 from typing import Any, cast
 
@@ -27,7 +26,7 @@ from pydantic import Field
 
 from ..client import AsyncClient, Client
 from ..errors import BuildFailed, ConnectionLost, ImageNotFound, InvalidRequest, IsoexecError, SessionNotFound
-from ..models import RunOptions
+from ..models import RunOptions, SessionOptions
 from ._harbor_container import Container
 from ._sessions import IDLE_TIMEOUT_SECONDS, session_options
 
@@ -72,7 +71,6 @@ class Environment(BaseEnvironment):
         super().__init__(*args, **kwargs)
         self._cleanup = AsyncExitStack()
         self._container: Container | None = None
-        self._keeps_image = False
         self._loss: IsoexecError | None = None
 
     @staticmethod
@@ -140,9 +138,8 @@ class Environment(BaseEnvironment):
                 AsyncClient(self.options.url, self.options.token)
             )
             limits = self._limits(await client.capabilities())
-            image = await self._image(client, force_build)
             fields = session_options("harbor", self._labels(), self.options.idle_timeout_seconds)
-            fields["image"] = image
+            fields |= await self._image(client, force_build)
             fields["envs"] = self._startup_env()
             fields["network"] = {"allow": _allowed(self.network_policy)}
             if limits:
@@ -150,10 +147,10 @@ class Environment(BaseEnvironment):
             session = await client.create(**fields)
             self._container = Container(session)
             self._cleanup.push_async_callback(self._container.remove)
-            self.logger.debug("isoexec session %s runs on %s", session.id, image)
+            self.logger.debug("isoexec session %s runs on %s", session.id, fields["image"])
             for warning in session.warnings:
                 self.logger.warning("isoexec: %s", warning)
-            stored = await client.images.get(image)
+            stored = await client.images.get(fields["image"])
             await self._container.boot(stored.config, self.options.entrypoint_seconds)
         await self._upload_environment_dir_after_start()
         made = await self.ensure_dirs(self._mount_targets() or _LOG_DIRECTORIES)
@@ -182,26 +179,16 @@ class Environment(BaseEnvironment):
         self.logger.warning("%s, so it runs without them: %s", problem, cause)
         return {}
 
-    async def _image(self, client: AsyncClient, force_build: bool) -> str:
-        prebuilt = self.task_env_config.docker_image
-        if should_use_prebuilt_docker_image(
-            self.environment_dir, docker_image=prebuilt, force_build=force_build
-        ):
-            return cast(str, prebuilt)
-        # Trials share the steps of a build but not its name, so none removes an image that another needs.
-        name = f"harbor-build:{uuid.uuid4().hex}"
-        self._cleanup.push_async_callback(self._remove_image, client, name)
-        await client.images.build(self.environment_dir, name)
-        return name
-
-    async def _remove_image(self, client: AsyncClient, name: str) -> None:
-        if not self._keeps_image:
-            with suppress(ImageNotFound):
-                await client.images.remove(name)
+    async def _image(self, client: AsyncClient, force_build: bool) -> SessionOptions:
+        directory, prebuilt = self.environment_dir, self.task_env_config.docker_image
+        if should_use_prebuilt_docker_image(directory, docker_image=prebuilt, force_build=force_build):
+            return {"image": cast(str, prebuilt)}
+        # With no name, the image is the store's to evict, and no trial has to remove it.
+        return {"image": (await client.images.build(directory)).name, "pull": "never"}
 
     async def stop(self, delete: bool) -> None:
-        """The session ends either way, as a container does. `delete` is about the image that was built."""
-        self._container, self._keeps_image = None, not delete
+        """The session ends either way, as a container does. A built image stays, as part of the cache."""
+        self._container = None
         try:
             await self._cleanup.aclose()
         except IsoexecError as error:
