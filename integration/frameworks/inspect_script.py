@@ -3,6 +3,7 @@
 from inspect_ai.model import ModelOutput, ModelUsage, modelapi
 from inspect_ai.model._providers.mockllm import MockLLM
 
+MODEL = "script/model"
 CALLS = [
     ("text_editor", {"command": "create", "path": "/data/count.sh", "file_text": "wc -w <list\n"}),
     ("text_editor", {"command": "str_replace", "path": "/data/count.sh", "old_str": "-w", "new_str": "-l"}),

@@ -1,11 +1,14 @@
 """Whole evals of Inspect on the sandbox `isoexec`."""
 
 import asyncio
+import shlex
 from pathlib import Path
 
 import inspect_ai
+import inspect_script
 import pytest
 from inspect_ai import Task
+from inspect_ai._cli.main import inspect as command_line
 from inspect_ai._util.error import PrerequisiteError
 from inspect_ai.dataset import Sample
 from inspect_ai.log import read_eval_log
@@ -70,13 +73,9 @@ def write_dockerfile(instructions, path="Dockerfile"):
 
 def test_the_task_of_the_manual_is_solved_with_both_tools(python_image, client, home):
     (home / "task.py").write_text(blocks("inspect.md", "python")[0])
-    # The command knows a model only by an entry point, which takes a package.
-    (package := home / "script-1.dist-info").mkdir()
-    (package / "METADATA").write_text("Name: script\nVersion: 1\n")
-    (package / "entry_points.txt").write_text("[inspect_ai]\nscript = inspect_script\n")
-    here = Path(__file__).parent
-    ran = shell(blocks("inspect.md", "sh")[0], MODEL="script/model", PYTHONPATH=f"{home}:{here}")
-    assert ran.returncode == 0, ran.stdout + ran.stderr
+    # The command runs in this process, which knows the model and has paid for Inspect's slow imports.
+    _, *arguments = shlex.split(blocks("inspect.md", "sh")[0].replace("$MODEL", inspect_script.MODEL))
+    command_line([*arguments, "--display=none"], standalone_mode=False)
 
     log = read_eval_log(next(home.glob("logs/*.eval")))
     assert log.status == "success", log.error.message
@@ -258,6 +257,7 @@ def test_sessions_that_were_kept_go_with_the_cleanup_command(client, debian, cap
     assert client.attach(kept.session_id).read("/note") == b"kept\n"
 
     foreign = client.create(image=debian)
+    # A new process can know the sandbox only by its entry point.
     ran = shell(blocks("inspect.md", "sh")[1])
     assert ran.returncode == 0, ran.stderr
     assert [session.session_id for session in client.sessions()] == [foreign.id]

@@ -8,6 +8,7 @@ from inspect_ai.util import (
     SandboxUserUnsupportedError,
     override_sandbox_output_limit,
 )
+from inspect_ai.util._sandbox import self_check
 from inspect_ai.util._sandbox.self_check import *  # noqa: F403
 from recipes import LIST_PROCESSES, await_file
 
@@ -41,6 +42,19 @@ async def sandbox_env(config):
     environments = await IsoexecSandboxEnvironment.sample_init("checks", config, {})
     yield environments["default"]
     await IsoexecSandboxEnvironment.sample_cleanup("checks", config, environments, False)
+
+
+# Each of these sleeps for seven seconds, so one test runs them side by side.
+SLEEPERS = ["test_exec_timeout_kills_process", "test_exec_timeout_kills_child_processes"]
+for name in SLEEPERS:
+    del globals()[name]
+
+
+async def test_the_checks_that_a_timeout_kills(sandbox_env):
+    async with anyio.create_task_group() as tasks:
+        for name in SLEEPERS:
+            tasks.start_soon(getattr(self_check, name), sandbox_env)
+    assert "sleep 30" not in (await sandbox_env.exec(["ps"])).stdout
 
 
 async def sh(sandbox, code, **options):
