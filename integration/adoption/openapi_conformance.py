@@ -68,7 +68,7 @@ class Scene:
         self.checkpoint_id = api.ask("POST", f"{route}/checkpoints").json()["checkpoint_id"]
         self.durable_run = str(uuid.uuid4())
         api.ask("POST", f"{route}/run", {"code": "echo 4 | tee made.txt", "run_id": self.durable_run})
-        reader = {"code": "cat", "background": True, "stdin_open": True}
+        reader = {"code": "cat", "background": True, "tty": {"rows": 24, "cols": 80}}
         self.background_run = api.ask("POST", f"{route}/run", reader).json()["run_id"]
         writer = {"code": "seq 100", "background": True}
         self.finished_run = api.ask("POST", f"{route}/run", writer).json()["run_id"]

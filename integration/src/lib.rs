@@ -21,6 +21,7 @@ mod raw;
 mod registry;
 mod repository;
 mod session;
+mod terminal;
 mod wait;
 
 pub use build::{Buildah, DebianTask, context};
@@ -34,4 +35,5 @@ pub use registry::Registry;
 pub use repository::{git, git_repository, snapshot, write_file};
 pub use serde_json::{Value, json};
 pub use session::{Session, merged, new_id, text};
+pub use terminal::Terminal;
 pub use wait::{eventually, eventually_some, progress_timeout, short_timeout};

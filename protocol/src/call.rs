@@ -9,7 +9,7 @@ use crate::{
     Allowed, ArtifactRequest, BytePath, Change, Checkpoint, CheckpointRequest, Commit, Committed, Content,
     Create, Created, FileInfo, FileRequest, Filter, Inspection, Kind, Lent, LogSpan, NewImage, Part,
     Permissions, Progress, Replacement, Reply, Request, Result, RunEvent, RunRequest, RunSpec, RunStatus,
-    SaveAs, SaveStep, ShellState, Status,
+    SaveAs, SaveStep, Screen, ShellState, Status, WindowSize,
 };
 
 /// A request whose answer is an `A`, or a failure.
@@ -103,6 +103,7 @@ answers! {
     Committed: Reply::Committed(committed) => committed;
     Progress: Reply::Progress(progress) => progress;
     NewImage: Reply::NewImage(image) => image;
+    Screen: Reply::Screen(screen) => screen;
 }
 
 macro_rules! calls {
@@ -150,6 +151,10 @@ calls! {
     read_log(id: Uuid, cursor: u64, wait: Duration) -> LogSpan = Request::Run(RunRequest::Log { id, cursor, wait });
     /// Feeds a run with the data that follows the request.
     write_input(id: Uuid, close: bool) -> () = Request::Run(RunRequest::Input { id, close });
+    /// Resizes a run's terminal.
+    resize(id: Uuid, size: WindowSize) -> () = Request::Run(RunRequest::Resize { id, size });
+    /// Reads what a run's terminal shows, or showed last.
+    screen(id: Uuid) -> Screen = Request::Run(RunRequest::Screen(id));
 
     /// Describes files, in the order asked.
     file_info(paths: Vec<BytePath>) -> Listing = Request::File(FileRequest::Info(paths));

@@ -34,7 +34,12 @@ impl FromRequestParts<Arc<Api>> for Files {
 
     async fn from_request_parts(parts: &mut Parts, api: &Arc<Api>) -> Result<Self> {
         let Ids([session]) = Ids::from_request_parts(parts, api).await?;
-        let user = Query::of(&parts.uri).get::<String>("user", "UTF-8")?;
+        let query = Query::of(&parts.uri);
+        let user = query.get::<String>("user", "UTF-8")?;
+        // An unset variable in a URL must not give the session's own rights.
+        if user.is_none() && query.all("user").next().is_some() {
+            return Err(invalid("user", "is empty"));
+        }
         if user.as_ref().is_some_and(|user| user.len() > super::wire::MAX_USER_BYTES) {
             return Err(invalid("user", "is too long"));
         }

@@ -236,7 +236,7 @@ pub async fn remove(State(api): Shared, query: Query) -> Result<Json<Removed>> {
 #[serde(deny_unknown_fields)]
 pub struct NoOptions {}
 
-/// Remove the pulled images that no session uses, and the build cache
+/// Remove the pulled and unnamed images that no session uses, and the build cache
 #[utoipa::path(post, path = "/images/prune", operation_id = "prune_images", responses((status = 200, body = Removed)))]
 pub async fn prune(State(api): Shared, Json(NoOptions {}): Json<NoOptions>) -> Result<Json<Removed>> {
     Ok(Json(api.images.prune().await?))

@@ -41,7 +41,7 @@ use utoipa::ToSchema;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-pub use self::artifacts::{ChangeList, CommitResult, DiffFormat};
+pub use self::artifacts::{ChangeEntry, ChangeList, CommitResult, DiffFormat};
 pub use self::auth::Tokens;
 use self::body::Room;
 pub use self::checkpoints::MAX_FORKS;
@@ -105,6 +105,8 @@ fn routes() -> OpenApiRouter<Arc<Api>> {
         .routes(routes!(runs::events))
         .routes(routes!(runs::logs))
         .routes(routes!(runs::stdin))
+        .routes(routes!(runs::resize))
+        .routes(routes!(runs::screen))
         .routes(routes!(files::info))
         .routes(routes!(files::download))
         .routes(routes!(upload::upload))

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
-use isoexec_protocol::{Kind, RunSpec, Uuid};
+use isoexec_protocol::{Kind, RunSpec, Uuid, WindowSize};
 use isoexec_supervisor::shell_text::is_variable_name;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
@@ -31,6 +31,8 @@ pub struct NewRun {
     fresh: Option<bool>,
     /// A name or `uid[:gid]` of the session's root. Implies `fresh`.
     user: Option<String>,
+    /// Gives the run a terminal of this size, whose input is open by default. Implies `fresh`.
+    tty: Option<TerminalSize>,
     /// For this run only.
     envs: Option<BTreeMap<String, Option<String>>>,
     /// For this run only. A relative one starts at the workspace.
@@ -58,6 +60,29 @@ pub struct NewRun {
     _hooks: Option<IgnoredAny>,
 }
 
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct TerminalSize {
+    #[schema(minimum = 1, maximum = 300)]
+    rows: u64,
+    #[schema(minimum = 1, maximum = 1000)]
+    cols: u64,
+}
+
+impl TerminalSize {
+    pub fn check(self) -> Result<WindowSize> {
+        let within = |field, count: u64, most: u16| {
+            let count = count.try_into().ok().filter(|count| (1..=most).contains(count));
+            count.ok_or_else(|| invalid(field, format_args!("must be from 1 to {most}")))
+        };
+        let most = WindowSize::LARGEST;
+        Ok(WindowSize {
+            rows: within("rows", self.rows, most.rows)?,
+            cols: within("cols", self.cols, most.cols)?,
+        })
+    }
+}
+
 #[derive(PartialEq, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 enum Output {
@@ -67,9 +92,9 @@ enum Output {
 
 impl NewRun {
     pub fn into_spec(self, merge_by_default: bool) -> Result<RunSpec> {
-        let needs_fresh = self.argv.is_some() || self.user.is_some();
+        let needs_fresh = self.argv.is_some() || self.user.is_some() || self.tty.is_some();
         if needs_fresh && self.fresh == Some(false) {
-            return Err(invalid("fresh", "cannot be false with argv or user"));
+            return Err(invalid("fresh", "cannot be false with argv, user or tty"));
         }
         let (code, argv) = command(self.code, self.argv)?;
         if self.user.as_deref() == Some("") {
@@ -83,9 +108,10 @@ impl NewRun {
             }
         }
         let background = self.background.unwrap_or(false);
-        let is_stdin_open = self.stdin_open.unwrap_or(false);
+        let is_stdin_open = self.stdin_open.unwrap_or(self.tty.is_some());
         let timeout = self.timeout_seconds.map(timeout).transpose()?;
         let is_whole = timeout.is_some_and(|timeout| timeout.subsec_nanos() == 0);
+        let envs = variables(self.envs.unwrap_or_default(), needs_fresh || self.fresh == Some(true))?;
         Ok(RunSpec {
             id: self.run_id.unwrap_or_else(isoexec_protocol::new_id),
             durable: self.run_id.is_some(),
@@ -95,7 +121,7 @@ impl NewRun {
             argv,
             user: self.user,
             cwd: self.cwd.filter(|cwd| !cwd.is_empty()),
-            envs: variables(self.envs.unwrap_or_default())?,
+            envs,
             timeout_seconds: timeout.filter(|_| is_whole).map(|timeout| timeout.as_secs()),
             fractional_timeout: timeout.filter(|_| !is_whole),
             stdin: input(self.stdin, self.stdin_base64)?,
@@ -104,6 +130,8 @@ impl NewRun {
             raw: self.output == Some(Output::Raw),
             merge_stderr: self.merge_stderr.unwrap_or(merge_by_default),
             max_output_bytes: self.max_output_bytes,
+            tty: self.tty.map(TerminalSize::check).transpose()?,
+            steps_aside: false,
         })
     }
 }
@@ -133,9 +161,14 @@ fn command(code: Option<String>, argv: Option<Vec<String>>) -> Result<(String, V
     Ok((code.unwrap_or_default(), argv.unwrap_or_default()))
 }
 
-fn variables(envs: BTreeMap<String, Option<String>>) -> Result<Vec<(String, String)>> {
+/// A new process takes names that no shell could assign to.
+fn variables(envs: BTreeMap<String, Option<String>>, is_fresh: bool) -> Result<Vec<(String, String)>> {
     let check = |(name, value): (String, String)| {
-        if !is_variable_name(name.as_bytes()) || name.len() > 1000 {
+        let is_name = match is_fresh {
+            true => !name.is_empty() && !name.contains(['=', '\0']),
+            false => is_variable_name(name.as_bytes()),
+        };
+        if !is_name || name.len() > 1000 {
             Err(invalid("envs", format_args!("{name:?} is not a variable name")))
         } else if value.contains('\0') || value.len() > MAX_ENV_VALUE_BYTES {
             Err(invalid(format_args!("envs.{name}"), "holds a NUL, or is over 127 KiB"))

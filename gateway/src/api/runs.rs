@@ -7,14 +7,14 @@ use axum::body::Body;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use isoexec_protocol::{self as protocol, Kind, LogSpan, Reason, RunSpec, RunState, Uuid, call};
+use isoexec_protocol::{self as protocol, Kind, LogSpan, Reason, RunSpec, RunState, Screen, Uuid, call};
 use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::error::{Result, invalid};
 use super::events::{Event, EventStream, Joining, Usage};
-use super::run_spec::NewRun;
+use super::run_spec::{NewRun, TerminalSize};
 use super::wire::{Ids, Json, Query, Timestamp, relay_in, relay_out};
 use super::{Binary, Shared};
 
@@ -239,4 +239,30 @@ pub async fn logs(State(api): Shared, Ids([session, id]): Ids<2>, query: Query) 
 pub async fn stdin(State(api): Shared, Ids([session, id]): Ids<2>, query: Query, body: Body) -> Result<()> {
     let call = call::write_input(id, query.flag("close")?);
     relay_in(api.sessions.link(session).await?, call, body).await
+}
+
+/// Resize a run's terminal
+#[utoipa::path(post, path = "/session/{session_id}/runs/{run_id}/resize", request_body = TerminalSize, responses((status = 200)))]
+pub async fn resize(
+    State(api): Shared,
+    Ids([session, id]): Ids<2>,
+    Json(size): Json<TerminalSize>,
+) -> Result<()> {
+    api.ask(session, call::resize(id, size.check()?)).await
+}
+
+/// Read what a run's terminal shows
+#[utoipa::path(
+    get, path = "/session/{session_id}/runs/{run_id}/screen",
+    responses((status = 200, body = String, content_type = "text/plain", headers(
+        ("EXECD-ISOLATED-CURSOR-ROW" = u64, description = "Counted from 0"),
+        ("EXECD-ISOLATED-CURSOR-COL" = u64, description = "Counted from 0"),
+    ))),
+)]
+pub async fn screen(State(api): Shared, Ids([session, id]): Ids<2>) -> Result<Response> {
+    let Screen { text, cursor_row, cursor_col } = api.ask(session, call::screen(id)).await?;
+    let mut response = text.into_response();
+    response.headers_mut().insert("execd-isolated-cursor-row", cursor_row.into());
+    response.headers_mut().insert("execd-isolated-cursor-col", cursor_col.into());
+    Ok(response)
 }

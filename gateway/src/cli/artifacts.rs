@@ -1,4 +1,4 @@
-//! `changes`, `diff` and `commit`.
+//! `changes`, `diff`, `apply` and `commit`.
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Write};
@@ -10,10 +10,12 @@ use isoexec_protocol::{
     Kind, Progress, Result, Since, call,
 };
 
-use super::checkpoints;
+use super::bodies::send_all;
 use super::finder::resolve;
-use super::output::{Output, printable, progress, table};
-use crate::api::{ChangeList, CommitResult, DiffFormat};
+use super::output::{Output, print, printable, progress, table};
+use super::patch::Painter;
+use super::{checkpoints, input};
+use crate::api::{ChangeEntry, ChangeList, CommitResult, DiffFormat};
 use crate::service::Sessions;
 use crate::supervisors::Link;
 
@@ -34,6 +36,12 @@ pub struct Selection {
     /// Leave out what matches this
     #[arg(long, value_name = "GLOB")]
     exclude: Vec<String>,
+}
+
+impl Selection {
+    pub fn is_given(&self) -> bool {
+        !self.path.is_empty() || !self.exclude.is_empty()
+    }
 }
 
 impl From<Selection> for Filter {
@@ -146,23 +154,26 @@ pub async fn changes(sessions: &Sessions, flags: ChangesFlags, output: Output) -
     let list = ChangeList::fetch(link, workspace, filter).await?;
     output.show(&list, || {
         table(list.changes.iter().map(|change| {
-            let verb = match change.change {
-                ChangeKind::Added => "added",
-                ChangeKind::Modified => "modified",
-                ChangeKind::Deleted => "deleted",
-            };
             [
-                verb.into(),
+                verb_of(change.change).into(),
                 change.mode.map(|digits| format!("{digits:03}")).unwrap_or_default(),
                 change.uid.zip(change.gid).map(|(uid, gid)| format!("{uid}:{gid}")).unwrap_or_default(),
-                format!(
-                    "{}{}",
-                    change.path.display(),
-                    if change.kind == FileKind::Directory { "/" } else { "" }
-                ),
+                name_of(change),
             ]
         }))
     })
+}
+
+pub fn verb_of(change: ChangeKind) -> &'static str {
+    match change {
+        ChangeKind::Added => "added",
+        ChangeKind::Modified => "modified",
+        ChangeKind::Deleted => "deleted",
+    }
+}
+
+pub fn name_of(entry: &ChangeEntry) -> String {
+    format!("{}{}", entry.path.display(), if entry.kind == FileKind::Directory { "/" } else { "" })
 }
 
 pub async fn diff(
@@ -180,11 +191,9 @@ pub async fn diff(
         return save_diff(link, call, output.as_deref()).await;
     }
     link.call(call).await?;
+    let mut painter = Painter::new();
     while let Some(bytes) = link.data().await? {
-        // The files are the session's, and must not give orders to the terminal.
-        let text = String::from_utf8_lossy(&bytes);
-        let text = text.replace(|c: char| c.is_control() && !matches!(c, '\n' | '\t'), "\u{fffd}");
-        io::stdout().write_all(text.as_bytes()).cannot("write the patch")?;
+        print(painter.paint(&bytes))?;
     }
     Ok(())
 }
@@ -202,6 +211,26 @@ pub async fn save_diff(mut link: Link, call: Call<Content>, file: Option<&Path>)
         bar.inc(bytes.len() as u64);
     }
     sink.flush().cannot("write the diff")
+}
+
+#[derive(Args)]
+pub struct ApplyFlags {
+    #[command(flatten)]
+    target: Target,
+    /// What `diff` wrote, or any tar or tar.gz [default: standard input]
+    file: Option<PathBuf>,
+}
+
+pub async fn apply(sessions: &Sessions, ApplyFlags { target, file }: ApplyFlags) -> Result<()> {
+    let file = file.filter(|path| path != Path::new("-"));
+    if file.is_none() && io::stdin().is_terminal() {
+        return Err(Kind::Invalid.because("name a FILE, or redirect one to standard input"));
+    }
+    let (link, workspace) = target.open(sessions).await?;
+    let Some(path) = file else { return input::send(link, call::apply(workspace)).await };
+    let what = format!("{path:?}");
+    send_all(link, call::apply(workspace), &what, |sink| io::copy(&mut File::open(path)?, sink).map(drop))
+        .await
 }
 
 pub async fn commit(

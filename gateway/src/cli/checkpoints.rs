@@ -1,13 +1,15 @@
 //! `checkpoint`, `rollback`, `fork` and `snapshot`.
 
+use clap::Args;
 use isoexec_protocol::{Result, Uuid, call};
 use serde_json::json;
 
 use super::finder::{by_prefix, resolve};
+use super::labels::LabelFlags;
+use super::network::NetworkFlags;
 use super::output::{Output, printable};
-use crate::api::Timestamp;
+use crate::api::{MAX_FORKS, Timestamp};
 use crate::images::Images;
-use crate::network::AskedNetwork;
 use crate::service::Sessions;
 
 pub async fn take(sessions: &Sessions, prefix: &str, output: Output) -> Result<()> {
@@ -28,18 +30,26 @@ pub async fn rollback(sessions: &Sessions, prefix: &str, checkpoint: Option<&str
     sessions.link(session).await?.ask(call::rollback(checkpoint)).await
 }
 
-pub async fn fork(
-    sessions: &Sessions,
-    prefix: &str,
-    checkpoint: Option<&str>,
+#[derive(Args)]
+pub struct ForkFlags {
+    id: String,
+    /// Fork this checkpoint, not the present state
+    #[arg(long)]
+    checkpoint: Option<String>,
+    /// How many forks
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_FORKS)))]
     count: u32,
-    network: AskedNetwork,
-    output: Output,
-) -> Result<()> {
-    let parent = resolve(sessions, prefix).await?;
-    let forks = sessions
-        .fork(parent, find(sessions, parent, checkpoint).await?, count, network, Default::default())
-        .await?;
+    #[command(flatten)]
+    network: NetworkFlags,
+    #[command(flatten)]
+    labels: LabelFlags,
+}
+
+pub async fn fork(sessions: &Sessions, flags: ForkFlags, output: Output) -> Result<()> {
+    let ForkFlags { id, checkpoint, count, network, labels } = flags;
+    let (network, parent) = (network.resolve()?, resolve(sessions, &id).await?);
+    let checkpoint = find(sessions, parent, checkpoint.as_deref()).await?;
+    let forks = sessions.fork(parent, checkpoint, count, network, labels.into()).await?;
     let warnings = forks.iter().take(1).flat_map(|fork| &fork.warnings);
     warnings.for_each(|warning| eprintln!("isoexec: {}", printable(warning)));
     let ids = || forks.iter().map(|fork| fork.status.id);

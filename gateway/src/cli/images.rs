@@ -66,7 +66,7 @@ pub enum Command {
         #[arg(required = true, value_name = "NAME")]
         names: Vec<String>,
     },
-    /// Remove the pulled images that no session uses, and the build cache
+    /// Remove the pulled and unnamed images that no session uses, and the build cache
     Prune,
 }
 
@@ -112,7 +112,12 @@ pub async fn execute(
 }
 
 fn origin_name(origin: Origin) -> String {
-    if origin == Origin::Pulled { "pulled" } else { "kept" }.into()
+    let name = match origin {
+        Origin::Pulled => "pulled",
+        Origin::Kept => "kept",
+        Origin::Built => "built",
+    };
+    name.into()
 }
 
 fn list(entries: Vec<Entry>, output: Output) -> Result<()> {

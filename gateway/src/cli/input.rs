@@ -1,39 +1,39 @@
 //! Passing this process's standard input on to a run.
 
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::FileTypeExt;
 
-use isoexec_protocol::{Context, Kind, Result, Uuid, call, wait_for};
+use isoexec_protocol::{Call, Context, Kind, Result, Uuid, call, wait_for};
 use rustix::buffer::spare_capacity;
 use rustix::event::PollFlags;
 use rustix::io::{Errno, retry_on_intr};
-use tokio::sync::mpsc;
 
+use super::bodies::{CHUNK_BYTES, send_all};
 use crate::api::MAX_TEXT_BYTES;
 use crate::service::Sessions;
+use crate::supervisors::Link;
 
-const CHUNK_BYTES: usize = 256 << 10;
-
-/// Whether standard input is a file or a pipe. A terminal is left alone.
+/// Whether standard input is a file or a pipe.
 pub fn is_piped() -> bool {
     std::fs::metadata("/proc/self/fd/0").is_ok_and(|input| input.is_file() || input.file_type().is_fifo())
 }
 
 /// Sends all of standard input to `run`, as fast as that reads, and closes its input.
 pub async fn forward(sessions: &Sessions, session: Uuid, run: Uuid) -> Result<()> {
-    let mut link = sessions.link(session).await?;
-    link.send(&call::write_input(run, true)).await?;
-    // A read cannot be cancelled, so it has a thread that no one waits for: the run may end before the input does.
-    let (sender, mut chunks) = mpsc::channel(1);
-    let read = move || while sender.blocking_send(read_chunk()).is_ok() {};
-    std::thread::Builder::new().spawn(read).cannot("start a thread")?;
-    while let Some(chunk) = chunks.recv().await {
-        match &chunk.cannot("read standard input")?[..] {
-            [] => break,
-            bytes => link.send_data(bytes).await?,
+    send(sessions.link(session).await?, call::write_input(run, true)).await
+}
+
+/// Makes `call` with standard input as its body, of which nothing is held back.
+pub async fn send(link: Link, call: Call<()>) -> Result<()> {
+    send_all(link, call, "standard input", |sink| {
+        loop {
+            match &read_chunk()?[..] {
+                [] => return Ok(()),
+                bytes => sink.write_all(bytes).and_then(|()| sink.flush())?,
+            }
         }
-    }
-    link.end_data().await
+    })
+    .await
 }
 
 /// Empty at the end of the input.

@@ -1,19 +1,30 @@
 //! The command line.
 
 mod artifacts;
+mod attach;
 mod bars;
+mod bodies;
 mod build;
 mod checkpoints;
+mod copy;
 mod doctor;
+mod exec;
 mod finder;
 mod images;
 mod input;
 mod keeping;
+mod labels;
+mod listing;
+mod making;
 mod network;
 mod output;
+mod patch;
 mod roots;
 mod run;
 mod sessions;
+mod signals;
+mod summary;
+mod terminal;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -46,22 +57,28 @@ enum Command {
     Serve(ServeFlags),
     /// Run one command in a session of its own
     Run(run::RunFlags),
+    /// Make a session and print its id
+    Create(making::CreateFlags),
     /// Run a command in a session
-    Exec(run::ExecFlags),
+    Exec(exec::ExecFlags),
+    /// Copy files into or out of a session
+    Cp(copy::CopyFlags),
     /// List live and retained sessions
-    Ls,
+    Ls(listing::ListFlags),
     /// Show a session's spec, processes, queue and usage
     Inspect { id: String },
     /// Show a session's recent events, or a background run's log
     Logs { id: String, run: Option<String> },
-    /// End a session; a persisted upper is retained
-    Kill { id: String },
-    /// End a session and drop its upper
-    Rm { id: String },
+    /// End sessions; a persisted upper is retained
+    Kill(listing::EndFlags),
+    /// End sessions and drop their uppers
+    Rm(listing::EndFlags),
     /// List what a session changed
     Changes(artifacts::ChangesFlags),
     /// Write a session's changes as a tar.gz or a patch
     Diff(artifacts::DiffFlags),
+    /// Unpack a diff into a session
+    Apply(artifacts::ApplyFlags),
     /// Write a session's changes to its workspace
     Commit(artifacts::CommitFlags),
     /// Take a checkpoint and print its id
@@ -69,17 +86,7 @@ enum Command {
     /// Return a session to a checkpoint, or to how it was created
     Rollback { id: String, checkpoint: Option<String> },
     /// Fork a session and print the new ids
-    Fork {
-        id: String,
-        /// Fork this checkpoint, not the present state
-        #[arg(long)]
-        checkpoint: Option<String>,
-        /// How many forks
-        #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=i64::from(crate::api::MAX_FORKS)))]
-        count: u32,
-        #[command(flatten)]
-        network: network::NetworkFlags,
-    },
+    Fork(checkpoints::ForkFlags),
     /// Carry a local port's connections to a port of a session, and print the local address
     Forward(network::ForwardFlags),
     /// Save a session as an image, and print its name and digest
@@ -140,50 +147,46 @@ fn execute(Cli { runtime_dir, json, command }: Cli) -> Result<ExitCode> {
     let directory = RuntimeDir(runtime_dir.clone().unwrap_or(DEFAULT_RUNTIME_DIR.into()));
     let host = crate::serve::read_host(&directory);
     let service = Sessions::standalone(directory, host);
+    let beside_gateway = |flags: IsolationFlags| {
+        flags.resolve_beside_gateway(runtime_dir.clone(), crate::serve::read_image_setup).map_err(refused)
+    };
     let done = match command {
         Command::Serve(flags) => return crate::serve::main(flags.resolve(runtime_dir).map_err(refused)?),
         Command::Run(flags) => {
-            // An image is looked for where `isoexec image` puts it.
-            let isolation = match flags.options.root.image {
-                Some(_) => flags
-                    .isolation
-                    .resolve_beside_gateway(runtime_dir, crate::serve::read_image_setup)
-                    .map(|both| both.0),
-                None => flags.isolation.resolve(runtime_dir),
+            let isolation = match flags.options.shares_state() {
+                true => beside_gateway(flags.isolation)?.0,
+                false => flags.isolation.resolve(runtime_dir).map_err(refused)?,
             };
-            return block_on(run::run(isolation.map_err(refused)?, flags.options));
+            return block_on(run::run(isolation, flags.options));
+        }
+        Command::Create(flags) => {
+            block_on(making::create(beside_gateway(flags.isolation)?.0, flags.options, output))
         }
         Command::Doctor(flags) => {
             return block_on(doctor::doctor(flags.resolve(runtime_dir).map_err(refused)?, output));
         }
         Command::Image(images::Flags { command, isolation }) => {
-            let resolved = isolation.resolve_beside_gateway(runtime_dir, crate::serve::read_image_setup);
-            let (isolation, published) = resolved.map_err(refused)?;
+            let (isolation, published) = beside_gateway(isolation)?;
             block_on(images::execute(isolation, published, command, output))
         }
-        Command::Exec(flags) => return block_on(run::exec(&service, flags)),
-        Command::Ls => block_on(sessions::list(&service, output)),
+        Command::Exec(flags) => return block_on(exec::exec(&service, flags)),
+        Command::Cp(flags) => block_on(copy::copy(&service, flags)),
+        Command::Ls(flags) => block_on(listing::list(&service, flags, output)),
         Command::Inspect { id } => block_on(sessions::inspect(&service, &id, output)),
         Command::Logs { id, run } => block_on(sessions::logs(&service, &id, run.as_deref(), output)),
-        Command::Kill { id } => block_on(sessions::end(&service, &id, false)),
-        Command::Rm { id } => block_on(sessions::end(&service, &id, true)),
+        Command::Kill(flags) => block_on(listing::end(&service, flags, false)),
+        Command::Rm(flags) => block_on(listing::end(&service, flags, true)),
         Command::Changes(flags) => block_on(artifacts::changes(&service, flags, output)),
         Command::Diff(flags) => block_on(artifacts::diff(&service, flags)),
+        Command::Apply(flags) => block_on(artifacts::apply(&service, flags)),
         Command::Commit(flags) => block_on(artifacts::commit(&service, flags, output)),
         Command::Checkpoint { id } => block_on(checkpoints::take(&service, &id, output)),
         Command::Rollback { id, checkpoint } => {
             block_on(checkpoints::rollback(&service, &id, checkpoint.as_deref()))
         }
-        Command::Fork { id, checkpoint, count, network } => {
+        Command::Fork(flags) => {
             crate::probe::raise_open_files();
-            block_on(checkpoints::fork(
-                &service,
-                &id,
-                checkpoint.as_deref(),
-                count,
-                network.resolve()?,
-                output,
-            ))
+            block_on(checkpoints::fork(&service, flags, output))
         }
         Command::Forward(flags) => {
             crate::probe::raise_open_files();

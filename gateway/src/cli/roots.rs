@@ -1,4 +1,4 @@
-//! The root of the session that `run` makes.
+//! The root of the session that `run` or `create` makes.
 
 use clap::Args;
 use isoexec_images::{Held, Name};
@@ -12,7 +12,7 @@ use crate::settings::Isolation;
 
 #[derive(Args)]
 pub struct RootFlags {
-    /// Run on this image, copy-on-write, with its ENTRYPOINT and CMD if there is no command
+    /// Work on this image, copy-on-write
     #[arg(long, value_name = "NAME")]
     pub image: Option<String>,
     /// When to pull the image [default: missing]
@@ -20,15 +20,17 @@ pub struct RootFlags {
     pull: Option<Pull>,
 }
 
+/// An image, which stays in the store for as long as this does.
+pub struct OnImage(Name, Held);
+
 impl RootFlags {
-    /// Gives `spec` its root, and `run` the image's command if it has none. The image stays for as long as the result.
-    /// `names_workspace` says that the spec's was asked for.
+    /// Gives `spec` its root. `names_workspace` says that the spec's was asked for.
     pub async fn apply(
         self,
         (findings, isolation): (&Findings, &Isolation),
-        (spec, names_workspace): (&mut Spec, bool),
-        run: &mut RunSpec,
-    ) -> Result<Option<Held>> {
+        spec: &mut Spec,
+        names_workspace: bool,
+    ) -> Result<Option<OnImage>> {
         if let Some(root) = spec.workspaces.iter().find(|workspace| workspace.is_root()) {
             if root.mode != Mode::Overlay {
                 return Err(Kind::Invalid.because("the root directory takes only --mode overlay"));
@@ -43,17 +45,23 @@ impl RootFlags {
         let lists_root = names_workspace && spec.shape.root.is_some();
         add_root(spec, isolation.upper_max_bytes);
         spec.shape.env = isoexec_protocol::EnvPolicy::Allow(Vec::new());
-        spec.shape.user = run.user.take();
         let named = if spec.shape.user.is_some() { Named::User } else { Named::Nothing };
         put_on_image(spec, (&name, held.image()), Asked { named, names_uid_mode: false, lists_root })?;
+        Ok(Some(OnImage(name, held)))
+    }
+}
+
+impl OnImage {
+    /// Gives `run` the image's command if it has none.
+    pub fn complete(&self, spec: &Spec, run: &mut RunSpec) -> Result<()> {
         if run.code.is_empty() && run.argv.is_empty() {
-            let RunSpec { argv, cwd, .. } = entrypoint(spec, (&name, held.image()))?;
+            let RunSpec { argv, cwd, .. } = entrypoint(spec, (&self.0, self.1.image()))?;
             (run.argv, run.cwd) = (argv, cwd);
         } else if is_only_a_path(&run.code) {
             // The image may have no shell.
             run.argv = vec![std::mem::take(&mut run.code)];
         }
-        Ok(Some(held))
+        Ok(())
     }
 }
 

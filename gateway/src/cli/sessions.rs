@@ -1,109 +1,25 @@
-//! `ls`, `inspect`, `logs`, `kill` and `rm`.
+//! `inspect` and `logs`.
 
-use std::time::Duration;
-
-use futures_util::{StreamExt, stream};
-use indicatif::{HumanBytes, HumanDuration};
-use isoexec_protocol::{Inspection, Kind, LogSpan, Process, Result, RunState, Status, Time, Uuid, call};
-use serde::Serialize;
+use indicatif::HumanBytes;
+use isoexec_protocol::{Inspection, LogSpan, Process, Result, RunState, Status, Time, call};
 use serde_json::json;
-use tokio::time::timeout;
 
-use super::finder::{all_ids, by_prefix, resolve};
+use super::finder::{by_prefix, resolve};
+use super::labels::shown;
 use super::output::{Output, print, printable, table};
 use crate::api::{RunStatus, SessionSettings, Timestamp};
 use crate::service::Sessions;
-use crate::supervisors;
 
-/// A supervisor that takes longer to say its status is listed as not answering.
-const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
-
-#[derive(Default, Serialize)]
-struct Row {
-    session_id: Uuid,
-    /// `active`, `dead`, `retained` or `unresponsive`.
-    status: &'static str,
-    workspace: Option<String>,
-    supervisor_pid: Option<u32>,
-    created_at: Option<Timestamp>,
-    idle_seconds: Option<u64>,
-    expires_at: Option<Timestamp>,
-}
-
-fn idle_seconds(status: &Status) -> u64 {
+pub fn idle_seconds(status: &Status) -> u64 {
     status.idle_since.map_or(0, |since| Time::now().since(since).as_secs())
 }
 
-fn status_name(status: &Status) -> &'static str {
+pub fn status_name(status: &Status) -> &'static str {
     if status.death.is_some() { "dead" } else { "active" }
 }
 
-/// `None` for a spare.
-async fn row(sessions: &Sessions, session_id: Uuid) -> Option<Row> {
-    let workspace =
-        |spec: &isoexec_protocol::Spec| spec.workspaces.first().map(|first| first.path.display().to_string());
-    let Ok(Ok(link)) = timeout(STATUS_TIMEOUT, sessions.link(session_id)).await else {
-        let process = sessions.runtime_dir.connect(session_id).and_then(supervisors::Process::behind);
-        return Some(match (process, sessions.retained(session_id).ok().flatten()) {
-            (Ok(process), _) => Row {
-                session_id,
-                status: "unresponsive",
-                supervisor_pid: Some(process.pid),
-                ..Row::default()
-            },
-            (_, None) => sessions.runtime_dir.socket(session_id).exists().then(|| Row {
-                session_id,
-                status: "dead",
-                ..Row::default()
-            })?,
-            (_, Some(record)) => Row {
-                session_id,
-                status: if record.death.is_some() || record.closed_at.is_none() {
-                    "dead"
-                } else {
-                    "retained"
-                },
-                workspace: workspace(record.spec()),
-                created_at: Some(Timestamp(record.created_at)),
-                expires_at: record.expires_at().map(Timestamp),
-                ..Row::default()
-            },
-        });
-    };
-    let status = link.ask(call::status()).await.ok()?;
-    Some(Row {
-        session_id,
-        status: status_name(&status),
-        workspace: workspace(&status.spec),
-        supervisor_pid: Some(status.supervisor_pid),
-        created_at: Some(Timestamp(status.created_at)),
-        idle_seconds: Some(idle_seconds(&status)),
-        expires_at: None,
-    })
-}
-
-pub async fn list(sessions: &Sessions, output: Output) -> Result<()> {
-    let rows = stream::iter(all_ids(sessions)?).map(|id| row(sessions, id)).buffer_unordered(64);
-    let mut rows: Vec<_> = rows.collect::<Vec<_>>().await.into_iter().flatten().collect();
-    rows.sort_by_key(|row| row.created_at.map(|at| at.0));
-    output.show(&rows, || {
-        let or_dash = |cell: Option<String>| cell.unwrap_or("-".into());
-        let cells = rows.iter().map(|row| {
-            [
-                row.session_id.to_string(),
-                row.status.into(),
-                or_dash(row.supervisor_pid.map(|pid| pid.to_string())),
-                or_dash(row.created_at.map(|at| format!("{:#}", HumanDuration(Time::now().since(at.0))))),
-                or_dash(
-                    row.idle_seconds.map(|idle| format!("{:#}", HumanDuration(Duration::from_secs(idle)))),
-                ),
-                or_dash(row.workspace.clone()),
-            ]
-        });
-        table(
-            [["ID", "STATUS", "PID", "AGE", "IDLE", "WORKSPACE"].map(String::from)].into_iter().chain(cells),
-        )
-    })
+pub fn resident_bytes(processes: &[Process]) -> u64 {
+    processes.iter().map(|process| process.resident_bytes).sum()
 }
 
 async fn inspection(sessions: &Sessions, prefix: &str) -> Result<Inspection> {
@@ -116,12 +32,14 @@ pub async fn inspect(sessions: &Sessions, prefix: &str, output: Output) -> Resul
     let spec = SessionSettings::from(&status);
     let is_live = sessions.runtime_dir.socket(status.id).exists();
     let state = if is_live || status.death.is_some() { status_name(&status) } else { "retained" };
-    let resident_bytes: u64 = processes.iter().map(|process| process.resident_bytes).sum();
+    let resident_bytes = resident_bytes(&processes);
     let json = json!({
         "session_id": status.id,
         "status": state,
         "reason": status.death.as_ref().map(|death| death.reason),
         "detail": status.death.as_ref().map(|death| &death.detail),
+        "labels": status.provenance.labels,
+        "parent_id": status.provenance.parent_id,
         "stale": status.stale,
         "spec": spec,
         "supervisor_pid": is_live.then_some(status.supervisor_pid),
@@ -136,6 +54,8 @@ pub async fn inspect(sessions: &Sessions, prefix: &str, output: Output) -> Resul
         let facts = [
             ("session_id", status.id.to_string()),
             ("status", status.death.as_ref().map_or(state.into(), |death| format!("dead: {}", death.detail))),
+            ("labels", shown(&status.provenance.labels)),
+            ("parent_id", status.provenance.parent_id.map(|id| id.to_string()).unwrap_or_default()),
             ("stale", status.stale.to_string()),
             ("supervisor_pid", json["supervisor_pid"].to_string()),
             ("created_at", Timestamp(status.created_at).to_string()),
@@ -209,13 +129,4 @@ fn show_session_log(Inspection { events, failures, .. }: Inspection, output: Out
     output.show(&json, || {
         lines.iter().map(|(at, _, text)| format!("{}  {}\n", Timestamp(*at), printable(text))).collect()
     })
-}
-
-pub async fn end(sessions: &Sessions, prefix: &str, purge: bool) -> Result<()> {
-    let id = resolve(sessions, prefix).await?;
-    match sessions.delete(id, purge).await {
-        // A retained session is listed, so ending it again is no mistake.
-        Err(failure) if failure.kind == Kind::NoSession && sessions.retained(id)?.is_some() => Ok(()),
-        ended => ended,
-    }
 }

@@ -16,14 +16,14 @@ use super::{Origin, Pruned, Store};
 const LEASE: &str = "lease.json";
 
 impl Store {
-    /// Removes the pulled images and the build cache that nothing uses, and then does as [`Store::collect`].
+    /// Removes the images that are not kept and the build cache that nothing uses, and then does as [`Store::collect`].
     pub fn prune(&self) -> Result<Pruned> {
         if !self.exists()? {
             return Ok(Pruned::default());
         }
         let mut names = Vec::new();
         let lock = self.lock()?;
-        for record in self.names()?.into_iter().filter(|record| record.origin == Origin::Pulled) {
+        for record in self.names()?.into_iter().filter(|record| record.origin != Origin::Kept) {
             if let Some(_claim) = self.claim_unused(&record.image)? {
                 self.take_name(&record.name, &lock)?;
                 names.push(record.name);

@@ -136,7 +136,7 @@ impl Store {
             let needs = record.pieces();
             tally.add(self, &needs)?;
             let names = names.remove(&piece.id).unwrap_or_default();
-            if names.iter().all(|record| record.origin == Origin::Pulled && new.is_some()) {
+            if names.iter().all(|record| record.origin != Origin::Kept && new.is_some()) {
                 let names = names.into_iter().map(|record| record.name).collect();
                 let keys = keys.remove(&piece.id).unwrap_or_default();
                 let layer =

@@ -70,6 +70,8 @@ pub enum Origin {
     Pulled,
     /// By import, tag, snapshot or build. It stays until it is removed.
     Kept,
+    /// By a build that was given no name, and whose Dockerfile can make it again. It may be evicted.
+    Built,
 }
 
 /// What the store knows of an image.

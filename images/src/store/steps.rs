@@ -89,11 +89,12 @@ impl Store {
     ) -> Result<(Name, Held)> {
         let (mut held, is_new) = self.make(recipe, limits)?;
         let digest = &held.image().digest;
+        let origin = if name.is_some() { Origin::Kept } else { Origin::Built };
         let name = name.cloned().map_or_else(|| format!("{UNNAMED}@{digest}").parse(), Ok)?;
         names::check_digest(&name, digest)?;
         // One more name takes no room, and to count the room takes a look at every image.
         let limits = if is_new { limits } else { Limits::default() };
-        held.evicted = self.give_name(&held, &name, Origin::Kept, limits)?;
+        held.evicted = self.give_name(&held, &name, origin, limits)?;
         Ok((name, held))
     }
 

@@ -92,6 +92,7 @@ pub enum Reply {
     Progress(Progress),
     LentPlan(String),
     NewImage(NewImage),
+    Screen(Screen),
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -33,6 +33,33 @@ pub enum RunRequest {
         id: Uuid,
         close: bool,
     },
+    Resize {
+        id: Uuid,
+        size: WindowSize,
+    },
+    Screen(Uuid),
+}
+
+/// The size of a terminal, in characters.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WindowSize {
+    pub rows: u16,
+    pub cols: u16,
+}
+
+impl WindowSize {
+    /// These bound the memory that a screen takes.
+    pub const LARGEST: Self = Self { rows: 300, cols: 1000 };
+}
+
+/// What a terminal shows.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Screen {
+    /// A line for each row, without the blanks that end a row or the screen.
+    pub text: String,
+    /// Counted from 0.
+    pub cursor_row: u64,
+    pub cursor_col: u64,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -71,12 +98,18 @@ pub struct RunSpec {
     /// In place of `stdin_open`, which the first release ignores on any but a background run. This it refuses.
     #[serde(default, with = "appended::foreground_stdin_open")]
     pub foreground_stdin_open: bool,
+    /// A terminal for all three streams. It needs `fresh` or `steps_aside`.
+    #[serde(default, with = "appended::tty")]
+    pub tty: Option<WindowSize>,
+    /// Whether it takes a new shell in the same state, if the main one is busy or it has a terminal.
+    #[serde(default, with = "appended::steps_aside")]
+    pub steps_aside: bool,
 }
 
 impl RunSpec {
     /// Whether it has a process of its own, and so takes no turn in the session's shell.
     pub fn is_job(&self) -> bool {
-        self.background || self.fresh
+        self.background || self.fresh || self.steps_aside
     }
 
     /// Whether requests may add to its input.

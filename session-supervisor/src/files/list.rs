@@ -11,7 +11,7 @@ use isoexec_protocol::{BytePath, Channel, FileInfo, Kind, Reply, Result, Time};
 use rustix::fs::{FileType, OFlags};
 use rustix::io::Errno;
 
-use super::{About, Files, Last};
+use super::{About, Files, Last, names_a_directory};
 use crate::transfer::Batches;
 use crate::tree::{self, Meta};
 
@@ -108,7 +108,8 @@ impl Files {
     pub(super) fn info(&self, paths: &[BytePath], client: &Channel) -> Result<Reply> {
         let mut listing = Listing::new(self, client);
         for path in paths {
-            let opened = self.resolve(path, Last::Keep)?.open(OFlags::PATH | OFlags::NOFOLLOW);
+            let last = if names_a_directory(path) { Last::Follow } else { Last::Keep };
+            let opened = self.resolve(path, last)?.open(OFlags::PATH | OFlags::NOFOLLOW);
             listing.add(self.absolute(path), &opened.and_then(Meta::of).about("find", path)?)?;
         }
         listing.batches.finish()

@@ -155,7 +155,8 @@ fn take_turn() -> MutexGuard<'static, ()> {
 
 /// Resolving a path drops its last slash, and two files sent to `out/` would become one called `out`.
 fn names_a_directory(asked: &Path) -> bool {
-    asked.as_os_str().as_encoded_bytes().ends_with(b"/")
+    let bytes = asked.as_os_str().as_encoded_bytes();
+    bytes.ends_with(b"/") || bytes.ends_with(b"/.")
 }
 
 /// Turns an error about a path that the caller named into a [`Failure`].

@@ -74,6 +74,8 @@ pub struct JobStart {
     pub directory: BytePath,
     /// Whether the job starts in `directory` even if its user could not go there, as under Docker.
     pub enters_as_root: bool,
+    /// Whether its standard input is a terminal, which is to be its controlling one.
+    pub has_terminal: bool,
 }
 
 /// How a spawned process ended.

@@ -113,6 +113,9 @@ fn become_job(
     ];
     connected.into_iter().try_for_each(|result| result.cannot("connect the run's input and output"))?;
     leave_init(request, to_join)?;
+    if job.has_terminal {
+        process::ioctl_tiocsctty(rustix::stdio::stdin()).cannot("take the terminal")?;
+    }
     close_descriptors(3, u32::MAX)?;
     let directory = &*job.directory;
     let enter_as_root = || {

@@ -1,4 +1,4 @@
-//! Requests that read a run's log or write to its input.
+//! Requests that read a run's log or its screen, or write to its input.
 
 use std::future::pending;
 use std::time::Duration;
@@ -8,11 +8,17 @@ use tokio::io::AsyncWriteExt;
 use tokio::time::{sleep, timeout};
 
 use crate::client::Client;
-use crate::run::Run;
+use crate::run::{Run, Terminal};
 use crate::transfer::STALL_TIMEOUT;
 use crate::tree::CHUNK_BYTES;
 
 const MAX_LOG_READ_BYTES: u64 = 16 << 20;
+
+pub fn terminal_of(run: &Run) -> Result<&Terminal> {
+    let none =
+        || Kind::Invalid.because(format!("run {} has no terminal; start it with tty", run.status().id));
+    run.terminal.as_ref().ok_or_else(none)
+}
 
 /// Sends the log from `cursor`, once there is any, the run has ended or `wait` has passed.
 pub async fn send_log(run: &Run, cursor: u64, wait: Duration, client: &Client) -> Result<Reply> {

@@ -11,13 +11,17 @@ use super::{isolation, masks, run_io};
 use crate::client::Client;
 use crate::log::{self, OrLog};
 use crate::quota;
-use crate::run::{Admission, Job, Output, Run};
+use crate::run::{Admission, Job, Output, Run, StateChange};
 use crate::session::Session;
 
 /// For a run that was sent SIGKILL to be over.
 const KILL_TIMEOUT: Duration = Duration::from_secs(60);
 const OVERLAP_WARNING: &str =
     "another session committed to the workspace during this run, which may have seen its files";
+const UNKEPT_WARNING: &str = "the session's shell was in use, so this ran in a copy of it; its changes to \
+    variables, functions and the directory were not kept";
+/// What Docker says that its terminals are.
+const DEFAULT_TERM: &str = "xterm";
 
 pub async fn serve(session: &Rc<Session>, request: RunRequest, client: &mut Client) -> Result<Reply> {
     let find = |id| session.runs.borrow().get(id);
@@ -46,6 +50,10 @@ pub async fn serve(session: &Rc<Session>, request: RunRequest, client: &mut Clie
         }
         RunRequest::Log { id, cursor, wait } => run_io::send_log(&*find(id)?, cursor, wait, client).await,
         RunRequest::Input { id, close } => run_io::receive_input(&*find(id)?, close, client).await,
+        RunRequest::Resize { id, size } => {
+            run_io::terminal_of(&*find(id)?)?.resize(size).map(|()| Reply::Done)
+        }
+        RunRequest::Screen(id) => Ok(Reply::Screen(run_io::terminal_of(&*find(id)?)?.screen())),
     }
 }
 
@@ -54,8 +62,18 @@ async fn follow(session: &Session, run: &Run, after: u64, client: &Client) -> Re
     run.follow(client.channel()?, after).await
 }
 
-async fn start(session: &Rc<Session>, spec: RunSpec) -> Result<Rc<Run>> {
+/// Decides what the request has left to the session.
+fn complete(session: &Session, spec: &mut RunSpec) {
+    spec.steps_aside &= spec.tty.is_some() || session.runs.borrow().is_shell_wanted();
+    let mut variables = spec.envs.iter().chain(&session.plan.spec.shape.envs);
+    if spec.tty.is_some() && variables.all(|(name, _)| name != "TERM") {
+        spec.envs.push(("TERM".into(), DEFAULT_TERM.into()));
+    }
+}
+
+async fn start(session: &Rc<Session>, mut spec: RunSpec) -> Result<Rc<Run>> {
     let _busy = session.activity.hold();
+    complete(session, &mut spec);
     // A request that came before starts nothing, so it is answered even if the session cannot catch up.
     let is_known = spec.durable && session.runs.borrow().get(spec.id).is_ok();
     // A run that must wait its turn is answered at once, and catches up when that comes.
@@ -101,7 +119,7 @@ async fn start_job(session: &Session, run: &Run, spec: &RunSpec) -> Result<Optio
     }
     run.start();
     let undone = isolation::commits_undone(session);
-    Ok(Some((live.runner.start_job(spec, actor).await?, undone)))
+    Ok(Some((live.runner.start_job(run, spec, actor).await?, undone)))
 }
 
 /// How long the run may take; zero is for ever.
@@ -162,10 +180,15 @@ fn cannot_start(run: &Run, failure: &Failure) -> Outcome {
 /// `undone` is what [`isolation::commits_undone`] gave when the job started.
 async fn watch_job(session: Rc<Session>, run: Rc<Run>, spec: RunSpec, job: Job, undone: usize) {
     let _busy = session.activity.hold();
-    let outcome = match session.live() {
+    let (outcome, change) = match session.live() {
         Ok(live) => live.runner.watch_job(&run, &spec, job, time_limit(&session, &spec)).await,
-        Err(_) => Outcome::killed(Reason::SessionEnded),
+        Err(_) => (Outcome::killed(Reason::SessionEnded), None),
     };
+    if let Some(change) = change
+        && !Box::pin(hand_back(&session, &run, &spec, change)).await
+    {
+        run.warn(UNKEPT_WARNING.into());
+    }
     // A job holds no guard, so the session may have caught up since its last process went.
     if isolation::is_behind(&session) || isolation::commits_undone(&session) > undone {
         match spec.background {
@@ -175,6 +198,17 @@ async fn watch_job(session: Rc<Session>, run: Rc<Run>, spec: RunSpec, job: Job, 
         }
     }
     finish(&session, &run, judged(&session, outcome).await);
+}
+
+/// Gives the main shell the state that a run has left in its copy. Says whether it could.
+async fn hand_back(session: &Session, run: &Run, spec: &RunSpec, change: StateChange) -> bool {
+    if session.runs.borrow().is_shell_wanted() {
+        return false;
+    }
+    let mut turn = session.gate.turn().await;
+    session.unpaused().await;
+    let Ok(live) = session.live() else { return false };
+    live.runner.take_on(&mut turn, run, spec, change).await
 }
 
 /// The outcome in the light of what has become of the session.

@@ -12,6 +12,18 @@ use crate::plan::Dialect;
 impl Runner {
     /// Writes the run's files, and says what to start.
     pub(super) fn prepare_background(&self, spec: &RunSpec, tag: u64) -> Result<Spawn> {
+        let nothing = || Script::new(self.launcher.plan.dialect);
+        self.prepare_copy(spec, tag, nothing(), &nothing())
+    }
+
+    /// The same for a shell that does `start` before it takes on the state, and `last` just before the code.
+    pub(super) fn prepare_copy(
+        &self,
+        spec: &RunSpec,
+        tag: u64,
+        mut start: Script,
+        last: &Script,
+    ) -> Result<Spawn> {
         let launcher = &self.launcher;
         let state = self.state();
         let files = JobFiles::of(tag);
@@ -20,7 +32,6 @@ impl Runner {
             restore.raw("BASH_ARGV0=bash; shopt -s expand_aliases\n");
         }
         restore.change_directory(&state.directory).restore(&state, &launcher.plan.environment);
-        let mut start = Script::new(launcher.plan.dialect);
         // A background run has no `warnings`, so its log tells.
         let lost = format!("isoexec: warning: {}", directory::lost_warning(&state.directory));
         start.builtin(&format!(". {CONTROL}/{} >/dev/null 2>&1\n", files.state));
@@ -28,7 +39,7 @@ impl Runner {
             start.builtin(&format!("test . -ef {NOWHERE} && ")).builtin("printf '%s\\n' ").word(lost);
         }
         start.raw("\n{\n").settings(spec, &self.workspace);
-        start.raw("} && ").builtin(&format!(". {CONTROL}/{}\n", files.code));
+        start.raw("} && {\n").raw(&last.text).builtin(&format!(". {CONTROL}/{}\n}}\n", files.code));
         launcher.write(&files.state, &restore.text)?;
         launcher.write(&files.start, &start.text)?;
         launcher.write(&files.code, spec.code.as_bytes())?;

@@ -3,6 +3,7 @@
 use isoexec_protocol::BashState;
 
 use super::functions;
+use super::script::{declarations, is_shells_own};
 use crate::tag::Carrier;
 
 /// For all of a dump's records together.
@@ -85,6 +86,20 @@ impl Dump {
         let is_ours = |name| functions::is_ours(name, &self.trap);
         self.too_long.is_empty()
             && self.function_names.iter().flat_map(|list| functions::names(list)).all(is_ours)
+    }
+
+    /// Whether nothing that is saved has changed since `earlier`, a dump of the same shell.
+    pub fn is_same_state(&self, earlier: &Self) -> bool {
+        self.saved_variables().eq(earlier.saved_variables())
+            && (&self.directory, &self.umask, &self.aliases)
+                == (&earlier.directory, &earlier.umask, &earlier.aliases)
+            && (&self.functions, &self.bash) == (&earlier.functions, &earlier.bash)
+    }
+
+    /// Each name with its declaration, but for those that the shell keeps itself.
+    pub fn saved_variables(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
+        let all = self.variables.iter().flat_map(|part| declarations(part));
+        all.filter(|(name, _)| name == b"BASHOPTS" || !is_shells_own(name))
     }
 
     /// Whether a record of this kind was too long to keep.

@@ -34,6 +34,7 @@ impl Runner {
                 .into(),
             // Whoever may name another user may name root, so this gives nothing away.
             enters_as_root: rights.uid != plan.rights.uid,
+            has_terminal: false,
         };
         Ok(Spawn { rights, job: Some(job), ..request })
     }

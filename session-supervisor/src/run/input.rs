@@ -33,15 +33,15 @@ impl Input {
         Self { writer: Mutex::new(Some(writer)), reader: Cell::new(Some(reader)) }
     }
 
-    /// Writes `first` to `pipe`, then what the route brings, and closes the pipe.
-    pub async fn feed(&self, first: &[u8], mut pipe: Sender) {
+    /// Writes `first` to `pipe`, then what the route brings, then `last`, and closes the pipe.
+    pub async fn feed(&self, first: &[u8], last: &[u8], mut pipe: Sender) {
         let rest = self.reader.take();
         let copy = async {
             pipe.write_all(first).await?;
             if let Some(rest) = rest {
                 copy_buf(&mut BufReader::with_capacity(BUFFER_BYTES, rest), &mut pipe).await?;
             }
-            io::Result::Ok(())
+            pipe.write_all(last).await
         };
         // A run need not read its input.
         let _ = copy.await;
@@ -71,7 +71,7 @@ impl Fifo {
 
     /// Like [`Input::feed`], but goes on for as long as the run does.
     pub async fn feed(self, input: &Input, first: &[u8]) {
-        input.feed(first, self.pipe).await;
+        input.feed(first, &[], self.pipe).await;
         // Unlike a pipe, a FIFO with no writer blocks whoever opens it, as `cat /dev/stdin` does. The kernel gives no
         // notice of that, so a writer comes and goes now and then.
         let mut interval = Duration::from_millis(1);

@@ -77,7 +77,21 @@ impl Launcher {
         BASH_LIBRARIES.iter().try_for_each(|(name, text)| self.write_library(name, text))
     }
 
-    fn write_library(&self, name: &str, text: &str) -> Result<()> {
+    /// The same for a shell beside the main one, as `name`. That reports nothing, and dumps to the FIFO `dump`.
+    pub fn write_saving_to(&self, name: &str, dump: &str) -> Result<()> {
+        // It shares the other files with the main shell, which must not find one of them missing.
+        if tree::open(&self.control, "saving", OFlags::PATH).is_err() {
+            self.write_saving()?;
+        }
+        let saving = match self.plan.dialect {
+            Dialect::Bash => include_str!("saving.bash"),
+            Dialect::Posix => include_str!("saving.sh"),
+        };
+        let saving = saving.replace("/dev/shell/reports", "/dev/null");
+        self.write_library(name, &saving.replace("/dev/shell/dump", &format!("{CONTROL}/{dump}")))
+    }
+
+    pub fn write_library(&self, name: &str, text: &str) -> Result<()> {
         // bash is slow to read even comments.
         let code =
             text.lines().map(str::trim_start).filter(|line| !line.is_empty() && !line.starts_with('#'));
@@ -103,7 +117,7 @@ impl Launcher {
 
     /// How to start any other shell.
     pub fn shell_job(&self, script: &str, environment: &Environment, tag: u64) -> Result<Spawn> {
-        let job = JobStart { directory: "/".into(), enters_as_root: false };
+        let job = JobStart { directory: "/".into(), enters_as_root: false, has_terminal: false };
         Ok(Spawn { job: Some(job), ..self.shell(script, environment, tag)? })
     }
 

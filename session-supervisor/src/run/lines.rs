@@ -42,11 +42,26 @@ impl Lines {
         (!self.buffer.is_empty()).then(|| self.take(fitting(&self.buffer)))
     }
 
+    /// Like [`Lines::rest`], but for a last character that is not yet whole.
+    pub fn characters(&mut self) -> Option<Vec<u8>> {
+        let whole = whole_characters(&self.buffer);
+        (whole > 0).then(|| self.take(fitting(&self.buffer[..whole])))
+    }
+
     fn take(&mut self, length: usize) -> Vec<u8> {
         let rest = self.buffer.split_off(length);
         self.searched = 0;
         std::mem::replace(&mut self.buffer, rest)
     }
+}
+
+/// How many bytes of `text` come before a last character that more bytes could complete.
+pub fn whole_characters(text: &[u8]) -> usize {
+    let is_unfinished = |start: &usize| {
+        str::from_utf8(&text[*start..])
+            .is_err_and(|error| error.valid_up_to() == 0 && error.error_len().is_none())
+    };
+    (text.len().saturating_sub(3)..text.len()).find(is_unfinished).unwrap_or(text.len())
 }
 
 /// How many bytes of `text` fit an event, in whole characters.

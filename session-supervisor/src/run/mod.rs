@@ -6,6 +6,7 @@
 //! Nothing is ever inferred from a run's text. Each run's processes inherit a tag, by which they are found and killed
 //! (see `crate::tag`).
 
+mod aside;
 mod background;
 mod cap;
 mod directory;
@@ -28,6 +29,7 @@ mod script;
 mod shell;
 mod spool;
 mod tap;
+mod terminal;
 
 use std::cell::{Cell, RefCell};
 use std::os::unix::ffi::OsStrExt;
@@ -37,6 +39,7 @@ use std::sync::Arc;
 use isoexec_protocol::{Context, Kind, Outcome, Reason, Result, ShellState, Time, Usage};
 use rustix::fs::{Access, AtFlags, accessat};
 
+pub use self::aside::StateChange;
 use self::directory::HeldDirectory;
 pub use self::job::Job;
 pub use self::launcher::Launcher;
@@ -48,6 +51,7 @@ use self::saving::LastDump;
 use self::script::Script;
 use self::shell::Shell;
 use self::tap::Tap;
+pub use self::terminal::Terminal;
 use crate::threads::on_thread;
 
 /// Foreground tags fall from here, since a shell can only lower its limit. Jobs' tags rise from here.

@@ -9,20 +9,25 @@ use super::tap::Tap;
 pub struct Outlet<'a> {
     run: &'a Run,
     stream: Stream,
-    /// Whether output is held back until its line is whole.
-    is_by_line: bool,
+    /// Gives what need not be held back any longer.
+    next_event: fn(&mut Lines) -> Option<Vec<u8>>,
     pub tap: Tap,
     lines: Lines,
 }
 
 impl<'a> Outlet<'a> {
     pub fn new(run: &'a Run, spec: &RunSpec, stream: Stream, tap: Tap) -> Self {
-        Self { run, stream, is_by_line: !spec.raw && !spec.background, tap, lines: Lines::default() }
+        let next_event = match spec {
+            RunSpec { raw: true, .. } | RunSpec { background: true, .. } => Lines::rest,
+            RunSpec { tty: Some(_), .. } => Lines::characters,
+            _ => Lines::next_event,
+        };
+        Self { run, stream, next_event, tap, lines: Lines::default() }
     }
 
     pub fn pump(&mut self) {
         self.tap.take(&mut self.lines.buffer);
-        while let Some(event) = if self.is_by_line { self.lines.next_event() } else { self.lines.rest() } {
+        while let Some(event) = (self.next_event)(&mut self.lines) {
             self.run.push_output(self.stream, event);
         }
     }

@@ -17,6 +17,7 @@ use super::cap::OutputCap;
 use super::input::Input;
 use super::registry::Lane;
 use super::spool::Spool;
+use super::terminal::Terminal;
 use crate::init::messages::Exit;
 
 /// How far a durable run may get ahead of its reader.
@@ -53,6 +54,7 @@ pub struct Run {
     signal: Cell<Option<i32>>,
     pub stopped_for: Cell<Option<Reason>>,
     pub input: Input,
+    pub terminal: Option<Terminal>,
     warnings: RefCell<Vec<String>>,
     changed: Notify,
 }
@@ -81,6 +83,7 @@ impl Run {
             signal: Cell::new(None),
             stopped_for: Cell::new(None),
             input: if spec.is_stdin_open() { Input::open() } else { Input::default() },
+            terminal: spec.tty.map(Terminal::new),
             warnings: RefCell::default(),
             changed: Notify::new(),
         }
@@ -100,6 +103,19 @@ impl Run {
             Output::Events(spool) | Output::Log(spool) => Some(action(spool)),
             Output::Passing(_) | Output::Nowhere => None,
         }
+    }
+
+    /// How much of a finished run's output is kept, if it is of a kind that someone may come back for.
+    pub fn kept_bytes(&self) -> Option<u64> {
+        Some(
+            self.with_spool(|spool| spool.kept_bytes())?
+                + self.terminal.as_ref().map_or(0, Terminal::kept_bytes),
+        )
+    }
+
+    pub fn forget_output(&self) {
+        self.with_spool(Spool::clear);
+        self.terminal.iter().for_each(Terminal::forget_screen);
     }
 
     /// Resolves once `condition` holds.
@@ -124,6 +140,7 @@ impl Run {
     pub fn finish(&self, outcome: Outcome) {
         self.with_spool(Spool::close);
         self.input.end();
+        self.terminal.iter().for_each(Terminal::close);
         self.status.set(RunStatus { state: RunState::Finished(outcome), ..self.status.get() });
         self.changed.notify_waiters();
     }
@@ -173,6 +190,7 @@ impl Run {
 
     /// Passes on what the run wrote, as far as its caller wants it.
     pub fn push_output(&self, stream: Stream, mut bytes: Vec<u8>) {
+        self.terminal.iter().for_each(|terminal| terminal.show(&bytes));
         let mut cap = self.cap.get();
         bytes.truncate(cap.admit(&bytes));
         self.cap.set(cap);

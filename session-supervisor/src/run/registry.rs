@@ -46,7 +46,7 @@ impl Lane {
     pub fn of(spec: &RunSpec) -> Self {
         match spec {
             RunSpec { background: true, .. } => Self::Background,
-            RunSpec { fresh: true, .. } => Self::Fresh,
+            _ if spec.is_job() => Self::Fresh,
             _ => Self::Shell,
         }
     }
@@ -68,6 +68,11 @@ impl Registry {
 
     pub fn unfinished(&self) -> &[Rc<Run>] {
         &self.unfinished
+    }
+
+    /// Whether a run has the main shell, or waits for it.
+    pub fn is_shell_wanted(&self) -> bool {
+        self.unfinished.iter().any(|run| run.lane == Lane::Shell)
     }
 
     pub fn list(&self) -> Vec<RunStatus> {
@@ -137,7 +142,7 @@ impl Registry {
         self.unfinished.retain(|other| !Rc::ptr_eq(other, run));
         self.total += 1;
         self.cpu_ms += cpu_ms;
-        match run.with_spool(|spool| spool.kept_bytes()) {
+        match run.kept_bytes() {
             Some(bytes) => {
                 self.kept_bytes += bytes;
                 self.kept.push_back(run.clone());
@@ -145,10 +150,9 @@ impl Registry {
             None => self.plain.push_back(run.clone()),
         }
         while self.kept_bytes > MAX_KEPT_BYTES || (self.kept.len() > MAX_KEPT && self.emptied == 0) {
-            self.kept[self.emptied].with_spool(|spool| {
-                self.kept_bytes -= spool.kept_bytes();
-                spool.clear();
-            });
+            let oldest = &self.kept[self.emptied];
+            self.kept_bytes -= oldest.kept_bytes().unwrap_or(0);
+            oldest.forget_output();
             self.emptied += 1;
         }
         let forgotten = if self.kept.len() > MAX_KEPT {

@@ -21,7 +21,7 @@ use crate::init::messages::Exit;
 /// Of a longer record only the letter is kept.
 const MAX_RECORD_BYTES: usize = 64 << 20;
 /// Room for an ordinary dump, and the room that a shell gets once it has nearly filled that.
-const DUMP_PIPE_BYTES: usize = 16 << 10;
+pub const DUMP_PIPE_BYTES: usize = 16 << 10;
 const WIDE_DUMP_PIPE_BYTES: usize = 256 << 10;
 /// How often to make room for a dump that is still being written.
 const DRAIN_INTERVAL: Duration = Duration::from_millis(1);
@@ -37,12 +37,11 @@ pub struct Reports {
     fifo: Watched,
     records: Records,
     dump_fifo: OwnedFd,
-    dump_records: Records,
+    dumps: DumpReader,
     is_widened: bool,
     /// How many dumps have been announced and have not ended.
     announced: usize,
     is_time_to_drain: bool,
-    draft: Box<Dump>,
     /// The last dump that was read to its end.
     dump: Option<Box<Dump>>,
 }
@@ -53,11 +52,10 @@ impl Reports {
             fifo: Watched::new(open_fifo(launcher, "reports", IDLE_PIPE_BYTES)?, Interest::READABLE)?,
             records: Records::default(),
             dump_fifo: open_fifo(launcher, "dump", DUMP_PIPE_BYTES)?,
-            dump_records: Records::default(),
+            dumps: DumpReader::default(),
             is_widened: false,
             announced: 0,
             is_time_to_drain: false,
-            draft: Box::default(),
             dump: None,
         })
     }
@@ -78,19 +76,14 @@ impl Reports {
     }
 
     fn read_dump(&mut self) -> bool {
-        let bytes = self.dump_records.read(&self.dump_fifo);
+        let bytes = self.dumps.read(&self.dump_fifo);
         if bytes > DUMP_PIPE_BYTES - IDLE_PIPE_BYTES && !self.is_widened {
             self.is_widened = true;
             // Over the quota for pipes, a narrow one is only slower.
             let _ = fcntl_setpipe_size(&self.dump_fifo, WIDE_DUMP_PIPE_BYTES);
         }
-        while let Some((record, is_whole)) = self.dump_records.take() {
-            match &record[..] {
-                [b'B'] => *self.draft = Dump::default(),
-                [b'E'] => self.dump = Some(std::mem::take(&mut self.draft)),
-                [kind, text @ ..] => self.draft.add(*kind, is_whole.then_some(text)),
-                [] => {}
-            }
+        while let Some(dump) = self.dumps.take() {
+            self.dump = Some(dump);
         }
         bytes > 0
     }
@@ -123,6 +116,33 @@ pub fn open_fifo(launcher: &Launcher, name: &str, bytes: usize) -> io::Result<Ow
     let fifo = launcher.open_fifo(name, OFlags::RDWR)?;
     fcntl_setpipe_size(&fifo, bytes)?;
     Ok(fifo)
+}
+
+/// Puts dumps together from their records.
+#[derive(Default)]
+pub struct DumpReader {
+    records: Records,
+    draft: Box<Dump>,
+}
+
+impl DumpReader {
+    /// Reads what is in `fifo` now, and says how much that was.
+    pub fn read(&mut self, fifo: impl AsFd) -> usize {
+        self.records.read(fifo)
+    }
+
+    /// The next whole dump among what has been read.
+    pub fn take(&mut self) -> Option<Box<Dump>> {
+        while let Some((record, is_whole)) = self.records.take() {
+            match &record[..] {
+                [b'B'] => *self.draft = Dump::default(),
+                [b'E'] => return Some(std::mem::take(&mut self.draft)),
+                [kind, text @ ..] => self.draft.add(*kind, is_whole.then_some(text)),
+                [] => {}
+            }
+        }
+        None
+    }
 }
 
 /// What has been read from a FIFO and not yet understood.

@@ -144,8 +144,7 @@ impl Runner {
 
 /// The declarations that fit in a state, and the names of all that are the user's.
 fn variables<'a>(run: &Run, dump: &'a Dump, dialect: Dialect) -> (Vec<u8>, Vec<&'a [u8]>) {
-    let mut all: Vec<_> = dump.variables.iter().flat_map(|part| declarations(part)).collect();
-    all.retain(|(name, _)| name == b"BASHOPTS" || !is_shells_own(name));
+    let mut all: Vec<_> = dump.saved_variables().collect();
     if dialect == Dialect::Bash && dump.variables.len() > 1 {
         let mut seen = HashSet::new();
         all.retain(|(name, _)| seen.insert(*name));

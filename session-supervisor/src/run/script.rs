@@ -92,7 +92,7 @@ impl Script {
             return None;
         }
         let mut script = Self::new(dialect);
-        script.raw("__isoexec_undo=").word(Self::undo(dialect, spec, state).text).raw("${__isoexec_undo-}\n");
+        script.undo_later(spec, state, &[]);
         if spec.has_input() {
             script.raw("\\command exec </dev/shell/stdin\n");
         }
@@ -105,9 +105,16 @@ impl Script {
         self.builtin("cd -- ").word(directory).raw(" 2>/dev/null || ").builtin("cd ").raw(NOWHERE).raw("\n")
     }
 
-    fn undo(dialect: Dialect, spec: &RunSpec, state: &ShellState) -> Self {
+    /// Has the next dump take back a run's settings, and the variables `others`, to what they are in `state`.
+    pub fn undo_later(&mut self, spec: &RunSpec, state: &ShellState, others: &[&str]) {
+        let undo = Self::undo(self.dialect, spec, state, others);
+        self.raw("__isoexec_undo=").word(undo.text).raw("${__isoexec_undo-}\n");
+    }
+
+    fn undo(dialect: Dialect, spec: &RunSpec, state: &ShellState, others: &[&str]) -> Self {
         let mut script = Self::new(dialect);
-        let mut names: Vec<_> = spec.envs.iter().map(|(name, _)| name.as_bytes()).collect();
+        let names = spec.envs.iter().map(|(name, _)| name.as_str()).chain(others.iter().copied());
+        let mut names: Vec<_> = names.map(str::as_bytes).collect();
         if spec.cwd.is_some() {
             script.change_directory(&state.directory);
             names.push(b"OLDPWD");

@@ -24,12 +24,13 @@ const LINGER_TIMEOUT: Duration = Duration::from_millis(250);
 /// How often to ask whether such a filter is still at work, of which the kernel gives no notice.
 const LINGER_INTERVAL: Duration = Duration::from_millis(2);
 
-/// A pipe that a run writes to.
+/// A pipe or a terminal that a run writes to.
 pub struct Tap {
     reader: Watched,
     /// Our own writing end. Without one, the event loop would take the first pause between writers for the end.
     keeper: Option<OwnedFd>,
     is_widened: bool,
+    is_terminal: bool,
 }
 
 impl Tap {
@@ -37,7 +38,18 @@ impl Tap {
     pub fn new(reader: OwnedFd) -> io::Result<Self> {
         fcntl_setpipe_size(&reader, IDLE_PIPE_BYTES)?;
         let keeper = Some(open_writer(&reader)?);
-        Ok(Self { reader: Watched::new(reader, Interest::READABLE)?, keeper, is_widened: false })
+        Ok(Self {
+            reader: Watched::new(reader, Interest::READABLE)?,
+            keeper,
+            is_widened: false,
+            is_terminal: false,
+        })
+    }
+
+    /// `master` must not block.
+    pub fn on_terminal(master: OwnedFd, slave: OwnedFd) -> io::Result<Self> {
+        let reader = Watched::new(master, Interest::READABLE)?;
+        Ok(Self { reader, keeper: Some(slave), is_widened: false, is_terminal: true })
     }
 
     /// Resolves when there is something to take.
@@ -57,7 +69,7 @@ impl Tap {
     /// Appends what is in the pipe now.
     pub fn take(&mut self, buffer: &mut Vec<u8>) {
         let pending = self.pending();
-        if pending > IDLE_PIPE_BYTES / 2 && !self.is_widened {
+        if pending > IDLE_PIPE_BYTES / 2 && !self.is_widened && !self.is_terminal {
             self.is_widened = true;
             // Over the quota for pipes, a narrow one is only slower.
             let _ = fcntl_setpipe_size(self.reader.get_ref(), BUSY_PIPE_BYTES);
@@ -74,9 +86,14 @@ impl Tap {
         self.take(buffer);
         self.keeper = None;
         let most = buffer.len() + 2 * BUSY_PIPE_BYTES;
-        buffer.reserve(1);
-        if rustix::io::read(self.reader.get_ref(), spare_capacity(buffer)) == Ok(0) {
-            return self.renewed();
+        loop {
+            buffer.reserve(if self.is_terminal { IDLE_PIPE_BYTES } else { 1 });
+            match rustix::io::read(self.reader.get_ref(), spare_capacity(buffer)) {
+                Ok(0) if !self.is_terminal => return self.renewed(),
+                // A terminal holds more than it admits to, and gives it a page at a time.
+                Ok(1..) if self.is_terminal && buffer.len() < most => {}
+                _ => break,
+            }
         }
         let deadline = Instant::now() + LINGER_TIMEOUT;
         while buffer.len() < most && Instant::now() < deadline && is_coming() {

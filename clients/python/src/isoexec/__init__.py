@@ -46,6 +46,7 @@ from .models import (
     SessionInfo,
     SessionOptions,
     Snapshot,
+    WindowSize,
 )
 from .session import AsyncSession, Session
 
@@ -97,4 +98,5 @@ __all__ = [
     "Stale",
     "Unauthorized",
     "Unavailable",
+    "WindowSize",
 ]

@@ -9,9 +9,11 @@ import threading
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
 from functools import update_wrapper
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, cast, overload
 
+import anyio
 import httpx
 
 P = ParamSpec("P")
@@ -43,6 +45,9 @@ class BlockingIo:
 
     async def work(self, blocking: Callable[[], R]) -> R:
         return blocking()
+
+    def shield(self) -> AbstractContextManager[object]:
+        return nullcontext()
 
     def body(self, pieces: AsyncIterator[bytes]) -> Iterator[bytes]:
         async def take() -> bytes | None:
@@ -81,6 +86,10 @@ class AsyncIo:
 
     async def work(self, blocking: Callable[[], R]) -> R:
         return await asyncio.to_thread(blocking)
+
+    def shield(self) -> AbstractContextManager[object]:
+        """Lets a task clear up inside a cancelled scope of anyio's, which cancels every `await` anew."""
+        return anyio.CancelScope(shield=True)
 
     def body(self, pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
         return pieces
@@ -131,7 +140,8 @@ class Awaited(_Resource, AwaitedCalls):
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._release()
+        with anyio.CancelScope(shield=True):
+            await self._release()
 
 
 class operation(Generic[P, R]):

@@ -1,9 +1,11 @@
 """Following a run to its end, over as many connections as that takes."""
 
+import base64
+import codecs
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 import httpx
 
@@ -11,10 +13,13 @@ from ._events import STREAM_TIMEOUT, EventParser
 from ._http import Backoff, Http
 from ._input import feed
 from ._streams import Pieces
-from .errors import ApiError, ConnectionLost, IsoexecError, Unavailable
+from .errors import ApiError, ConnectionLost, IsoexecError, SessionNotFound, Unavailable
 from .models import Output, RunResult
 
 _INTERRUPT_TIMEOUT = 5
+# For a request that was on its way when its run was given up.
+_ARRIVAL_TIMEOUT = 0.25
+_Stream = Literal["stdout", "stderr"]
 
 
 class Run:
@@ -35,7 +40,8 @@ class Run:
         self._backoff = http.backoff()
         self._accepted = False
         self._last_event_id = b""
-        self._output: dict[str, list[str]] = {"stdout": [], "stderr": []}
+        self._output: dict[_Stream, list[str]] = {"stdout": [], "stderr": []}
+        self._decoders = {stream: codecs.getincrementaldecoder("utf-8")("replace") for stream in self._output}
         self._truncated = False
         self._callback_error: Exception | None = None
         self._stdin = stdin
@@ -51,7 +57,8 @@ class Run:
         except (ApiError, GeneratorExit):
             raise
         except BaseException:  # Ctrl-C or a cancelled task.
-            await self._interrupt(_INTERRUPT_TIMEOUT if self._accepted else 0)
+            with self._http.io.shield():
+                await self._interrupt(_INTERRUPT_TIMEOUT if self._accepted else _ARRIVAL_TIMEOUT)
             raise
         finally:
             self._stop_feeding()
@@ -111,17 +118,28 @@ class Run:
 
     async def _handle(self, event: dict[str, Any]) -> RunResult | None:
         match event["type"]:
+            case "stdout" | "stderr" as stream if "data" in event:
+                await self._take(stream, self._decoders[stream].decode(base64.b64decode(event["data"])))
             case "stdout" | "stderr" as stream:
-                if self._capture:
-                    self._output[stream].append(event["text"])
-                await self._notify(Output(stream, event["text"]))
+                await self._take(stream, event["text"])
             case "gap":
                 self._truncated = True
             case "execution_complete":
-                output = {stream: "".join(texts) for stream, texts in self._output.items()}
+                # Half a character is the run's own fault, unless the limit on output has cut it.
+                for stream, decoder in self._decoders.items():
+                    await self._take(
+                        stream, "" if event.get("truncated") else decoder.decode(b"", final=True)
+                    )
+                output = {str(stream): "".join(texts) for stream, texts in self._output.items()}
                 truncated = self._truncated or event.get("truncated", False)
                 return RunResult._parse({**event, **output, "truncated": truncated})
         return None
+
+    async def _take(self, stream: _Stream, text: str) -> None:
+        if text:
+            if self._capture:
+                self._output[stream].append(text)
+            await self._notify(Output(stream, text))
 
     async def _notify(self, output: Output) -> None:
         try:
@@ -142,5 +160,7 @@ class Run:
                         "POST", f"{self._route}/interrupt", timeout=_INTERRUPT_TIMEOUT
                     ):
                         return
-                except (ConnectionLost, Unavailable) as error:
+                except (ConnectionLost, Unavailable, SessionNotFound) as error:
+                    if self._accepted and isinstance(error, SessionNotFound):
+                        return
                     await backoff.pause_or_raise(error)

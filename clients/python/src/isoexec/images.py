@@ -160,7 +160,7 @@ class _Images:
 
     @operation
     async def prune(self) -> Removed:
-        """Removes the pulled images that no session uses, and the build cache."""
+        """Removes the pulled and unnamed images that no session uses, and the build cache."""
         return Removed._parse((await self._http.call("POST", "images/prune")).json())
 
 

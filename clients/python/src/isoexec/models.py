@@ -60,6 +60,11 @@ class SessionOptions(TypedDict, total=False):
     limits: Mapping[str, float]
 
 
+class WindowSize(TypedDict):
+    rows: int
+    cols: int
+
+
 class RunOptions(TypedDict, total=False):
     """Settings for one run only."""
 
@@ -68,6 +73,8 @@ class RunOptions(TypedDict, total=False):
     argv: Sequence[StrPath]
     """A program and its arguments, in place of code."""
     fresh: bool
+    tty: WindowSize
+    """A terminal for all three streams."""
     user: str
     timeout: float
     """Short for `timeout_seconds`."""
@@ -89,7 +96,7 @@ class _Reply:
 
 @dataclass(frozen=True)
 class Output:
-    """One or more whole lines with their terminators, or a run's unfinished last line."""
+    """Text as it was written, so a prompt or a part of a line too."""
 
     stream: Literal["stdout", "stderr"]
     text: str
@@ -225,7 +232,7 @@ class Image(NamedImage):
     """How it is to be run: `Env`, `User`, `WorkingDir` and their like."""
     sessions: int
     """How many live sessions run on it."""
-    origin: Literal["pulled", "kept"]
+    origin: Literal["pulled", "kept", "built"]
     added_at: datetime
 
 

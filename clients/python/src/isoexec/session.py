@@ -78,16 +78,18 @@ class _Session(FileCalls, Generic[S]):
         stdin: Source | None = None,
         on_output: Callable[[Output], object] | None = None,
         capture: bool = True,
+        whole_lines: bool = False,
         run_id: str | None = None,
         **options: Unpack[RunOptions],
     ) -> RunResult:
         """Runs shell code, or `argv`, at most once. It resumes after a dropped connection or a restart.
 
-        `on_output` gets the output as it comes; `capture=False` keeps it out of the result. Ctrl-C,
-        cancellation or an exception from `on_output` kills the run. A known `run_id` attaches to its run.
-        `stdin` may have any size, and is sent while the output is read.
+        `on_output` gets the output as it is written, or in `whole_lines`; `capture=False` keeps it out of the
+        result. Ctrl-C, cancellation or an exception from `on_output` kills the run. A known `run_id` attaches
+        to its run. `stdin` may have any size, and is sent while the output is read.
         """
         request = {**_run_fields(code, options), **input_fields(stdin), "run_id": run_id or str(uuid.uuid4())}
+        request["output"] = "text" if whole_lines else "raw"
         pieces = Pieces(self._http.io, stdin) if stdin is not None and "stdin_open" in request else None
         # No one knows how much of its input such a run has had.
         if pieces and run_id and await is_open(self._http, f"{self._route}/runs/{run_id}"):
@@ -100,11 +102,12 @@ class _Session(FileCalls, Generic[S]):
         code: str | None = None,
         *,
         stdin: Source | None = None,
-        stdin_open: bool = False,
+        stdin_open: bool | None = None,
         **options: Unpack[RunOptions],
     ) -> str:
         """Starts a background run and returns its id. A large `stdin` is fed to the run before that."""
         fields = input_fields(stdin)
+        stdin_open = "tty" in options if stdin_open is None else stdin_open
         request = {**_run_fields(code, options), "background": True, "stdin_open": stdin_open, **fields}
         run_id = str((await self._call("POST", "run", request)).json()["run_id"])
         if stdin is not None and "stdin_open" in fields:
@@ -135,8 +138,18 @@ class _Session(FileCalls, Generic[S]):
 
     @operation
     async def send(self, run_id: str, data: bytes | str, *, close: bool = False) -> None:
-        """Writes to the input of a background run that was started with `stdin_open`."""
+        """Writes to the input of a run that was started with `stdin_open`, or types at its terminal."""
         await self._call("POST", f"runs/{run_id}/stdin", content=data, query={"close": str(close).lower()})
+
+    @operation
+    async def screen(self, run_id: str) -> str:
+        """What a run's terminal shows, a line for each row."""
+        return (await self._call("GET", f"runs/{run_id}/screen")).content.decode()
+
+    @operation
+    async def resize(self, run_id: str, rows: int, cols: int) -> None:
+        """Resizes a run's terminal."""
+        await self._call("POST", f"runs/{run_id}/resize", {"rows": rows, "cols": cols})
 
     @operation
     async def interrupt(self, run_id: str, signal: int | str = "SIGKILL") -> None:

@@ -2,16 +2,43 @@
 
 mod artifacts;
 mod images;
+mod keeping;
 mod run;
 mod sessions;
+mod terminals;
 mod tools;
 
 use std::path::PathBuf;
 use std::process::{Command, Output};
 
+use isoexec_integration::process::Signal;
 use isoexec_integration::{Gateway, Value, host, write_file};
 
 use crate::fixtures::{persisted, without_spares};
+
+/// A workspace that holds `old`, on a machine where no gateway has ever run.
+struct Project {
+    /// Stopped, and kept for its directories.
+    gateway: Gateway,
+    workspace: PathBuf,
+}
+
+impl Project {
+    fn new() -> Self {
+        let mut gateway = without_spares().start();
+        gateway.stop(Signal::TERM);
+        host::sh(gateway.root(), "rm -rf run upper");
+        let workspace = gateway.workspace();
+        write_file(workspace.join("old"), "old\n");
+        Self { gateway, workspace }
+    }
+
+    fn run(&self, args: &[&str]) -> Command {
+        let mut command = self.gateway.command();
+        command.current_dir(&self.workspace).arg("run").args(args);
+        command
+    }
+}
 
 /// A persisted session over a workspace that holds `old`, left by a gateway that has since been killed.
 struct Orphan {

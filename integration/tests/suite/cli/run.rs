@@ -3,38 +3,16 @@
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
 use isoexec_integration::process::{self, Signal};
 use isoexec_integration::{Gateway, eventually, eventually_some, host, write_file};
 
-use super::{assert_fails, outcome};
-use crate::fixtures::{await_exit, await_no_state, without_spares};
-
-/// A workspace that holds `old`, on a machine where no gateway has ever run.
-struct Project {
-    /// Stopped, and kept for its directories.
-    gateway: Gateway,
-    workspace: PathBuf,
-}
+use super::{Project, assert_fails, outcome};
+use crate::fixtures::{await_exit, await_no_state};
 
 impl Project {
-    fn new() -> Self {
-        let mut gateway = without_spares().start();
-        gateway.stop(Signal::TERM);
-        host::sh(gateway.root(), "rm -rf run upper");
-        let workspace = gateway.workspace();
-        write_file(workspace.join("old"), "old\n");
-        Self { gateway, workspace }
-    }
-
-    fn run(&self, args: &[&str]) -> Command {
-        let mut command = self.gateway.command();
-        command.current_dir(&self.workspace).arg("run").args(args);
-        command
-    }
-
     /// Starts endless code, and returns once its first line has arrived.
     fn start(&self, code: &str) -> Child {
         let mut child =

@@ -22,7 +22,7 @@ fn ls_and_ps_show_a_session_and_its_supervisor() {
     let table = host::output(&mut by_flag);
     let row = table.lines().nth(1).unwrap_or_default();
     assert!(
-        [&orphan.id[..8], "active", text(&entry["workspace"])].iter().all(|cell| row.contains(cell)),
+        [&orphan.id[..8], "idle", text(&entry["workspace"])].iter().all(|cell| row.contains(cell)),
         "{table}"
     );
 }

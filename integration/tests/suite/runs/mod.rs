@@ -17,3 +17,4 @@ mod readers;
 mod saving;
 mod state;
 mod survival;
+mod terminals;

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use isoexec_integration::{Gateway, Session, eventually, json, short_timeout};
+use isoexec_integration::{API, Gateway, Session, eventually, json, short_timeout};
 
 use crate::fixtures::{AWAIT_GATE, await_nothing_left, open_gate, without_spares};
 
@@ -54,4 +54,24 @@ fn a_run_resets_the_timer() {
     session.sh("true");
     let left = remaining();
     assert!((999 - ran.elapsed().as_secs()..=1000).contains(&left), "{left}");
+}
+
+#[test]
+fn a_session_that_needs_keepalives_lives_on_them_and_on_no_run() {
+    let gateway = Gateway::start();
+    let session =
+        gateway.session_with(json!({"idle_timeout_seconds": 2 * short_timeout(), "keepalive": true}));
+    session.background(json!({"code": "sleep 1000"}));
+    for _ in 0..3 {
+        let clock = expiring(&gateway);
+        eventually("a neighbour expires", || {
+            session.post("/keepalive", json!({})).expect(200);
+            clock.get("").status == 404
+        });
+    }
+    assert_eq!(session.state()["keepalive"], true);
+    await_expiry(&session);
+
+    let timeless = json!({"workspace": {"path": gateway.workspace()}, "keepalive": true});
+    gateway.at(API).post("/session", timeless).expect_error_naming(400, "INVALID_REQUEST_BODY", "keepalive");
 }

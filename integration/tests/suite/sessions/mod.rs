@@ -5,6 +5,7 @@ mod bad_input;
 mod bodies;
 mod hung_mounts;
 mod idle;
+mod labels;
 mod lifecycle;
 mod prepared;
 pub mod spares;

@@ -1,0 +1,31 @@
+//! Ending at once on a signal, even in a blocked write.
+
+use std::sync::Mutex;
+
+use isoexec_protocol::{Context, Result};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+
+use crate::lock;
+
+type Step = Box<dyn FnOnce() + Send>;
+
+static LAST_STEPS: Mutex<Vec<Step>> = Mutex::new(Vec::new());
+
+/// Has SIGINT and SIGTERM end this process with the code that a shell would give. A run ends with its connection,
+/// and a session of our own does too.
+pub fn exit_on_signals() -> Result<()> {
+    let mut signals = Signals::new([SIGINT, SIGTERM]).cannot("watch signals")?;
+    let watch = move || {
+        if let Some(signal) = signals.forever().next() {
+            lock(&LAST_STEPS).drain(..).rev().for_each(|step| step());
+            signal_hook::low_level::exit(128 + signal);
+        }
+    };
+    std::thread::Builder::new().spawn(watch).map(drop).cannot("start a thread")
+}
+
+/// Adds to what is done before such an end, the latest first. It must not block.
+pub fn before_exit(step: impl FnOnce() + Send + 'static) {
+    lock(&LAST_STEPS).push(Box::new(step));
+}
