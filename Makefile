@@ -9,6 +9,9 @@ TRIPLE := $(shell uname -m)-unknown-linux-gnu
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 AS_ROOT := $(if $(SUDO),sudo --preserve-env env "PATH=$$PATH" "HOME=$$HOME")
 VENV := target/venv
+# The agent frameworks need a newer Python than Debian's, and versions of their own.
+FRAMEWORKS := target/frameworks
+UV := UV_NATIVE_TLS=1 $(VENV)/bin/uv --quiet
 # A fixed load address leaves no relocations to apply, so the two processes that each session runs from this
 # executable start sooner and share nearly all of its pages.
 STATIC := -C target-feature=+crt-static -C relocation-model=static
@@ -30,7 +33,7 @@ done; if (($${#missing[@]})); then \
 fi
 endef
 
-.PHONY: compilers build run test test-unit test-suite test-properties test-upgrade test-pod test-debian test-sdks test-clients test-vm test-dist test-kuberay fuzz lint bench soak dist openapi tools
+.PHONY: compilers build run test test-unit test-suite test-properties test-upgrade test-pod test-debian test-sdks test-clients test-frameworks pin-frameworks test-vm test-dist test-kuberay fuzz lint bench soak dist openapi tools
 
 compilers:
 	$(call install,gcc libc6-dev musl-tools)
@@ -64,7 +67,17 @@ integration/sdk/js/node_modules: integration/sdk/js/package-lock.json | $(VENV)/
 	cd integration/sdk/js && npm ci --no-audit --no-fund
 	touch $@
 
-test: test-unit test-suite test-upgrade test-pod test-debian test-sdks test-clients
+# uv downloads a Python if it finds none, but cannot where only package registries are within reach.
+$(FRAMEWORKS)/.installed: integration/frameworks/pinned.txt clients/python/pyproject.toml | $(VENV)/.installed
+	if command -v micromamba >/dev/null && [ ! -d target/python ]; then micromamba create -qy -p $(abspath target/python) -c conda-forge python=3.12; fi
+	PATH="$(abspath target/python)/bin:$$PATH" $(UV) venv --clear --python 3.12 $(FRAMEWORKS)
+	$(UV) pip install --python $(FRAMEWORKS) --no-deps -r $< -e clients/python
+	touch $@
+
+pin-frameworks: $(VENV)/.installed
+	$(UV) pip compile --python-version 3.12 --no-header --no-annotate integration/frameworks/wanted.txt -o integration/frameworks/pinned.txt
+
+test: test-unit test-suite test-upgrade test-pod test-debian test-sdks test-clients test-frameworks
 
 test-unit: compilers
 	cargo test --locked --workspace --exclude isoexec-integration --exclude isoexec-kuberay
@@ -117,10 +130,13 @@ test-clients: build tools
 	$(AS_ROOT) $(VENV)/bin/python -m pytest --quiet clients/python
 	$(AS_ROOT) $(VENV)/bin/python -m pytest --quiet integration/adoption
 
+test-frameworks: build target/debian $(FRAMEWORKS)/.installed
+	$(AS_ROOT) $(FRAMEWORKS)/bin/python -m pytest --quiet integration/frameworks
+
 test-vm: build tools
 	suite=$(SUITE); $(AS_ROOT) env ISOEXEC_VM_TIMEOUT=1500 integration/hosts/vm.sh $$suite $$(cat integration/hosts/vm-tests.txt)
 
-test-dist: dist tools
+test-dist: dist tools target/debian
 	$(AS_ROOT) $(VENV)/bin/python -m pytest --quiet integration/install
 
 # It compiles for minutes, and only a change to raycluster.yaml can alter its result.
@@ -143,13 +159,14 @@ fuzz: target/cargo-fuzz/bin/cargo-fuzz
 target/cargo-fuzz/bin/cargo-fuzz:
 	cargo install --locked --root target/cargo-fuzz cargo-fuzz@0.13.2
 
-lint: compilers tools
+lint: compilers tools $(FRAMEWORKS)/.installed
 	cargo fmt --all --check
 	rustfmt --edition 2024 --check fuzz/src/*.rs fuzz/src/bin/*.rs
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
-	$(VENV)/bin/mypy --strict clients/python/src deploy/ray deploy/package fuzz
+	$(VENV)/bin/mypy --strict --exclude adapters/ clients/python/src deploy/ray deploy/package fuzz
+	$(VENV)/bin/mypy --strict --python-version 3.12 --python-executable $(FRAMEWORKS)/bin/python clients/python/src/isoexec/adapters
 
 # `make bench BENCH='--url URL --token TOKEN'` measures another server of this API.
 bench: build tools target/debian
