@@ -11,6 +11,8 @@ AS_ROOT := $(if $(SUDO),sudo --preserve-env env "PATH=$$PATH" "HOME=$$HOME")
 VENV := target/venv
 # The agent frameworks need a newer Python than Debian's, and versions of their own.
 FRAMEWORKS := target/frameworks
+# Their imports take seconds each time, unless bytecode is kept.
+FRAMEWORK_TESTS := env PYTHONDONTWRITEBYTECODE= PYTHONPYCACHEPREFIX=$(abspath target/pycache) $(FRAMEWORKS)/bin/python -m pytest --quiet
 UV := UV_NATIVE_TLS=1 $(VENV)/bin/uv --quiet
 # A fixed load address leaves no relocations to apply, so the two processes that each session runs from this
 # executable start sooner and share nearly all of its pages.
@@ -72,6 +74,7 @@ $(FRAMEWORKS)/.installed: integration/frameworks/pinned.txt clients/python/pypro
 	if command -v micromamba >/dev/null && [ ! -d target/python ]; then micromamba create -qy -p $(abspath target/python) -c conda-forge python=3.12; fi
 	PATH="$(abspath target/python)/bin:$$PATH" $(UV) venv --clear --python 3.12 $(FRAMEWORKS)
 	$(UV) pip install --python $(FRAMEWORKS) --no-deps -r $< -e clients/python
+	$(UV) pip install --python $(FRAMEWORKS) --no-deps --target $(FRAMEWORKS)/older deepagents==0.6.12
 	touch $@
 
 pin-frameworks: $(VENV)/.installed
@@ -130,8 +133,10 @@ test-clients: build tools
 	$(AS_ROOT) $(VENV)/bin/python -m pytest --quiet clients/python
 	$(AS_ROOT) $(VENV)/bin/python -m pytest --quiet integration/adoption
 
+# LangChain's suite was written for the older deepagents, and contradicts the newer in places.
 test-frameworks: build target/debian $(FRAMEWORKS)/.installed
-	$(AS_ROOT) $(FRAMEWORKS)/bin/python -m pytest --quiet integration/frameworks
+	$(AS_ROOT) $(FRAMEWORK_TESTS) integration/frameworks
+	$(AS_ROOT) env PYTHONPATH=$(FRAMEWORKS)/older $(FRAMEWORK_TESTS) integration/frameworks/test_deepagents.py::TestStandardSuite
 
 test-vm: build tools
 	suite=$(SUITE); $(AS_ROOT) env ISOEXEC_VM_TIMEOUT=1500 integration/hosts/vm.sh $$suite $$(cat integration/hosts/vm-tests.txt)

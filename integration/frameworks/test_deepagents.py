@@ -1,6 +1,7 @@
 """The deepagents backend, under LangChain's own suite and in a real agent."""
 
 import asyncio
+from importlib.metadata import version
 
 import pytest
 from deepagents import create_deep_agent
@@ -16,7 +17,9 @@ from isoexec.adapters.deepagents import IsoexecSandbox
 pytest_plugins = ["recipes"]
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("home")]
 
-# These checks of langchain-tests 1.1.9 contradict deepagents 0.7, and fail for any `BaseSandbox`.
+# These checks of langchain-tests 1.1.9 contradict deepagents 0.7, and fail for any `BaseSandbox` of it.
+# So the suite runs under 0.6 too, where all must pass.
+IS_AS_THE_SUITE_EXPECTS = version("deepagents").startswith("0.6.")
 OUTDATED = {
     "test_write_existing_file_fails": "write_file tells the model that it replaces a file",
     "test_glob_with_directories": "glob finds only files",
@@ -36,7 +39,7 @@ OUTDATED = {
 class TestStandardSuite(SandboxIntegrationTests):
     @pytest.fixture
     def sandbox(self, debian_with_python, request):
-        if reason := OUTDATED.get(request.node.originalname):
+        if not IS_AS_THE_SUITE_EXPECTS and (reason := OUTDATED.get(request.node.originalname)):
             request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
         # The suite runs `python`, and expects a file of mode 0 to be unreadable.
         with IsoexecSandbox(debian_with_python, user="nobody") as backend:

@@ -85,7 +85,7 @@ def test_the_python_of_the_manual_runs(python_image, client, capsys):
     model = DeterministicModel(outputs=turns("echo 'print(1)' >hello.py", f"{SUBMIT}; python3 /app/hello.py"))
     (code,) = blocks(PAGE, "python")
     exec(code, scope := {"model": model})
-    assert capsys.readouterr().out.endswith("\nSubmitted\n")
+    assert capsys.readouterr().out.splitlines()[-1] == "Submitted"
     assert scope["agent"].messages[-1]["content"] == "1\n"
     assert client.sessions() == []
 

@@ -4,13 +4,13 @@ import re
 import subprocess
 import sys
 
-from gateway_process import REPOSITORY
+from recipes import blocks
+
+pytest_plugins = ["recipes"]
 
 
-def test_the_recipes(client, debian_with_python, tmp_path):
-    client.images.tag(debian_with_python, "python:3.12")
-    page = (REPOSITORY / "docs/recipes.md").read_text()
-    program = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+def test_the_recipes(python_image, home):
+    program = "\n".join(blocks("recipes.md", "python"))
     promised = re.findall(r"print\(.*  # (.*)", program)
-    printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
+    printed = subprocess.check_output([sys.executable, "-c", program], text=True)
     assert printed.splitlines() == [line for comment in promised for line in comment.split(" and ")]

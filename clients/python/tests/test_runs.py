@@ -8,9 +8,11 @@ import queue
 import random
 import uuid
 
+import anyio
 import pytest
 
 import isoexec
+from gateway_process import wait_until
 
 DATA = random.Random(1).randbytes(9 << 20)
 
@@ -101,3 +103,51 @@ def test_logs_wait_for_more(session):
     assert session.logs(run_id, wait=0.05).data == b""
     session.send(run_id, "x", close=True)
     assert int(session.logs(run_id, wait=30).data) == len(DATA) + 1
+
+
+def test_a_prompt_arrives_before_its_line_ends(session):
+    heard = queue.SimpleQueue()
+
+    def answer():
+        yield heard.get(timeout=30).text.upper() + "\n"
+
+    code = "printf 'name? '; read -r name; echo $name"
+    assert session.run(code, stdin=answer(), on_output=heard.put).stdout == "name? NAME?\n"
+
+
+@pytest.mark.parametrize("most", [None, 2, 3, 4, 5, 7])
+def test_output_is_the_same_text_in_pieces_as_in_whole_lines(session, most):
+    code = r"for byte in a '\342' '\202' '\254' '\n' '\377' b '\342'; do printf $byte; sleep 0.002; done"
+    lines, bound = [], {} if most is None else {"max_output_bytes": most}
+    whole = session.run(code, whole_lines=True, on_output=lambda output: lines.append(output.text), **bound)
+    assert session.run(code, **bound).stdout == whole.stdout
+    assert most or lines == ["a€\n", "\ufffdb\ufffd"]
+
+
+def test_a_program_is_driven_at_a_terminal(session):
+    run_id = session.start("read -s secret; stty size; echo ${#secret}", tty={"rows": 5, "cols": 20})
+    session.resize(run_id, 7, 30)
+    session.send(run_id, "abc\r")
+    wait_until(lambda: session.status(run_id).state == "finished")
+    assert session.screen(run_id).endswith("7 30\n3\n")
+
+
+def test_a_cancelled_scope_of_anyio_kills_the_run_and_deletes_the_session(gateway, workspace):
+    async def give_up(client):
+        with anyio.CancelScope() as scope:
+            async with await client.create(workspace) as session:
+                try:
+                    await session.run(
+                        "echo up; sleep 1000", on_output=lambda _: scope.cancel(), run_id=run_id
+                    )
+                finally:
+                    with anyio.CancelScope(shield=True):
+                        reasons.append((await session.status(run_id)).reason)
+        return await client.sessions()
+
+    async def main():
+        async with isoexec.AsyncClient(gateway.url, gateway.token) as client:
+            return await give_up(client)
+
+    run_id, reasons = str(uuid.uuid4()), []
+    assert (asyncio.run(main()), reasons) == ([], ["interrupted"])

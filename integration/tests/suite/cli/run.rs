@@ -51,7 +51,7 @@ impl Project {
 #[test]
 fn gives_the_output_and_exit_code_and_leaves_no_trace() {
     let project = Project::new();
-    let found = outcome(&mut project.run(&["--", "cat old; rm old; touch new; echo warning >&2; exit 7"]));
+    let found = outcome(&mut project.run(&["-q", "--", "cat old; rm old; touch new; echo warning >&2; exit 7"]));
     assert_eq!(found, (Some(7), "old\n".into(), "warning\n".into()));
     project.assert_no_trace();
 }
@@ -191,7 +191,7 @@ fn a_strategy_settles_a_conflict() {
         [("overwrite", "", "old\nsession\n"), ("skip-existing", "isoexec: skipped old\n", "host\n")]
     {
         let project = Project::new();
-        let found = project.run_in_conflict(&["--strategy", strategy], project.gateway.root());
+        let found = project.run_in_conflict(&["--quiet", "--strategy", strategy], project.gateway.root());
         assert_eq!(found, (Some(0), said.into()));
         assert_eq!(host::sh(&project.workspace, "cat old new"), content);
     }

@@ -6,15 +6,15 @@ import posixpath
 import re
 import shutil
 import tempfile
-import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Unpack
 
 from ..errors import ConnectionLost, FileNotFound, NotADirectory
-from ..models import Output, RunOptions, RunResult
+from ..models import Image, Output, RunOptions, RunResult
 from ..session import AsyncSession
+from ._entrypoint import wait_until_healthy
 
 OnLine = Callable[[str], Awaitable[None]]
 
@@ -22,7 +22,6 @@ OnLine = Callable[[str], Awaitable[None]]
 _ROOT = "0:0"
 # Harbor puts this in the place of the image's CMD.
 _IDLE_COMMAND = ("sh", "-c", "sleep infinity")
-_HEALTH_POLL_SECONDS = 0.25
 _LINE = re.compile(r".*\n|.+")
 
 
@@ -31,37 +30,15 @@ class Container:
         self.session = session
         self._runs: set[asyncio.Task[RunResult]] = set()
 
-    async def boot(self, image_config: Mapping[str, Any], entrypoint_seconds: float) -> None:
+    async def boot(self, image: Image, entrypoint_seconds: float) -> None:
         """Starts the image's ENTRYPOINT and waits for its HEALTHCHECK, as `up --wait` does."""
         # `ENTRYPOINT [""]` clears that of a base image.
-        if any(entrypoint := image_config.get("Entrypoint") or ()):
+        if any(entrypoint := image.config.get("Entrypoint") or ()):
             # Tasks count on their services coming up in the time that Docker takes to reach a first command.
             with suppress(TimeoutError):
                 code, output = await self.run(argv=[*entrypoint, *_IDLE_COMMAND], wait=entrypoint_seconds)
                 raise RuntimeError(f"the image's ENTRYPOINT {entrypoint} ended with {code}: {output[-2000:]}")
-        await self._await_health(image_config)
-
-    async def _await_health(self, image_config: Mapping[str, Any]) -> None:
-        """Allows as long as Docker would, but asks more often than the image's interval."""
-        check = image_config.get("Healthcheck") or {}
-        match check.get("Test"):
-            case ["CMD", *argv]:
-                pass
-            case ["CMD-SHELL", command]:
-                argv = [*(image_config.get("Shell") or ["/bin/sh", "-c"]), command]
-            case _:
-                return
-        interval, timeout = ((check.get(key) or 30e9) / 1e9 for key in ("Interval", "Timeout"))
-        allowed = (check.get("StartPeriod") or 0) / 1e9 + (check.get("Retries") or 3) * interval
-        deadline = time.monotonic() + allowed
-        while True:
-            is_last = time.monotonic() >= deadline
-            code, output = await self.run(argv=argv, timeout=timeout)
-            if code == 0:
-                return
-            if is_last:
-                raise RuntimeError(f"the image's HEALTHCHECK {argv} still ends with {code}: {output[-2000:]}")
-            await asyncio.sleep(_HEALTH_POLL_SECONDS)
+        await wait_until_healthy(self.session, image)
 
     async def remove(self) -> None:
         try:

@@ -151,7 +151,7 @@ class Environment(BaseEnvironment):
             for warning in session.warnings:
                 self.logger.warning("isoexec: %s", warning)
             stored = await client.images.get(fields["image"])
-            await self._container.boot(stored.config, self.options.entrypoint_seconds)
+            await self._container.boot(stored, self.options.entrypoint_seconds)
         await self._upload_environment_dir_after_start()
         made = await self.ensure_dirs(self._mount_targets() or _LOG_DIRECTORIES)
         if made and made.return_code != 0:
