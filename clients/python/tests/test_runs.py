@@ -130,6 +130,8 @@ def test_a_program_is_driven_at_a_terminal(session):
     session.send(run_id, "abc\r")
     wait_until(lambda: session.status(run_id).state == "finished")
     assert session.screen(run_id).endswith("7 30\n3\n")
+    for typed in ["abc", iter(["abc"])]:
+        assert session.run("wc -c", tty={"rows": 5, "cols": 20}, stdin=typed).stdout == "abc3\r\n"
 
 
 def test_a_cancelled_scope_of_anyio_kills_the_run_and_deletes_the_session(gateway, workspace):

@@ -120,7 +120,7 @@ impl From<&Seen> for SessionSummary {
             idle_remaining_seconds: status
                 .filter(|_| is_supervised)
                 .and_then(Status::idle_remaining)
-                .map(|time| time.as_secs_f64().ceil() as u64),
+                .map(|time| time.as_secs() + u64::from(time.subsec_nanos() > 0)),
             stale: status.is_some_and(|status| status.stale),
             supervisor_pid: status.filter(|_| is_supervised).map(|status| status.supervisor_pid),
             reason,

@@ -57,8 +57,8 @@ impl Write for Outgoing {
 /// Gives the data that `link` brings to `consume`, on a thread. That reads an error where the data breaks off.
 pub async fn receive_all(
     mut link: Link,
-    consume: impl FnOnce(Incoming) -> io::Result<()> + Send + 'static,
-) -> Result<io::Result<()>> {
+    consume: impl FnOnce(Incoming) -> Result<()> + Send + 'static,
+) -> Result<()> {
     let (sender, chunks) = mpsc::channel(1);
     let consumer = spawn_blocking(move || consume(Incoming { chunks, chunk: Some(Default::default()) }));
     let relay = async move {
@@ -71,7 +71,7 @@ pub async fn receive_all(
         }
     };
     let (relayed, consumed) = tokio::join!(relay, consumer);
-    relayed.and(consumed.cannot("copy"))
+    relayed.and(consumed.cannot("copy")?)
 }
 
 pub struct Incoming {

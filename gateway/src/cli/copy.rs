@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -14,7 +14,8 @@ use isoexec_protocol::{
 
 use super::bodies::{receive_all, send_all};
 use super::finder::resolve;
-use super::output::{print, printable};
+use super::landing;
+use super::output::print;
 use crate::service::Sessions;
 use crate::supervisors::Link;
 
@@ -80,7 +81,7 @@ impl Files<'_> {
 
     /// A last slash has a link followed.
     async fn is_directory(&self, path: &Path) -> Result<bool> {
-        Ok(self.info(&path.join("")).await?.is_some())
+        Ok(self.info(&path.join("")).await?.is_some_and(|info| info.kind == FileKind::Directory))
     }
 
     async fn copy_in(&self, source: &Path, dest: &Path) -> Result<()> {
@@ -117,45 +118,18 @@ impl Files<'_> {
             }
             return Ok(());
         }
-        let dest = target(source, dest, [is_tree, dest.is_dir()])?;
-        let what = format!("write {dest:?}");
-        if is_tree {
-            return receive_all(link, move |archive| unpack(archive, &dest)).await?.cannot(what);
+        let is_into = dest.is_dir();
+        let target = target(source, dest, [is_tree, is_into])?;
+        if !is_tree {
+            // The mode of what a link leads to is not known.
+            let file = self.info(source).await?.filter(|info| info.kind == FileKind::File);
+            let mode = file.map_or(0o600, |info| info.mode);
+            return receive_all(link, move |content| landing::write_file(content, &target, mode)).await;
         }
-        let file = self.info(source).await?.filter(|info| info.kind == FileKind::File);
-        let mode = file.map_or(0o644, |info| info.mode & 0o777);
-        receive_all(link, move |content| replace(content, &dest, mode)).await?.cannot(what)
+        // The caller has named all of the way to `parent`, and the session what lies beneath it.
+        let parent = if is_into { dest } else { dest.parent().unwrap_or(dest) };
+        let name: PathBuf = target.strip_prefix(parent).unwrap_or(&target).components().collect();
+        let parent = Path::new(".").join(parent);
+        receive_all(link, move |archive| landing::write_tree(archive, &parent, &name)).await
     }
-}
-
-/// The archive is the session's, so nothing of it leaves `directory`, or keeps its owner or its special bits.
-fn unpack(archive: impl Read, directory: &Path) -> io::Result<()> {
-    if directory.is_symlink() {
-        // An earlier copy from a session may have put it there.
-        return Err(io::Error::other("it is a link"));
-    }
-    fs::create_dir_all(directory)?;
-    for member in tar::Archive::new(archive).entries()? {
-        let mut member = member?;
-        if member.header().entry_type().is_fifo() {
-            eprintln!("isoexec: skipped the FIFO {}", printable(&member.path()?.to_string_lossy()));
-        } else {
-            member.unpack_in(directory)?;
-        }
-    }
-    Ok(())
-}
-
-/// Writes `path` whole or not at all, and never through a link.
-fn replace(mut content: impl Read, path: &Path, mode: u32) -> io::Result<()> {
-    if fs::symlink_metadata(path).is_ok_and(|old| !old.is_file() && !old.is_symlink())
-        || path.starts_with("/dev")
-    {
-        return Err(io::Error::other("it is not a place for a regular file; `-` is standard output"));
-    }
-    let mut draft = tempfile::NamedTempFile::new_in(std::path::absolute(path)?.parent().unwrap_or(path))?;
-    io::copy(&mut content, &mut draft)?;
-    draft.flush()?;
-    draft.as_file().set_permissions(fs::Permissions::from_mode(mode))?;
-    draft.persist(path).map(drop).map_err(Into::into)
 }

@@ -14,6 +14,7 @@ mod images;
 mod input;
 mod keeping;
 mod labels;
+mod landing;
 mod listing;
 mod making;
 mod network;

@@ -15,7 +15,12 @@ static LAST_STEPS: Mutex<Vec<Step>> = Mutex::new(Vec::new());
 /// Has SIGINT and SIGTERM end this process with the code that a shell would give. A run ends with its connection,
 /// and a session of our own does too.
 pub fn exit_on_signals() -> Result<()> {
-    let mut signals = Signals::new([SIGINT, SIGTERM]).cannot("watch signals")?;
+    exit_on([SIGINT, SIGTERM])
+}
+
+/// The same for other signals.
+pub fn exit_on(signals: [i32; 2]) -> Result<()> {
+    let mut signals = Signals::new(signals).cannot("watch signals")?;
     let watch = move || {
         if let Some(signal) = signals.forever().next() {
             lock(&LAST_STEPS).drain(..).rev().for_each(|step| step());

@@ -3,9 +3,10 @@
 use isoexec_protocol::{Context, Result, RunSpec, Uuid, WindowSize, call};
 use rustix::stdio::{stderr, stdin, stdout};
 use rustix::termios::{self, OptionalActions, Termios};
+use signal_hook::consts::{SIGHUP, SIGQUIT};
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::signals::before_exit;
+use super::signals::{before_exit, exit_on};
 use crate::service::Sessions;
 
 /// For a terminal that does not know its size, such as a serial line.
@@ -57,6 +58,7 @@ impl RawMode {
         raw.make_raw();
         let on_signal = before.clone();
         before_exit(move || restore(&on_signal));
+        exit_on([SIGHUP, SIGQUIT])?;
         termios::tcsetattr(stdin(), OptionalActions::Now, &raw).cannot("set the terminal's modes")?;
         Ok(Self(before))
     }

@@ -15,7 +15,6 @@ use super::reports::{DUMP_PIPE_BYTES, DumpReader, open_fifo};
 use super::script::Script;
 use super::{Main, Run, Runner};
 use crate::init::messages::Spawn;
-use crate::log::OrLog;
 use crate::plan::Dialect;
 
 /// The dumps of such a run's shell.
@@ -94,8 +93,11 @@ impl Runner {
         let is_unchanged = self.state() == change.from;
         if is_unchanged {
             self.save(main, run, *change.to, spec).await;
-            // If this fails, the next run tries again.
-            self.replace_shell(main).await.or_log("start a new shell");
+            // A new shell would not have the jobs and the open files of this one.
+            let take_on = |script: &mut Script, state: &ShellState| script.replace_state(&change.from, state);
+            if self.enter_after(main, Some(take_on)).await.is_err() {
+                self.drop_shell(main).await;
+            }
         }
         is_unchanged
     }

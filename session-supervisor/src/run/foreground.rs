@@ -79,8 +79,8 @@ impl Runner {
                     Report::Exited(exit) => break run.exit_code(exit),
                     Report::Dumped(on_exit) => dump = Some(on_exit),
                 },
-                () = out.tap.ready(), if has_room => out.pump(),
-                () = err.tap.ready(), if has_room => err.pump(),
+                () = out.tap.ready(), if has_room => out.pump().await,
+                () = err.tap.ready(), if has_room => err.pump().await,
                 () = run.until(Run::has_room), if !has_room => {}
                 () = &mut feeding => {}
                 () = &mut timing => {}

@@ -7,7 +7,7 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use rustix::fs::OFlags;
-use tokio::io::{AsyncWriteExt, BufReader, DuplexStream, copy_buf, duplex};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, DuplexStream, duplex};
 use tokio::net::unix::pipe::Sender;
 use tokio::sync::Mutex;
 
@@ -16,6 +16,8 @@ use super::tap::open_writer;
 
 /// How much may be written ahead of the run's pipe, and so to a run that is still queued.
 const BUFFER_BYTES: usize = 64 << 10;
+/// What ends the input of a terminal.
+const CTRL_D: u8 = 4;
 /// How long a process may wait to open a [`Fifo`] whose input has ended.
 const LONGEST_KNOCK_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -33,15 +35,26 @@ impl Input {
         Self { writer: Mutex::new(Some(writer)), reader: Cell::new(Some(reader)) }
     }
 
-    /// Writes `first` to `pipe`, then what the route brings, then `last`, and closes the pipe.
-    pub async fn feed(&self, first: &[u8], last: &[u8], mut pipe: Sender) {
-        let rest = self.reader.take();
+    /// Writes `first` to `pipe`, then what the route brings, and ends the input.
+    pub async fn feed(&self, first: &[u8], mut pipe: Sender, is_terminal: bool) {
+        let mut rest = self.reader.take().map(|rest| BufReader::with_capacity(BUFFER_BYTES, rest));
         let copy = async {
             pipe.write_all(first).await?;
-            if let Some(rest) = rest {
-                copy_buf(&mut BufReader::with_capacity(BUFFER_BYTES, rest), &mut pipe).await?;
+            let mut last = first.last().copied();
+            while let Some(rest) = &mut rest
+                && let bytes @ [.., end] = rest.fill_buf().await?
+            {
+                pipe.write_all(bytes).await?;
+                let length = bytes.len();
+                last = Some(*end);
+                rest.consume(length);
             }
-            pipe.write_all(last).await
+            match last {
+                _ if !is_terminal => Ok(()),
+                None | Some(b'\r' | b'\n') => pipe.write_all(&[CTRL_D]).await,
+                // The first only hands over the unfinished line.
+                Some(_) => pipe.write_all(&[CTRL_D; 2]).await,
+            }
         };
         // A run need not read its input.
         let _ = copy.await;
@@ -71,7 +84,7 @@ impl Fifo {
 
     /// Like [`Input::feed`], but goes on for as long as the run does.
     pub async fn feed(self, input: &Input, first: &[u8]) {
-        input.feed(first, &[], self.pipe).await;
+        input.feed(first, self.pipe, false).await;
         // Unlike a pipe, a FIFO with no writer blocks whoever opens it, as `cat /dev/stdin` does. The kernel gives no
         // notice of that, so a writer comes and goes now and then.
         let mut interval = Duration::from_millis(1);

@@ -19,9 +19,6 @@ use super::{Run, Runner, input, leftovers};
 use crate::init::messages::Call;
 use crate::sandbox::Spawned;
 
-/// Ctrl-D, which is how input ends at a terminal.
-const END_OF_TYPING: &[u8] = b"\x04";
-
 /// A run with a process of its own, which has started.
 pub struct Job {
     process: Spawned,
@@ -146,8 +143,8 @@ impl Runner {
         let Job { mut process, pipes, mut dumps, tag, oom_kills } = job;
         let pid = process.pid;
         let first = spec.stdin.as_deref().unwrap_or_default();
-        let last = if spec.tty.is_some() { END_OF_TYPING } else { &[] };
-        let mut feeding = pin!(input::alongside(pipes.input.map(|pipe| run.input.feed(first, last, pipe))));
+        let feeding = pipes.input.map(|pipe| run.input.feed(first, pipe, spec.tty.is_some()));
+        let mut feeding = pin!(input::alongside(feeding));
         let mut timing = pin!(run.stop_after(limit));
         let mut out = Outlet::new(run, spec, Stream::Stdout, pipes.out);
         let mut err = pipes.err.map(|tap| Outlet::new(run, spec, Stream::Stderr, tap));
@@ -156,8 +153,8 @@ impl Runner {
             let has_room = run.has_room();
             tokio::select! {
                 exit = process.ended() => break exit,
-                () = out.tap.ready(), if has_room => out.pump(),
-                Some(err) = ready(err.as_mut()), if has_room => err.pump(),
+                () = out.tap.ready(), if has_room => out.pump().await,
+                Some(err) = ready(err.as_mut()), if has_room => err.pump().await,
                 () = run.until(Run::has_room), if !has_room => {}
                 () = &mut feeding => {}
                 () = &mut timing => {}

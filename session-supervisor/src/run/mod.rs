@@ -210,15 +210,27 @@ impl Runner {
     /// Sends the shell to the state's directory by path, which also takes it out of a mount that has been replaced.
     /// With `restore`, it takes on the rest of the state. Says whether it can write there.
     async fn enter(&self, main: &mut Main, restore: bool) -> Result<bool> {
+        let environment = &self.launcher.plan.environment;
+        let take_on = |script: &mut Script, state: &ShellState| _ = script.restore(state, environment);
+        self.enter_after(main, restore.then_some(take_on)).await
+    }
+
+    /// The same, where `take_on` writes how the shell is to take on the state.
+    async fn enter_after(
+        &self,
+        main: &mut Main,
+        take_on: Option<impl FnOnce(&mut Script, &ShellState)>,
+    ) -> Result<bool> {
         const ELSEWHERE: u8 = 2;
         const UNREAD: u8 = 4;
         let shell = main.shell.as_mut().ok_or_else(|| Kind::Internal.because("the shell has gone"))?;
         let state = self.state();
         let mut script = Script::new(self.launcher.plan.dialect);
-        if restore {
+        let restore = take_on.is_some();
+        if let Some(take_on) = take_on {
             // Later, the state's aliases and limits could spoil the reading of it.
             shell.prepare_to_save(&self.launcher)?;
-            script.restore(&state, &self.launcher.plan.environment);
+            take_on(&mut script, &state);
         }
         script.raw("__isoexec_enter ").word(&state.directory).raw(" ").raw(NOWHERE).raw(";__isoexec_end ");
         script.raw(if restore { format!("$(($?+{UNREAD}*${{__isoexec_unread-0}}))") } else { "$?".into() });

@@ -25,8 +25,11 @@ impl<'a> Outlet<'a> {
         Self { run, stream, next_event, tap, lines: Lines::default() }
     }
 
-    pub fn pump(&mut self) {
+    /// Must not be cancelled.
+    pub async fn pump(&mut self) {
+        let held = self.lines.buffer.len();
         self.tap.take(&mut self.lines.buffer);
+        show(self.run, &self.lines.buffer[held..]).await;
         while let Some(event) = (self.next_event)(&mut self.lines) {
             self.run.push_output(self.stream, event);
         }
@@ -34,11 +37,20 @@ impl<'a> Outlet<'a> {
 
     /// Passes on all that the run wrote, whether or not its reader has room: it is at most a pipe's worth.
     pub async fn close(mut self, is_coming: impl Fn() -> bool) -> Option<Tap> {
-        self.pump();
+        self.pump().await;
+        let held = self.lines.buffer.len();
         let tap = self.tap.finish(&mut self.lines.buffer, is_coming).await;
+        show(self.run, &self.lines.buffer[held..]).await;
         while let Some(event) = self.lines.next_event().or_else(|| self.lines.rest()) {
             self.run.push_output(self.stream, event);
         }
         tap
+    }
+}
+
+/// The screen comes first, so that whoever has read some output finds it there.
+async fn show(run: &Run, bytes: &[u8]) {
+    if let Some(terminal) = &run.terminal {
+        Box::pin(terminal.show(bytes)).await;
     }
 }

@@ -190,7 +190,6 @@ impl Run {
 
     /// Passes on what the run wrote, as far as its caller wants it.
     pub fn push_output(&self, stream: Stream, mut bytes: Vec<u8>) {
-        self.terminal.iter().for_each(|terminal| terminal.show(&bytes));
         let mut cap = self.cap.get();
         bytes.truncate(cap.admit(&bytes));
         self.cap.set(cap);

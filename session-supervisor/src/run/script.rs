@@ -169,7 +169,20 @@ impl Script {
         self
     }
 
-    /// Removes what `BASH_ENV` and the environment have defined, since a run may have removed it too.
+    /// Brings a shell that is in the state `old` into `new`, but for its directory.
+    pub fn replace_state(&mut self, old: &ShellState, new: &ShellState) {
+        match self.dialect {
+            Dialect::Bash => self.forget_all(),
+            Dialect::Posix => {
+                let kept: BTreeSet<_> = declarations(&new.variables).collect();
+                let outdated = declarations(&old.variables).filter(|declared| !kept.contains(declared));
+                self.unset(&outdated.map(|(name, _)| name).collect::<Vec<_>>());
+            }
+        }
+        self.restore(new, &BTreeMap::new());
+    }
+
+    /// Removes all that is defined, by `BASH_ENV` and the environment too, since a run may have removed that.
     fn forget_all(&mut self) {
         let own: Vec<_> = SHELLS_OWN.split_whitespace().collect();
         self.raw("IFS=$'\\n'; for __isoexec_name in $(\\builtin compgen -v); do case $__isoexec_name in __isoexec*|");

@@ -5,6 +5,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use isoexec_protocol::{Context, Kind, Result, Screen, WindowSize};
 use rustix::fs::{self, OFlags, Uid};
@@ -16,6 +17,9 @@ use crate::tree;
 
 /// The model keeps what scrolls off until it has read a whole piece, and eight bytes can print 65,535 characters.
 const PIECE_BYTES: usize = 64;
+/// For the model to keep the event loop, and for it to take in one read. Ordinary output needs microseconds.
+const LONGEST_STRETCH: Duration = Duration::from_millis(5);
+const SHOW_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Terminal(RefCell<State>);
 
@@ -59,13 +63,22 @@ impl Terminal {
         open.tell_size().map(|()| (master, slave))
     }
 
-    pub fn show(&self, bytes: &[u8]) {
-        let State::Open(open) = &mut *self.0.borrow_mut() else { return };
+    /// Feeds the model. A few bytes can redraw the whole screen, so this rests for as long as it works, and in the end
+    /// gives up.
+    pub async fn show(&self, bytes: &[u8]) {
+        let give_up = Instant::now() + SHOW_TIMEOUT;
+        let mut resumed = Instant::now();
         for piece in bytes.chunks(PIECE_BYTES) {
-            open.unfinished.extend(piece);
-            let whole = whole_characters(&open.unfinished);
-            open.model.feed(&*String::from_utf8_lossy(&open.unfinished[..whole]));
-            open.unfinished.drain(..whole);
+            if let State::Open(open) = &mut *self.0.borrow_mut() {
+                open.feed(piece);
+            }
+            if resumed.elapsed() > LONGEST_STRETCH {
+                tokio::time::sleep(resumed.elapsed()).await;
+                resumed = Instant::now();
+                if resumed > give_up {
+                    return;
+                }
+            }
         }
     }
 
@@ -103,6 +116,13 @@ impl Terminal {
 }
 
 impl Open {
+    fn feed(&mut self, piece: &[u8]) {
+        self.unfinished.extend(piece);
+        let whole = whole_characters(&self.unfinished);
+        self.model.feed(&*String::from_utf8_lossy(&self.unfinished[..whole]));
+        self.unfinished.drain(..whole);
+    }
+
     /// The kernel sends SIGWINCH if the size is new.
     fn tell_size(&self) -> io::Result<()> {
         let (cols, rows) = self.model.size();

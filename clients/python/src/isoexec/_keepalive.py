@@ -5,6 +5,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -15,6 +16,8 @@ from ._address import Address
 # So many requests in a row may be lost before the session is.
 _SPARE_REQUESTS = 3
 _TIMEOUT = 5
+# Sessions that do not answer must not hold up the others.
+_WIDTH = 16
 
 
 @dataclass
@@ -57,12 +60,15 @@ class Keeper:
 
     def _run(self) -> None:
         while routes := self._await_due():
-            with self._connect() as http:
+            # The pool refuses work once the interpreter is exiting.
+            with suppress(RuntimeError), self._connect() as http, ThreadPoolExecutor(_WIDTH) as pool:
                 for route in routes:
-                    url, headers = self._address.of(f"{route}/keepalive")
-                    # The session's next call tells its user of any failure that lasts.
-                    with suppress(httpx.HTTPError):
-                        http.post(url, headers=headers, timeout=_TIMEOUT)
+                    pool.submit(self._send, http, route)
+
+    def _send(self, http: httpx.Client, route: str) -> None:
+        """Its failure is passed over. The session's next call tells its user of any that lasts."""
+        url, headers = self._address.of(f"{route}/keepalive")
+        http.post(url, headers=headers, timeout=_TIMEOUT)
 
     def _await_due(self) -> list[str]:
         """The routes that are due, or nearly so. Empty once no session is held."""

@@ -91,6 +91,9 @@ class _Session(FileCalls, Generic[S]):
         request = {**_run_fields(code, options), **input_fields(stdin), "run_id": run_id or str(uuid.uuid4())}
         request["output"] = "text" if whole_lines else "raw"
         pieces = Pieces(self._http.io, stdin) if stdin is not None and "stdin_open" in request else None
+        if stdin is not None and "tty" in options:
+            # A terminal's input would stay open after what the request has brought.
+            request.setdefault("stdin_open", False)
         # No one knows how much of its input such a run has had.
         if pieces and run_id and await is_open(self._http, f"{self._route}/runs/{run_id}"):
             raise ValueError("run_id names a run that is still being fed; interrupt it and start another")

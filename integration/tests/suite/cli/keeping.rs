@@ -109,7 +109,8 @@ fn create_makes_a_session_that_takes_anothers_diff() {
 fn cp_puts_things_where_cp_does() {
     let project = Project::new();
     let make = "mkdir -p tree/sub into/tree; echo 1 > tree/sub/a; ln -s sub/a tree/link; echo 2 > into/tree/kept; \
-        echo 3 > tool; chmod 755 tool; ln -s into way";
+        echo 3 > tool; chmod 755 tool old; ln -s into way; chmod 700 tree into/tree; ln tree/sub/a tree/hard; \
+        truncate -s 300K tree/sparse; echo end >> tree/sparse; mkfifo tree/fifo";
     let cases = [
         "tool new",
         "tool into",
@@ -120,7 +121,8 @@ fn cp_puts_things_where_cp_does() {
         "tree/. into",
         "tree/ way/",
     ];
-    let listing = |top: &Path| host::sh(top, r"find . -printf '%p %M %l\n' -type f -exec cat {} \; | sort");
+    let listing =
+        |top: &Path| host::sh(top, r"find . -printf '%p %M %l\n' -type f -exec sha1sum {} \; | sort");
     host::sh(&project.workspace, make);
     let id = project.create(&[]);
     for (number, case) in cases.into_iter().enumerate() {
@@ -130,10 +132,14 @@ fn cp_puts_things_where_cp_does() {
             host::sh(&project.workspace, &format!("cp -a . {copy:?}"));
             copy
         });
-        host::sh(&oracle, &format!("cp -R --preserve=mode {case}"));
+        host::sh(&oracle, &format!("cp -R {case}"));
 
         host::output(project.command(&["cp", &format!("{id}:{source}"), dest]).current_dir(&outward));
         assert_eq!(listing(&outward), listing(&oracle), "out: {case}");
+        if dest.starts_with("into") {
+            host::output(project.command(&["cp", &format!("{id}:{source}"), dest]).current_dir(&outward));
+            assert_eq!(listing(&outward), listing(&oracle), "again: {case}");
+        }
         let direct = project.create(&["-w", inward.to_str().unwrap(), "--mode", "rw"]);
         project.ok(&["cp", source, &format!("{direct}:{dest}")]);
         project.ok(&["rm", &direct]);
@@ -141,6 +147,7 @@ fn cp_puts_things_where_cp_does() {
     }
     assert_eq!(project.ok(&["cp", &format!("{id}:tool"), "-"]), "3\n");
     assert_fails(&mut project.command(&["cp", &format!("{id}:absent"), "."]), "absent");
+    assert_fails(&mut project.command(&["cp", &format!("{id}:tree"), "tool"]), "not a directory");
     assert_fails(&mut project.command(&["cp", "absent", &format!("{id}:")]), "absent");
     assert_fails(&mut project.command(&["cp", "tool", &format!("{id}:absent/")]), "no directory");
     assert_fails(&mut project.command(&["cp", "tool", "other"]), "ID:PATH");
@@ -156,15 +163,15 @@ fn what_cp_brings_out_has_no_special_bits_and_is_written_through_no_link() {
     let (id, outside) = (project.create(&["--image", "image"]), project.gateway.directory("outside"));
     let before = snapshot(&outside);
     let plant = format!(
-        "mkdir /out; cd /out; ln -s {outside:?} dir; ln -s {outside:?}/new file; touch suid; chmod 4755 suid"
+        "mkdir /out; cd /out; ln -s {outside:?} dir; ln -s {outside:?}/new file; touch suid; chmod 4777 suid"
     );
     project.ok(&["exec", &id, "--", &plant]);
     project.ok(&["cp", &format!("{id}:/out"), "."]);
     assert_eq!(host::sh(&project.workspace, "stat -c %a out/suid").trim(), "755");
 
     project.ok(&["exec", &id, "--", "rm dir file; mkdir -m 777 dir; touch dir/new file"]);
-    for (source, dest) in [("/out", "."), ("/out/dir", "out"), ("/out/file", "out")] {
-        outcome(&mut project.command(&["cp", &format!("{id}:{source}"), dest]));
+    for (source, dest) in [("/out/dir", "out/"), ("/out/file", "out"), ("/out", ".")] {
+        project.ok(&["cp", &format!("{id}:{source}"), dest]);
         assert_eq!(snapshot(&outside), before, "{source}");
     }
     project.ok(&["rm", &id]);

@@ -51,7 +51,8 @@ impl Project {
 #[test]
 fn gives_the_output_and_exit_code_and_leaves_no_trace() {
     let project = Project::new();
-    let found = outcome(&mut project.run(&["-q", "--", "cat old; rm old; touch new; echo warning >&2; exit 7"]));
+    let found =
+        outcome(&mut project.run(&["-q", "--", "cat old; rm old; touch new; echo warning >&2; exit 7"]));
     assert_eq!(found, (Some(7), "old\n".into(), "warning\n".into()));
     project.assert_no_trace();
 }

@@ -67,9 +67,11 @@ fn ctrl_c_reaches_the_command_and_a_signal_restores_the_terminal() {
     let (code, shown) = plain.expect("up").press("\x03").finish();
     assert!(code == Some(130) && shown.contains("1 added"), "{code:?} {shown:?}");
 
-    let mut ended = Terminal::start(project.run(&["--", "echo up; sleep 1000"]));
-    process::signal(ended.expect("up").pid(), Signal::TERM);
-    assert_eq!(ended.finish().0, Some(143));
+    for signal in [Signal::TERM, Signal::HUP, Signal::QUIT] {
+        let mut ended = Terminal::start(project.run(&["--", "echo up; sleep 1000"]));
+        process::signal(ended.expect("up").pid(), signal);
+        assert_eq!(ended.finish().0, Some(128 + signal.as_raw()));
+    }
     await_no_state(&project.gateway);
 }
 
@@ -101,19 +103,41 @@ fn exec_at_a_terminal_still_shares_the_shells_state() {
     let gateway = Gateway::start();
     gateway.import("image", Image::busybox().archive());
     for session in [gateway.session(), gateway.create(json!({"image": "image"}))] {
-        session.sh("mkdir -p sub/deeper; cd sub; SEEN=yes; sleep 1000 & JOB=$!");
+        session.sh("mkdir -p sub/deeper; cd sub; SEEN=yes; exec 7> held; sleep 1000 & JOB=$!");
         let (code, shown) =
             exec(&gateway, &session, &["--", "test -t 0 && echo $SEEN ${PWD##*/}; ls"]).finish();
         assert!(code == Some(0) && shown.starts_with("yes sub\n"), "{shown:?}");
-        // A look has not replaced the shell, whose child the job still is.
-        assert_eq!(session.sh("kill $JOB; wait $JOB; echo $?"), "143\n");
-
         let change = "cd deeper; export NEW=1; unset SEEN; umask 077; sleep 1001 & exit 3";
         assert_eq!(exec(&gateway, &session, &["--", change]).finish(), (Some(3), String::new()));
         let state = session
             .sh("echo ${PWD##*/} $NEW ${SEEN-gone} $(umask) ${LINES-none}; env | grep -c TERM=xterm; :");
         assert_eq!(state, "deeper 1 gone 0077 none\n0\n");
         await_process(&session, "sleep 1001");
+        // It is still the same shell, with its job and its open file.
+        assert_eq!(session.sh("echo kept >&7; kill $JOB; wait $JOB; echo $?; cat ../held"), "143\nkept\n");
+    }
+}
+
+#[test]
+fn a_state_that_comes_back_from_a_terminal_is_what_the_shell_itself_would_have() {
+    let gateway = Gateway::start();
+    let before = "declare -A map=([a]=1); declare -i n=1; readonly FIXED=1; list=(1 2); export OUT=1; \
+        old() { :; }; alias ll='ls -l'; mkdir -p a b; pushd a";
+    let changes = [
+        "map[b]=2; n+=1; list+=(3); export -n OUT; unset -f old; new() { echo new; }; unalias ll; pushd ../b",
+        "unset map list HOME; declare -n ref=n; shopt -s nullglob; ulimit -Sn 99; IFS=:; popd; set -e; false",
+    ];
+    let state = "declare -p map n FIXED list OUT ref IFS HOME PATH; declare -f old new; alias; dirs | wc -w; \
+        shopt nullglob; ulimit -Sn; echo ${PWD##*/}";
+    let workspace = gateway.workspace();
+    let [direct, aside] = [(); 2].map(|()| gateway.session_over(&workspace, json!({})));
+    for session in [&direct, &aside] {
+        session.sh(before);
+    }
+    for change in changes {
+        direct.run(change);
+        exec(&gateway, &aside, &["--", change]).finish();
+        assert_eq!(aside.run(state).stdout, direct.run(state).stdout, "{change}");
     }
 }
 

@@ -2,7 +2,7 @@
 
 use isoexec_integration::{Gateway, Image, Session, Value, eventually, json, merged};
 
-use crate::fixtures::one_session;
+use crate::fixtures::{interrupt, one_session};
 
 fn on_terminal(fields: Value) -> Value {
     merged(json!({"tty": {"rows": 10, "cols": 40}}), fields)
@@ -142,6 +142,17 @@ sys.stdout.write("".join(random.choice(parts)() for _ in range(4000)))
             "{screen}"
         );
     }
+}
+
+#[test]
+fn a_screen_that_is_redrawn_without_end_holds_up_nothing_else() {
+    let (_gateway, session) = one_session();
+    let flood = json!({"code": r"echo up; yes $'\e#8' | tr -d '\n'", "tty": {"rows": 300, "cols": 1000}});
+    let program = Program::start(&session, flood);
+    program.shows("EEEE");
+    assert_eq!(session.sh("echo served"), "served\n");
+    interrupt(&session, &program.1, json!({})).expect(200);
+    assert_eq!(session.run_status(&program.1)["reason"], "interrupted");
 }
 
 #[test]
