@@ -80,7 +80,9 @@ $(FRAMEWORKS)/.installed: integration/frameworks/pinned.txt clients/python/pypro
 pin-frameworks: $(VENV)/.installed
 	$(UV) pip compile --python-version 3.12 --no-header --no-annotate integration/frameworks/wanted.txt -o integration/frameworks/pinned.txt
 
-test: test-unit test-suite test-upgrade test-pod test-debian test-sdks test-clients test-frameworks
+# The last four run one test at a time, and so run side by side.
+test: test-unit test-suite test-upgrade test-pod
+	$(MAKE) --jobs=2 --output-sync test-frameworks test-clients test-debian test-sdks
 
 test-unit: compilers
 	cargo test --locked --workspace --exclude isoexec-integration --exclude isoexec-kuberay

@@ -59,11 +59,17 @@ impl Sessions {
 
     /// A connection to the session's supervisor.
     pub async fn link(&self, id: Uuid) -> Result<Link> {
-        let peer = match &self.table {
-            Some(table) => table.find(id).await?.peer.clone(),
-            None => Peer::unwatched(self.runtime_dir.clone(), id),
-        };
-        Link::to(peer).await
+        if let Some(table) = &self.table {
+            return Link::to(table.find(id).await?.peer.clone()).await;
+        }
+        Link::to(Peer::unwatched(self.runtime_dir.clone(), id)).await.map_err(|failure| {
+            match self.retained(id) {
+                Ok(Some(record)) if record.closed_at.is_some() => failure
+                    .kind
+                    .because(format!("session {id} has ended; changes, diff and commit still serve it")),
+                _ => failure,
+            }
+        })
     }
 
     /// A connection, good for one request, to whoever can serve the session's changes, even after it has ended.

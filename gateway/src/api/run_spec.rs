@@ -61,7 +61,7 @@ pub struct NewRun {
 }
 
 #[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, expecting = "an object with rows and cols")]
 pub struct TerminalSize {
     #[schema(minimum = 1, maximum = 300)]
     rows: u64,

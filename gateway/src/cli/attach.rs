@@ -1,10 +1,10 @@
 //! A command as a run, connected to this process's standard streams.
 
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 
 use clap::Args;
 use isoexec_protocol::{Context, Failure, Kind, Reason, Result, RunSpec, Stream, Uuid, new_id};
-use isoexec_supervisor::shell_text::push_quoted;
+use isoexec_supervisor::shell_text::{is_variable_name, push_quoted};
 
 use super::terminal::RawMode;
 use super::{input, terminal};
@@ -13,9 +13,24 @@ use crate::supervisors::Link;
 
 #[derive(Args)]
 pub struct StreamFlags {
-    /// Give the command no terminal, even if this is run at one
-    #[arg(short = 'T', long)]
+    /// Set this variable for the command
+    #[arg(short, long, value_name = "NAME=VALUE", value_parser = variable)]
+    env: Vec<(String, String)>,
+    /// Give it a terminal even if a stream is redirected
+    #[arg(short, long)]
+    tty: bool,
+    /// Give it no terminal, even if this is run at one
+    #[arg(short = 'T', long, conflicts_with = "tty")]
     no_tty: bool,
+    /// Pass on what is typed even if it has no terminal
+    #[arg(short, long)]
+    interactive: bool,
+}
+
+fn variable(text: &str) -> Result<(String, String), &'static str> {
+    let pair = text.split_once('=').filter(|(name, _)| is_variable_name(name.as_bytes()));
+    pair.map(|(name, value)| (name.into(), value.into()))
+        .ok_or("it must be NAME=VALUE, with a name that a shell takes")
 }
 
 impl StreamFlags {
@@ -40,13 +55,14 @@ impl StreamFlags {
             argv,
             fresh,
             user,
-            foreground_stdin_open: input::is_piped(),
+            envs: self.env,
+            foreground_stdin_open: self.interactive || input::is_piped(),
             raw: true,
             merge_stderr: outputs_are_one(),
             ..RunSpec::default()
         };
-        if !self.no_tty {
-            terminal::offer(&mut run);
+        if self.tty || (!self.no_tty && terminal::is_ours()) {
+            terminal::give(&mut run);
         }
         run
     }
@@ -60,7 +76,7 @@ fn outputs_are_one() -> bool {
 
 /// Connects the standard streams to `run`, which `link` has started, and returns its exit code.
 pub async fn attach(sessions: &Sessions, session: Uuid, link: &mut Link, run: &RunSpec) -> Result<u8> {
-    let raw_mode = run.tty.map(|_| RawMode::enter()).transpose()?;
+    let raw_mode = (run.tty.is_some() && io::stdin().is_terminal()).then(RawMode::enter).transpose()?;
     // All that a run writes to its terminal is output. The rest is ours, and waits until lines end as usual again.
     let mut warnings = Vec::new();
     let write = |stream, bytes: &[u8]| match stream {

@@ -23,11 +23,11 @@ impl From<LabelFlags> for Labels {
 
 #[derive(Args)]
 pub struct SelectorFlags {
-    /// The sessions that have this label, and any other that is given
+    /// Only the sessions with this label; if it is repeated, with all of them
     #[arg(short, long, value_name = "KEY[=VALUE]")]
     pub label: Vec<Selector>,
 }
 
 pub fn shown(labels: &Labels) -> String {
-    labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(",")
+    labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(" ")
 }

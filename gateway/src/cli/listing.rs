@@ -101,7 +101,10 @@ impl Row {
         let status = match (self.status, self.idle_seconds) {
             ("active", _) if self.busy => "busy".into(),
             ("active", Some(idle)) => format!("idle {}", ago(Duration::from_secs(idle))),
-            (other, _) => other.into(),
+            (other, _) => match self.expires_at {
+                Some(at) => format!("{other} for {}", ago(at.0.since(Time::now()))),
+                None => other.into(),
+            },
         };
         let cells = [
             Some(self.session_id.to_string()),
@@ -172,10 +175,15 @@ pub async fn end(sessions: &Sessions, EndFlags { ids, selectors }: EndFlags, pur
         }
     }
     if ids.is_empty() {
-        found.extend(rows(sessions, &selectors.label).await?.iter().map(|row| row.session_id));
-        eprintln!("isoexec: {} session(s) have that label", found.len());
+        let rows = rows(sessions, &selectors.label).await?.into_iter();
+        found.extend(rows.filter(|row| purge || row.status != "retained").map(|row| row.session_id));
     }
-    failures.extend(sessions.delete_all(&found, purge).await.err());
+    match sessions.delete_all(&found, purge).await {
+        Ok(()) if ids.is_empty() || (!failures.is_empty() && !found.is_empty()) => {
+            eprintln!("isoexec: {} {} session(s)", if purge { "removed" } else { "ended" }, found.len());
+        }
+        result => failures.extend(result.err()),
+    }
     let last = failures.pop();
     failures.iter().for_each(|failure| eprintln!("isoexec: {}", printable(&failure.message)));
     last.map_or(Ok(()), Err)

@@ -28,6 +28,9 @@ pub struct SessionFlags {
     /// Where writes to it go
     #[arg(long, default_value = "overlay")]
     pub mode: Mode,
+    /// Show its files as the session's user's own
+    #[arg(long)]
+    pub own: bool,
     #[command(flatten)]
     network: NetworkFlags,
     #[command(flatten)]
@@ -69,7 +72,10 @@ impl SessionFlags {
         };
         let is_on_image = self.root.image.is_some();
         let mut spec = plain_spec(workspace, mode, isolation.upper_max_bytes);
-        spec.shape.user = user;
+        if self.own && (mode != protocol::Mode::Overlay || spec.workspaces[0].is_root()) {
+            return Err(Kind::Invalid.because("--own needs a workspace of --mode overlay"));
+        }
+        (spec.shape.user, spec.workspaces[0].own) = (user, self.own);
         let mut features = vec![Feature::Persist];
         features.extend((is_on_image && network.may_be_private()).then_some(Feature::PrivateNetwork));
         network.apply(&mut spec);
@@ -115,7 +121,7 @@ impl Order {
 pub struct CreateFlags {
     #[command(flatten)]
     pub options: CreateOptions,
-    #[command(flatten)]
+    #[command(flatten, next_help_heading = "Settings, as for serve")]
     pub isolation: IsolationFlags,
 }
 

@@ -43,10 +43,10 @@ use crate::settings::{DEFAULT_RUNTIME_DIR, IsolationFlags, ServeFlags};
 #[command(name = "isoexec", version, after_help = "ID is any unique prefix of a session's id.")]
 struct Cli {
     /// Where supervisors' sockets are [default: /run/isoexec]
-    #[arg(long, global = true, env = "ISOEXEC_RUNTIME_DIR", value_name = "DIR")]
+    #[arg(long, global = true, display_order = 99, env = "ISOEXEC_RUNTIME_DIR", value_name = "DIR")]
     runtime_dir: Option<PathBuf>,
     /// Print JSON in place of tables
-    #[arg(long, global = true)]
+    #[arg(long, global = true, display_order = 99)]
     json: bool,
     #[command(subcommand)]
     command: Command,
@@ -70,15 +70,15 @@ enum Command {
     Inspect { id: String },
     /// Show a session's recent events, or a background run's log
     Logs { id: String, run: Option<String> },
-    /// End sessions; a persisted upper is retained
+    /// End sessions; their changes are lost unless they were created with `persist`
     Kill(listing::EndFlags),
-    /// End sessions and drop their uppers
+    /// End sessions and drop their changes, retained or not
     Rm(listing::EndFlags),
     /// List what a session changed
     Changes(artifacts::ChangesFlags),
     /// Write a session's changes as a tar.gz or a patch
     Diff(artifacts::DiffFlags),
-    /// Unpack a diff into a session
+    /// Unpack a tar, such as that of `diff`, into a session
     Apply(artifacts::ApplyFlags),
     /// Write a session's changes to its workspace
     Commit(artifacts::CommitFlags),

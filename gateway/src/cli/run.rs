@@ -10,7 +10,7 @@ use super::artifacts::{CommitPolicy, Selection};
 use super::attach::{StreamFlags, attach};
 use super::keeping::{Changes, NotKept, check_writable};
 use super::making::{Mode, SessionFlags};
-use super::signals::{before_exit, exit_on_signals};
+use super::signals::{before_exit, catch_one, exit_on_signals};
 use super::summary::Summary;
 use crate::service::Sessions;
 use crate::settings::{Isolation, IsolationFlags};
@@ -19,7 +19,7 @@ use crate::settings::{Isolation, IsolationFlags};
 pub struct RunFlags {
     #[command(flatten)]
     pub options: Options,
-    #[command(flatten)]
+    #[command(flatten, next_help_heading = "Settings, as for serve")]
     pub isolation: IsolationFlags,
 }
 
@@ -73,7 +73,8 @@ pub async fn run(isolation: Isolation, options: Options) -> Result<ExitCode> {
     let (workspace, mode, is_on_image) = (session.workspace(), session.mode, session.root.image.is_some());
     let workspace = workspace.canonicalize().cannot(format_args!("find the workspace {workspace:?}"))?;
     aftermath.check(mode, workspace.parent().is_none())?;
-    let order = session.order(&isolation, workspace, user.take_if(|_| is_on_image)).await?;
+    let is_sessions_user = is_on_image || session.own;
+    let order = session.order(&isolation, workspace, user.take_if(|_| is_sessions_user)).await?;
     let mut run = streams.run_spec(command, is_on_image, user);
     run.fresh |= run.tty.is_some();
     if let Some(image) = &order.image {
@@ -90,12 +91,19 @@ pub async fn run(isolation: Isolation, options: Options) -> Result<ExitCode> {
     } else {
         Some(session)
     };
-    let result = match carry_out(&sessions, id, &run).await {
-        Ok(code) => {
+    let ended = tokio::select! {
+        biased;
+        signal = catch_one(), if aftermath.diff.is_some() => Ok(u8::try_from(128 + signal).unwrap_or(u8::MAX)),
+        ended = carry_out(&sessions, id, &run) => ended,
+    };
+    let result = match ended {
+        Err(failure) if aftermath.diff.is_none() => Err(NotKept { failure, needs_session: false }),
+        // The diff is wanted however the command ended.
+        ended => {
             let changes = Changes { sessions: &sessions, session: id };
-            aftermath.settle(&changes, mode, code == 0).await.map(|()| code.into())
+            let settled = aftermath.settle(&changes, mode, matches!(ended, Ok(0))).await;
+            settled.and(ended.map(Into::into).map_err(|failure| NotKept { failure, needs_session: false }))
         }
-        Err(failure) => Err(NotKept { failure, needs_session: false }),
     };
     match session {
         None => eprint!("{}", kept_note(id)),

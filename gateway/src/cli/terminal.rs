@@ -15,23 +15,26 @@ const USUAL_SIZE: WindowSize = WindowSize { rows: 24, cols: 80 };
 const COMMON_TYPES: [&str; 8] =
     ["dumb", "linux", "screen", "screen-256color", "tmux", "tmux-256color", "vt100", "xterm"];
 
-/// Gives `run` a terminal like ours, if all three streams are one and we are not in its background.
-pub fn offer(run: &mut RunSpec) {
-    let is_terminal = [stdin(), stdout(), stderr()].into_iter().all(termios::isatty);
+/// Whether all three streams are a terminal, and this process is not in its background.
+pub fn is_ours() -> bool {
     let is_in_background = termios::tcgetpgrp(stdin()).is_ok_and(|group| group != rustix::process::getpgrp());
-    if is_terminal && !is_in_background {
-        if let Ok(own) = std::env::var("TERM") {
-            let name = if COMMON_TYPES.contains(&&*own) { own } else { "xterm-256color".into() };
-            run.envs.push(("TERM".into(), name));
-        }
-        // A person is there to end it.
-        (run.tty, run.foreground_stdin_open, run.timeout_seconds) = (Some(size()), true, Some(0));
+    [stdin(), stdout(), stderr()].into_iter().all(termios::isatty) && !is_in_background
+}
+
+/// Gives `run` a terminal like ours.
+pub fn give(run: &mut RunSpec) {
+    if let Ok(own) = std::env::var("TERM") {
+        let name = if COMMON_TYPES.contains(&&*own) { own } else { "xterm-256color".into() };
+        // A later one wins.
+        run.envs.insert(0, ("TERM".into(), name));
     }
+    // A person is there to end it.
+    (run.tty, run.foreground_stdin_open, run.timeout_seconds) = (Some(size()), true, Some(0));
 }
 
 fn size() -> WindowSize {
     let WindowSize { rows, cols } = WindowSize::LARGEST;
-    match termios::tcgetwinsize(stdout()) {
+    match termios::tcgetwinsize(stdin()).or_else(|_| termios::tcgetwinsize(stdout())) {
         Ok(size) if size.ws_row > 0 && size.ws_col > 0 => {
             WindowSize { rows: size.ws_row.min(rows), cols: size.ws_col.min(cols) }
         }

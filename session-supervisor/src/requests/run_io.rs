@@ -58,8 +58,10 @@ pub async fn receive_input(run: &Run, close: bool, client: &mut Client) -> Resul
     let status = run.status();
     let id = status.id;
     let stalled = || Kind::Conflict.because(format!("run {id} does not read its input"));
-    let closed =
-        || Kind::Conflict.because(format!("the input of run {id} is not open; start it with stdin_open"));
+    let closed = || {
+        let why = if run.is_finished() { "the run has ended" } else { "start it with stdin_open" };
+        Kind::Conflict.because(format!("the input of run {id} is not open; {why}"))
+    };
     let mut input = timeout(STALL_TIMEOUT, run.input.writer.lock()).await.map_err(|_| stalled())?;
     let writer = input.as_mut().ok_or_else(closed)?;
     // Any other run has a timeout or a caller to end it, and with it this wait.

@@ -50,6 +50,8 @@ pub struct Entry {
     seen: Mutex<Seen>,
     /// Whether a question about its status is still unanswered.
     is_asked: AtomicBool,
+    /// Whether someone else has deleted it. Its supervisor may take a while longer to clear up.
+    is_deleted: AtomicBool,
     place: Mutex<Option<OwnedSemaphorePermit>>,
 }
 
@@ -85,7 +87,10 @@ impl Entry {
                 seen.status = Some(status);
                 Ok(())
             }
-            Err(failure) if failure.kind == Kind::NoSession => Err(failure),
+            Err(failure) if failure.kind == Kind::NoSession => {
+                self.is_deleted.store(true, Ordering::Relaxed);
+                Err(failure)
+            }
             _ => Ok(()),
         }
     }
@@ -176,6 +181,7 @@ impl Table {
             gone: CancellationToken::new(),
             seen: Mutex::new(Seen { id, status, found_at: Time::now(), death }),
             is_asked: AtomicBool::new(false),
+            is_deleted: AtomicBool::new(false),
             place: Mutex::new(place),
         });
         let mut entries = lock(&self.entries);
@@ -260,6 +266,10 @@ impl Table {
             .into_iter()
             .filter(|entry| !entry.gone.is_cancelled() && !entry.is_asked.swap(true, Ordering::Relaxed));
         timeout(LIST_TIMEOUT, join_all(worth_asking.map(|entry| tokio::spawn(entry.refresh())))).await.ok();
-        Ok(lock(&self.entries).values().map(|entry| lock(&entry.seen).clone()).collect())
+        let shown = |entry: &Arc<Entry>| {
+            let seen = lock(&entry.seen).clone();
+            (seen.death.is_some() || !entry.is_deleted.load(Ordering::Relaxed)).then_some(seen)
+        };
+        Ok(lock(&self.entries).values().filter_map(shown).collect())
     }
 }

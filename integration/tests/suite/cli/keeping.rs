@@ -70,17 +70,37 @@ fn a_kept_session_is_looked_at_and_committed_in_part() {
 }
 
 #[test]
-fn a_kept_session_outlives_an_interrupt() {
+fn an_interrupt_loses_neither_a_kept_session_nor_a_diff() {
     let project = Project::new();
-    let mut command = project.run(&["--keep", "--", "touch new; echo up; sleep 1000"]);
-    let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-    BufReader::new(child.stdout.take().unwrap()).read_line(&mut String::new()).unwrap();
-    process::signal(child.id(), Signal::INT);
-    let ended = child.wait_with_output().unwrap();
+    let interrupt = |flags: &[&str]| {
+        let mut command = project.run(&[flags, &["--", "touch new; echo up; sleep 1000"]].concat());
+        let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        BufReader::new(child.stdout.take().unwrap()).read_line(&mut String::new()).unwrap();
+        process::signal(child.id(), Signal::INT);
+        let ended = child.wait_with_output().unwrap();
+        assert_eq!(ended.status.code(), Some(130));
+        String::from_utf8(ended.stderr).unwrap()
+    };
+    let told = interrupt(&["--keep"]);
     let id = project.ok(&["ls", "-q"]);
-    assert!(ended.status.code() == Some(130) && String::from_utf8_lossy(&ended.stderr).contains(&id));
-    assert!(project.ok(&["changes", id.trim()]).contains("new"));
+    assert!(told.contains(&id) && project.ok(&["changes", id.trim()]).contains("new"), "{told}");
     project.ok(&["rm", id.trim()]);
+
+    interrupt(&["--commit", "--diff", "saved.tar.gz"]);
+    assert_eq!(
+        host::sh(&project.workspace, "tar -tzf saved.tar.gz | grep -c new; ls"),
+        "1\nold\nsaved.tar.gz\n"
+    );
+    await_no_state(&project.gateway);
+}
+
+#[test]
+fn another_user_may_be_given_the_workspace() {
+    let project = Project::new();
+    let args = ["--user", "nobody", "--own"];
+    host::output(&mut project.run(&[&args[..], &["--commit", "--", "id -un >> old"]].concat()));
+    assert_eq!(host::sh(&project.workspace, "cat old; stat -c %U old"), "old\nnobody\nroot\n");
+    assert_fails(&mut project.run(&[&args[..], &["--mode", "rw", "--", "true"]].concat()), "--own");
 }
 
 #[test]

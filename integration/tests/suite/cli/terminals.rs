@@ -86,6 +86,7 @@ fn there_is_no_terminal_unless_all_three_streams_are_one_and_it_is_wanted() {
         ("", "| cat", "---"),
         ("", "2>/dev/null", "---"),
         ("", "& wait", "---"),
+        ("-it", "| cat", "TTT"),
     ];
     for (flag, rest, expected) in cases {
         let script = format!("set -m; {isoexec} run {flag} -- {probe} {rest}");
@@ -94,8 +95,17 @@ fn there_is_no_terminal_unless_all_three_streams_are_one_and_it_is_wanted() {
         command.args(["-c", &script]).current_dir(&project.workspace);
         command.envs(outer.get_envs().filter_map(|(name, value)| Some((name, value?))));
         let (_, shown) = Terminal::start(command).finish();
-        assert_eq!(shown.lines().next(), Some(expected), "{script}");
+        assert_eq!(shown.lines().next().map(str::trim), Some(expected), "{script}");
     }
+}
+
+#[test]
+fn typed_lines_and_variables_reach_a_command_that_has_no_terminal() {
+    let project = Project::new();
+    let code = "read -r line; echo $GIVEN:$line";
+    let mut terminal = Terminal::start(project.run(&["-Ti", "-e", "GIVEN=a=b", "--", code]));
+    assert_eq!(terminal.press("typed\r").finish(), (Some(0), "typed\na=b:typed\n".into()));
+    assert_eq!(super::outcome(&mut project.run(&["-e", "A;B=1", "--", "true"])).0, Some(2));
 }
 
 #[test]

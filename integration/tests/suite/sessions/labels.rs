@@ -2,7 +2,7 @@
 
 use isoexec_integration::{API, Gateway, Image, Session, Value, eventually, host, json, merged, text};
 
-use crate::cli::{assert_fails, json_of, ls};
+use crate::cli::{json_of, ls, outcome};
 use crate::fixtures::{assert_has, await_nothing_left, listed, persisted, without_spares};
 use crate::trees::Calls;
 
@@ -99,8 +99,10 @@ fn the_command_line_lists_and_ends_by_label_or_by_many_ids() {
     let ids = |args: &[&str]| host::output(gateway.command().args(["ls", "-q"]).args(args));
     assert_eq!(ids(&["--label", "job=a"]), format!("{a}\n{also_a}\n"));
     host::output(gateway.command().args(["rm", "-l", "job=a"]));
-    assert_fails(gateway.command().args(["kill", &b, "nothing", &c[..8]]), "nothing");
+    let (code, _, said) = outcome(gateway.command().args(["kill", &b, "nothing", &c[..8]]));
+    assert!(code == Some(1) && said.contains("ended 2 session") && said.contains("\"nothing\""), "{said}");
     assert_eq!(ids(&[]), format!("{d}\n"));
+    assert_eq!(listed(&gateway), [d]);
 }
 
 #[test]
