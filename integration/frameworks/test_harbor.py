@@ -86,6 +86,9 @@ def nop(run_job, tmp_path_factory):
         (task / "task.toml").write_text(f"[environment]\n{settings}")
         for file in files:
             (task / file).touch()
+    slow = shutil.copytree(TASKS / "stages", tasks / "slow-verifier")
+    (slow / "task.toml").write_text("[verifier]\ntimeout_sec = 3\n")
+    (slow / "tests/test.sh").write_text("echo started; echo 1 >/logs/verifier/reward.txt; sleep 1000")
     return run_job("nop", tasks)
 
 
@@ -132,6 +135,14 @@ def test_a_task_is_refused_by_name(nop, task):
     assert result["verifier_result"] is None
     assert result["exception_info"]["exception_type"] == "UnsupportedTaskError"
     assert REFUSED[task][0] in result["exception_info"]["exception_message"]
+
+
+def test_a_verifier_that_timed_out_leaves_its_output_and_no_reward(nop):
+    trial = nop["slow-verifier"]
+    assert result_of(trial)["exception_info"]["exception_type"] == "VerifierTimeoutError"
+    assert {file.name: file.read_text() for file in (trial / "verifier").iterdir()} == {
+        "test-stdout.txt": "started\n"
+    }
 
 
 def test_artifacts_arrive_without_links_to_the_host(oracle):

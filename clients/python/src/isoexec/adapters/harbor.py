@@ -8,7 +8,7 @@ The measure is Harbor's own Docker environment. docs/harbor.md lists what differ
 
 import ipaddress
 from collections.abc import Iterator
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import AsyncExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, cast
 
@@ -188,12 +188,21 @@ class Environment(BaseEnvironment):
 
     async def stop(self, delete: bool) -> None:
         """The session ends either way, as a container does. A built image stays, as part of the cache."""
-        self._container = None
+        container, self._container = self._container, None
         try:
-            await self._cleanup.aclose()
+            async with self._cleanup:
+                if container and not self._loss:
+                    await self._rescue_test_output(container)
         except IsoexecError as error:
             # A trial that has its reward must not fail here, and the idle timeout will end the session.
             self.logger.warning("isoexec could not clean up after %s: %s", self.session_id, error)
+
+    async def _rescue_test_output(self, container: Container) -> None:
+        """Harbor fetches nothing after a verifier's timeout. Other files there could pass for a reward."""
+        wanted = self.trial_paths.test_stdout_path
+        if wanted.parent.is_dir() and not wanted.exists():
+            with suppress(IsoexecError, RuntimeError):
+                await container.download_file(f"/logs/verifier/{wanted.name}", wanted)
 
     async def exec(
         self,
