@@ -87,7 +87,7 @@ def nop(run_job, tmp_path_factory):
         for file in files:
             (task / file).touch()
     slow = shutil.copytree(TASKS / "stages", tasks / "slow-verifier")
-    (slow / "task.toml").write_text("[verifier]\ntimeout_sec = 3\n")
+    (slow / "task.toml").write_text("[verifier]\ntimeout_sec = 10\n")
     (slow / "tests/test.sh").write_text("echo started; echo 1 >/logs/verifier/reward.txt; sleep 1000")
     return run_job("nop", tasks)
 
