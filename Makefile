@@ -87,9 +87,11 @@ test: test-unit test-suite test-upgrade test-pod
 test-unit: compilers
 	cargo test --locked --workspace --exclude isoexec-integration --exclude isoexec-kuberay
 
-# `test-pod` runs all of it under bwrap, so here that gets only the tests in which the host may matter.
+# `test-pod` runs all of it under bwrap, so here that gets only the tests in which the host may matter. The native
+# isolator is spared the long tests of layers and stores, in which no isolator has a part.
+ONLY_IN_POD := images::store:: images::registry:: builds::oracle:: artifacts::kinds:: properties:: chain_of_a_thousand
 test-suite: build tools
-	suite=$(SUITE); $(AS_ROOT) env ISOEXEC_TEST_ISOLATOR=native $$suite $(SUITE_FLAGS)
+	suite=$(SUITE); $(AS_ROOT) env ISOEXEC_TEST_ISOLATOR=native $$suite $(SUITE_FLAGS) $(addprefix --skip=,$(ONLY_IN_POD))
 	suite=$(SUITE); $(AS_ROOT) env ISOEXEC_TEST_ISOLATOR=bwrap $$suite $(SUITE_FLAGS) sandbox:: roots:: on_images::
 	suite=$(SUITE); for isolator in bwrap native; do $(AS_ROOT) env ISOEXEC_TEST_ISOLATOR=$$isolator $$suite $(SUITE_FLAGS) --ignored hung_mounts::; done
 
