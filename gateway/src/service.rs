@@ -96,13 +96,15 @@ impl Sessions {
         Ok(self.record(id)?.filter(is_kept))
     }
 
+    /// The ids of all records under the upper root, other gateways' too.
+    pub fn recorded_ids(&self) -> Result<Vec<Uuid>> {
+        let upper_root = self.host().and_then(|host| host.upper_root.as_ref());
+        upper_root.map_or(Ok(Vec::new()), |root| Records::under(root).ids().cannot("list the records"))
+    }
+
     /// The records of the sessions that were made here. One that cannot be read is left out.
     pub fn records(&self) -> Result<Vec<Record>> {
-        let Some(upper_root) = self.host().and_then(|host| host.upper_root.as_ref()) else {
-            return Ok(Vec::new());
-        };
-        let ids = Records::under(upper_root).ids().cannot("list the records")?;
-        let records = ids.into_iter().filter_map(|id| self.retained(id).ok()?);
+        let records = self.recorded_ids()?.into_iter().filter_map(|id| self.retained(id).ok()?);
         Ok(records.filter(|record| record.runtime_dir == self.runtime_dir.0).collect())
     }
 

@@ -3,13 +3,13 @@
 import json
 import os
 import random
-import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from recipes import blocks
 
 from gateway_process import REPOSITORY
 
@@ -167,8 +167,7 @@ def test_an_agent_drives_tmux(run_job):
 
 
 def test_the_manual_s_recipe(debian, tmp_path):
-    blocks = re.findall(r"```sh\n(.*?)```", (REPOSITORY / "docs/harbor.md").read_text(), re.DOTALL)
-    finished = shell("".join(block for block in blocks if not block.startswith("pip install")), tmp_path)
+    finished = shell("".join(blocks("harbor.md", "sh")), tmp_path)
     assert finished.returncode == 0, finished.stdout
     assert_reward(trials_in(tmp_path)["hello"], 1)
 

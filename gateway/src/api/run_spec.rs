@@ -12,7 +12,7 @@ use serde::de::IgnoredAny;
 use utoipa::ToSchema;
 
 use super::error::{Result, invalid};
-use super::spec::seconds;
+use super::spec::{is_environment_name, seconds};
 
 pub const MAX_TEXT_BYTES: usize = 8 << 20;
 /// The kernel passes a program no longer string than 128 KiB, name included.
@@ -111,17 +111,17 @@ impl NewRun {
         let is_stdin_open = self.stdin_open.unwrap_or(self.tty.is_some());
         let timeout = self.timeout_seconds.map(timeout).transpose()?;
         let is_whole = timeout.is_some_and(|timeout| timeout.subsec_nanos() == 0);
-        let envs = variables(self.envs.unwrap_or_default(), needs_fresh || self.fresh == Some(true))?;
+        let fresh = needs_fresh || self.fresh == Some(true);
         Ok(RunSpec {
             id: self.run_id.unwrap_or_else(isoexec_protocol::new_id),
             durable: self.run_id.is_some(),
             background,
-            fresh: needs_fresh || self.fresh == Some(true),
+            fresh,
             code,
             argv,
             user: self.user,
             cwd: self.cwd.filter(|cwd| !cwd.is_empty()),
-            envs,
+            envs: variables(self.envs.unwrap_or_default(), fresh)?,
             timeout_seconds: timeout.filter(|_| is_whole).map(|timeout| timeout.as_secs()),
             fractional_timeout: timeout.filter(|_| !is_whole),
             stdin: input(self.stdin, self.stdin_base64)?,
@@ -164,10 +164,7 @@ fn command(code: Option<String>, argv: Option<Vec<String>>) -> Result<(String, V
 /// A new process takes names that no shell could assign to.
 fn variables(envs: BTreeMap<String, Option<String>>, is_fresh: bool) -> Result<Vec<(String, String)>> {
     let check = |(name, value): (String, String)| {
-        let is_name = match is_fresh {
-            true => !name.is_empty() && !name.contains(['=', '\0']),
-            false => is_variable_name(name.as_bytes()),
-        };
+        let is_name = if is_fresh { is_environment_name(&name) } else { is_variable_name(name.as_bytes()) };
         if !is_name || name.len() > 1000 {
             Err(invalid("envs", format_args!("{name:?} is not a variable name")))
         } else if value.contains('\0') || value.len() > MAX_ENV_VALUE_BYTES {

@@ -3,13 +3,30 @@
 use std::io::{self, BufWriter, Read, Write};
 
 use bytes::Bytes;
+use futures_util::{Stream, TryStreamExt, stream};
 use isoexec_protocol::{Call, Context, Failure, Result};
+use isoexec_tree::{CHUNK_BYTES, WALK_STACK_BYTES};
 use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 
 use crate::supervisors::Link;
 
-pub const CHUNK_BYTES: usize = 256 << 10;
+/// What `produce` writes, and last its failure if it fails. It works on a thread, as fast as this is taken.
+pub fn produced(
+    produce: impl FnOnce(&mut BufWriter<Outgoing>) -> Result<()> + Send + 'static,
+) -> Result<impl Stream<Item = Result<Bytes>>> {
+    let (sender, mut chunks) = mpsc::channel(4);
+    let work = move || {
+        let mut sink = BufWriter::with_capacity(CHUNK_BYTES, Outgoing(sender.clone()));
+        if let Err(failure) = produce(&mut sink).and_then(|()| sink.flush().cannot("send the rest")) {
+            // If no one takes it, the taker has failed for a reason of its own.
+            sender.blocking_send(Err(failure)).ok();
+        }
+    };
+    // A read cannot be cancelled, so no one waits for the thread: a run may end before its input does.
+    std::thread::Builder::new().stack_size(WALK_STACK_BYTES).spawn(work).cannot("start a thread")?;
+    Ok(stream::poll_fn(move |task| chunks.poll_recv(task)))
+}
 
 /// Makes `call` with what `produce` writes from `source` as its body. If that fails, the body does not end.
 pub async fn send_all(
@@ -19,32 +36,22 @@ pub async fn send_all(
     produce: impl FnOnce(&mut BufWriter<Outgoing>) -> io::Result<()> + Send + 'static,
 ) -> Result<()> {
     link.send(&call).await?;
-    let (sender, mut chunks) = mpsc::channel(1);
-    let work = move || {
-        let mut sink = BufWriter::with_capacity(CHUNK_BYTES, Outgoing(sender.clone()));
-        let end = produce(&mut sink).and_then(|()| sink.flush());
-        // No one may be waiting any more.
-        let _ = sender.blocking_send(end.map(|()| Vec::new()));
-    };
-    // A read cannot be cancelled, so it has a thread that no one waits for: a run may end before its input does.
-    std::thread::Builder::new().spawn(work).cannot("start a thread")?;
-    loop {
-        let chunk = chunks.recv().await.unwrap_or(Err(io::ErrorKind::UnexpectedEof.into()));
-        match &chunk.cannot(format_args!("read {source}"))?[..] {
-            [] => return link.end_data().await,
-            bytes => link.send_data(bytes).await?,
-        }
+    let step = format!("read {source}");
+    let mut chunks = produced(move |sink| produce(sink).cannot(step))?;
+    while let Some(chunk) = chunks.try_next().await? {
+        link.send_data(&chunk).await?;
     }
+    link.end_data().await
 }
 
-/// An empty chunk is the end.
-pub struct Outgoing(mpsc::Sender<io::Result<Vec<u8>>>);
+pub struct Outgoing(mpsc::Sender<Result<Bytes>>);
 
 impl Write for Outgoing {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let chunk = &bytes[..bytes.len().min(CHUNK_BYTES)];
+        // An empty one would end a request's body.
         if !chunk.is_empty() {
-            self.0.blocking_send(Ok(chunk.to_vec())).map_err(|_| io::ErrorKind::BrokenPipe)?;
+            self.0.blocking_send(Ok(Bytes::copy_from_slice(chunk))).map_err(|_| io::ErrorKind::BrokenPipe)?;
         }
         Ok(chunk.len())
     }

@@ -1,18 +1,15 @@
 //! `image build`.
 
-use std::io::{self, BufWriter, Write};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use bytes::Bytes;
 use clap::Args;
-use futures_util::{Stream, stream};
 use isoexec_images::build::{LocalContext, Request, Status};
-use isoexec_protocol::{Context, Limits, Result};
-use tokio::sync::mpsc::{self, Sender};
+use isoexec_protocol::{Limits, Result};
 
 use super::bars::Bars;
-use super::images::PIECE_BYTES;
+use super::bodies::produced;
 use super::network::NetworkFlags;
 use super::output::printable;
 use crate::images::{BuildEvent, Images, Named, Patron, Steps};
@@ -61,42 +58,13 @@ pub async fn build(images: &Arc<Images>, isolation: Isolation, flags: Flags) -> 
     };
     let file =
         file.as_deref().map(|file| if file == Path::new("-") { Path::new("/dev/stdin") } else { file });
-    let build = images.begin_build(request, packed(LocalContext::open(&directory, file)?)?).await?;
+    let context = LocalContext::open(&directory, file)?;
+    let build = images.begin_build(request, produced(move |sink| context.pack(sink))?).await?;
     let mut terminal =
         Terminal { isolation, network, launcher: None, bars: Bars::default(), is_mid_line: false };
     let built = build.finish(&mut terminal).await;
     terminal.end_line();
     built.map_err(|error| error.failure)
-}
-
-/// The context's tar, which a thread writes as it is taken.
-fn packed(context: LocalContext) -> Result<impl Stream<Item = Result<Bytes>>> {
-    struct Pieces<'a>(&'a Sender<Result<Bytes>>);
-
-    impl Write for Pieces<'_> {
-        fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-            let piece = Bytes::copy_from_slice(&bytes[..bytes.len().min(PIECE_BYTES)]);
-            let length = piece.len();
-            self.0.blocking_send(Ok(piece)).map(|()| length).map_err(|_| io::ErrorKind::BrokenPipe.into())
-        }
-
-        fn flush(&mut self) -> io::Result<()> {
-            Ok(())
-        }
-    }
-
-    let (sender, mut pieces) = mpsc::channel(4);
-    let pack = move || {
-        if let Err(failure) = context.pack(BufWriter::with_capacity(PIECE_BYTES, Pieces(&sender))) {
-            // If no one takes it, the build has failed for a reason of its own.
-            sender.blocking_send(Err(failure)).ok();
-        }
-    };
-    std::thread::Builder::new()
-        .stack_size(isoexec_tree::WALK_STACK_BYTES)
-        .spawn(pack)
-        .cannot("start a thread")?;
-    Ok(stream::poll_fn(move |task| pieces.poll_recv(task)))
 }
 
 /// Shows a build on standard error, so that standard output has only its result.

@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 
 use isoexec_protocol::{Context, Kind, Result, Uuid, call};
-use isoexec_supervisor::record::Records;
 
 use crate::service::Sessions;
 
@@ -27,10 +26,7 @@ pub fn all_ids(sessions: &Sessions) -> Result<BTreeSet<Uuid>> {
     let directory = &sessions.runtime_dir.0;
     let mut ids =
         sessions.runtime_dir.ids().cannot(format_args!("read {directory:?}, which only root may"))?;
-    if let Some(upper_root) = sessions.host().and_then(|host| host.upper_root.as_ref()) {
-        let recorded = Records::under(upper_root).ids().cannot("list the records")?;
-        ids.extend(recorded.into_iter().filter(|&id| !matches!(sessions.retained(id), Ok(None))));
-    }
+    ids.extend(sessions.recorded_ids()?.into_iter().filter(|&id| !matches!(sessions.retained(id), Ok(None))));
     Ok(ids.into_iter().collect())
 }
 

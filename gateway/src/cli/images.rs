@@ -12,6 +12,7 @@ use futures_util::{TryStreamExt, stream};
 use indicatif::{HumanBytes, HumanDuration};
 use isoexec_images::{Name, Origin};
 use isoexec_protocol::{Context, Kind, Result, Time};
+use isoexec_tree::CHUNK_BYTES;
 use serde_json::value::RawValue;
 
 use super::bars::Bars;
@@ -20,7 +21,6 @@ use crate::images::{Entry, Images, Named, Removed, Setup, Transfer};
 use crate::probe::{Feature, Findings};
 use crate::settings::{Isolation, IsolationFlags};
 
-pub const PIECE_BYTES: usize = 256 << 10;
 /// As many digits as Docker shows of a digest.
 pub const SHORT_DIGITS: usize = 12;
 
@@ -181,8 +181,8 @@ async fn import(images: &Images, file: &Path, name: Option<Name>) -> Result<Name
     let mut bars = Bars::default();
     let mut source = bars.add(progress("{spinner} import: {bytes} ({bytes_per_sec})")).wrap_read(source);
     let next_piece = || {
-        let mut piece = Vec::with_capacity(PIECE_BYTES);
-        let read = (&mut source).take(PIECE_BYTES as u64).read_to_end(&mut piece);
+        let mut piece = Vec::with_capacity(CHUNK_BYTES);
+        let read = (&mut source).take(CHUNK_BYTES as u64).read_to_end(&mut piece);
         read.cannot(format_args!("read {file:?}"))
             .map(|length| (length > 0).then(|| Bytes::from(piece)))
             .transpose()

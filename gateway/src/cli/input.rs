@@ -4,11 +4,12 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::FileTypeExt;
 
 use isoexec_protocol::{Call, Context, Kind, Result, Uuid, call, wait_for};
+use isoexec_tree::CHUNK_BYTES;
 use rustix::buffer::spare_capacity;
 use rustix::event::PollFlags;
 use rustix::io::{Errno, retry_on_intr};
 
-use super::bodies::{CHUNK_BYTES, send_all};
+use super::bodies::send_all;
 use crate::api::MAX_TEXT_BYTES;
 use crate::service::Sessions;
 use crate::supervisors::Link;

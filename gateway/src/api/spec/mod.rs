@@ -13,7 +13,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use utoipa::ToSchema;
 
 pub use self::echo::profile_name;
-pub use self::resolve::{Asking, Wanted, seconds};
+pub use self::resolve::{Asking, Wanted, is_environment_name, seconds};
 use super::network::Network;
 use crate::images::Pull;
 

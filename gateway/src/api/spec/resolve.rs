@@ -68,10 +68,15 @@ fn each<T, U>(field: &str, list: Option<Vec<T>>, check: impl Fn(String, T) -> Re
     }
 }
 
+/// Whether a process can be given a variable of this name.
+pub fn is_environment_name(name: &str) -> bool {
+    !name.is_empty() && !name.contains(['=', '\0'])
+}
+
 fn checked_envs(envs: Option<BTreeMap<String, String>>) -> Result<Vec<(String, String)>> {
     let envs = envs.unwrap_or_default();
     for (name, value) in &envs {
-        if name.is_empty() || name.contains(['=', '\0']) {
+        if !is_environment_name(name) {
             return Err(invalid("envs", format_args!("{name:?} is not a variable name")));
         } else if value.contains('\0') {
             return Err(invalid(format_args!("envs.{name}"), "holds a NUL"));
