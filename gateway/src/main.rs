@@ -1,9 +1,9 @@
-//! The `isoexec` executable: one file, five roles.
+//! The `isoexec` executable: one file, six roles.
 
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
-    // The two roles that every session starts are told apart before anything else is set up.
+    // The roles that sessions are made by are told apart before anything else is set up.
     let mut arguments = std::env::args_os().skip(1);
     let role = arguments.next();
     let session = arguments.next().and_then(|id| id.to_str()?.parse().ok());
@@ -12,6 +12,8 @@ fn main() -> ExitCode {
         (Some("supervise"), Some(id)) => unsafe { isoexec_supervisor::supervise(id) },
         // SAFETY: this process has opened no descriptor.
         (Some("init"), _) => unsafe { isoexec_supervisor::init() },
+        // SAFETY: this process has opened no descriptor.
+        (Some("zygote"), _) => unsafe { isoexec_supervisor::zygote::main() },
         (Some(isoexec::WORKER_ROLE), _) => isoexec::worker_main(),
         _ => isoexec::main(),
     }

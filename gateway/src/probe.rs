@@ -20,7 +20,7 @@ use rustix::thread::{CapabilitySet, capabilities};
 
 use crate::plain::plain_spec;
 use crate::settings::{Isolation, Seccomp};
-use crate::supervisors::Launcher;
+use crate::supervisors::{Launcher, Starter};
 
 /// The uid of `nobody`.
 const OTHER_UID: u32 = 65534;
@@ -149,8 +149,12 @@ fn real(path: &Path) -> PathBuf {
 }
 
 /// Sessions get their variables from this process's.
-fn launcher_for(host: Host) -> Arc<Launcher> {
-    Launcher::new(host, std::env::vars_os().filter(|(name, _)| name != "EXECD_ACCESS_TOKEN").collect())
+fn launcher_for(host: Host, starter: Starter) -> Arc<Launcher> {
+    Launcher::new(
+        host,
+        std::env::vars_os().filter(|(name, _)| name != "EXECD_ACCESS_TOKEN").collect(),
+        starter,
+    )
 }
 
 /// Raises this process's limit on descriptors, and returns what it was.
@@ -320,8 +324,8 @@ impl Findings {
         }
     }
 
-    pub fn launcher(&self) -> Arc<Launcher> {
-        launcher_for(self.host.clone())
+    pub fn launcher(&self, starter: Starter) -> Arc<Launcher> {
+        launcher_for(self.host.clone(), starter)
     }
 
     /// Makes a session that needs `feature`, runs a command in it and ends it.
@@ -343,7 +347,7 @@ impl Findings {
             Host { state: Vec::new(), peers: None, allowed_workspaces: Vec::new(), ..self.host.clone() };
         // Private directories would go there, and an upper root that is full or unfit must fail only its own trial.
         host.upper_root.take_if(|_| spec.workspaces[0].upper == Upper::Memory);
-        let mut spare = launcher_for(host).spare(Preparation::Nothing)?;
+        let mut spare = launcher_for(host, Starter::Exec).spare(Preparation::Nothing)?;
         let run = async {
             spare.create(Create::transient(spec)).await?;
             let run = RunSpec { code: "(:)".into(), timeout_seconds: Some(60), ..RunSpec::default() };

@@ -18,7 +18,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
 
 use crate::network::{AskedNetwork, prefer_private};
-use crate::supervisors::{Launched, Launcher, Link, Peer, Process, Table, load_record};
+use crate::supervisors::{Launched, Launcher, Link, Peer, Process, Starter, Table, load_record};
 
 /// For a supervisor to be gone once it has been killed or abandoned.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -43,7 +43,7 @@ impl Sessions {
 
     /// `host` is what the last gateway here published. The caller's own variables reach no session.
     pub fn standalone(runtime_dir: RuntimeDir, host: Option<Host>) -> Self {
-        let launcher = host.map(|host| Launcher::new(host, Vec::new()));
+        let launcher = host.map(|host| Launcher::new(host, Vec::new(), Starter::Exec));
         Self { runtime_dir: Arc::new(runtime_dir), launcher, table: None }
     }
 

@@ -47,6 +47,20 @@ pub fn descendants(ancestor: u32) -> Vec<u32> {
     family.into_iter().skip(1).filter(|&pid| is_alive(pid)).collect()
 }
 
+fn is_zygote(pid: u32) -> bool {
+    command_line(pid) == "isoexec zygote"
+}
+
+/// The process that `gateway` has its supervisors forked from, if it has one now.
+pub fn zygote_of(gateway: u32) -> Option<u32> {
+    all().find(|&pid| is_zygote(pid) && parent(pid) == Some(gateway))
+}
+
+/// Whether nothing lives beneath `gateway` but its zygote.
+pub fn has_nothing_running(gateway: u32) -> bool {
+    descendants(gateway).into_iter().all(is_zygote)
+}
+
 /// The session that a process supervises, if it is a supervisor.
 pub fn supervised_session(pid: u32) -> Option<String> {
     let line = command_line(pid);

@@ -23,6 +23,13 @@ pub enum NetworkMode {
     None,
 }
 
+impl NetworkMode {
+    /// Whether a spare that has this network can go on to `other`. It can leave the Pod's, but never return to that.
+    pub fn leads_to(self, other: Self) -> bool {
+        self == other || self == Self::Shared
+    }
+}
+
 impl FromStr for NetworkMode {
     type Err = serde::de::value::Error;
 

@@ -281,12 +281,12 @@ impl Spec {
         self.workspaces.iter().filter_map(|workspace| workspace.upper.retention()).max()
     }
 
-    /// Whether a spare can make such a session before it is asked for: one overlay that is quick to throw away,
-    /// and no other path that could come to mean something else meanwhile.
+    /// Whether a spare can make such a session before it is asked for: one overlay, of a directory or an image, that
+    /// is quick to throw away, and no other path that could come to mean something else meanwhile.
     pub fn can_be_prepared(&self) -> bool {
         let [workspace] = self.workspaces.as_slice() else { return false };
         workspace.mode == Mode::Overlay
-            && self.shape.root.is_none()
+            && (self.shape.root.is_none() || self.shape.image().is_some())
             && !workspace.own
             && workspace.upper.retention().is_none()
             && self.extra_writable.is_empty()

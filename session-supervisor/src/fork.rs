@@ -7,6 +7,14 @@ use rustix::process::{self, Pid, Signal, WaitOptions};
 
 use crate::log::OrLog;
 
+/// What a call that forks has returned: the child, or `None` in the child.
+pub fn outcome(forked: libc::c_long) -> io::Result<Option<Pid>> {
+    match i32::try_from(forked) {
+        Ok(pid @ 0..) => Ok(Pid::from_raw(pid)),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
 /// A copy of this process, with the pid `wanted` if that is free. `None` in the copy.
 ///
 /// # Safety
@@ -25,10 +33,7 @@ pub unsafe fn fork_as(wanted: Option<libc::pid_t>) -> io::Result<Option<Pid>> {
         // SAFETY: the caller meets the conditions.
         forked = unsafe { libc::fork() }.into();
     }
-    match i32::try_from(forked) {
-        Ok(pid @ 0..) => Ok(Pid::from_raw(pid)),
-        _ => Err(io::Error::last_os_error()),
-    }
+    outcome(forked)
 }
 
 /// As [`fork_as`], with the copy born in `cgroup`. Moving it there afterwards would wait for every CPU.
@@ -43,10 +48,7 @@ pub unsafe fn fork_into(cgroup: BorrowedFd<'_>, wanted: Option<libc::pid_t>) -> 
         [CLONE_INTO_CGROUP, 0, 0, 0, libc::SIGCHLD as u64, 0, 0, 0, tids, count, cgroup];
     // SAFETY: nothing is shared, so this is `fork`, whose conditions the caller meets. `wanted` outlives the call.
     let forked = unsafe { libc::syscall(libc::SYS_clone3, &raw const arguments, size_of_val(&arguments)) };
-    match i32::try_from(forked) {
-        Ok(pid @ 0..) => Ok(Pid::from_raw(pid)),
-        _ => Err(io::Error::last_os_error()),
-    }
+    outcome(forked)
 }
 
 /// A child that does nothing but hold new namespaces, for as long as it takes to open them.
@@ -55,17 +57,18 @@ pub struct Holder(Pid);
 impl Holder {
     /// Starts one in the namespaces that the `CLONE_NEW*` `flags` name.
     pub fn new(flags: libc::c_int) -> io::Result<Self> {
-        // SAFETY: with no stack and no sharing this is `fork`. The child makes only the raw calls below, which
-        // take no lock that another thread could have held.
-        let forked = unsafe { libc::syscall(libc::SYS_clone, flags | libc::SIGCHLD, 0, 0, 0, 0) };
-        match i32::try_from(forked).map(|pid| (pid >= 0).then(|| Pid::from_raw(pid))) {
-            Ok(Some(Some(child))) => Ok(Self(child)),
-            Ok(Some(None)) => loop {
-                // This call fails only for a number that is no signal.
-                let _ = process::set_parent_process_death_signal(Some(Signal::KILL));
-                rustix::event::pause();
-            },
-            _ => Err(io::Error::last_os_error()),
+        // With copies of our descriptors, it would keep layers locked after we had let go of them.
+        let flags = flags | libc::CLONE_FILES | libc::SIGCHLD;
+        // SAFETY: with no stack and no shared memory this is `fork`. The child makes only the raw calls below, which
+        // use no descriptor and take no lock that another thread could have held.
+        let forked = unsafe { libc::syscall(libc::SYS_clone, flags, 0, 0, 0, 0) };
+        if let Some(child) = outcome(forked)? {
+            return Ok(Self(child));
+        }
+        loop {
+            // This call fails only for a number that is no signal.
+            let _ = process::set_parent_process_death_signal(Some(Signal::KILL));
+            rustix::event::pause();
         }
     }
 

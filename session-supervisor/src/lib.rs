@@ -1,6 +1,6 @@
 //! Everything about one session: its namespaces, mounts, shell, runs, files, changes and checkpoints.
 //!
-//! This crate is two of the executable's roles, [`supervise`] and [`init`]. It knows no HTTP; it speaks
+//! This crate is three of the executable's roles: [`supervise`], [`init`] and [`zygote`]. It knows no HTTP; it speaks
 //! `isoexec_protocol` on a Unix socket. Inside, data goes one way: spec, `plan`, `storage`, `view`, and the shell of `run`.
 
 mod artifacts;
@@ -45,10 +45,13 @@ mod threads;
 mod transfer;
 mod user;
 mod view;
+pub mod zygote;
 
 use isoexec_tree as tree;
 
+pub use crate::commits::stamps::last_commit;
 pub use crate::executable::read_only_executable;
 pub use crate::init::main as init;
 pub use crate::network::join_sockets;
+pub use crate::process::give_way;
 pub use crate::server::main as supervise;

@@ -46,18 +46,35 @@ pub fn has_one_thread() -> io::Result<bool> {
     Ok(own_stat([NUM_THREADS])? == [1])
 }
 
-/// Blanks the environment and arguments that a copy of a process still shows, and puts `title` in their place.
-///
-/// # Safety
-/// It overwrites the strings behind `std::env`, so nothing may read the arguments or the environment meanwhile or
-/// afterwards.
-pub unsafe fn retitle(title: &[u8]) -> io::Result<()> {
+/// The strings that `ps` shows of a process, by their addresses.
+#[derive(Clone, Copy)]
+pub struct Title {
+    start: usize,
+    end: usize,
+}
+
+impl Title {
     const ARG_START: usize = 48;
-    const ENV_END: usize = 51;
-    let [start, end] = own_stat([ARG_START, ENV_END])?;
-    let mut strings = title.to_vec();
-    strings.resize(end.saturating_sub(start), 0);
-    std::fs::File::options().write(true).open("/proc/self/mem")?.write_all_at(&strings, start as u64)
+
+    pub fn arguments() -> io::Result<Self> {
+        const ARG_END: usize = 49;
+        own_stat([Self::ARG_START, ARG_END]).map(|[start, end]| Self { start, end })
+    }
+
+    pub fn arguments_and_environment() -> io::Result<Self> {
+        const ENV_END: usize = 51;
+        own_stat([Self::ARG_START, ENV_END]).map(|[start, end]| Self { start, end })
+    }
+
+    /// Blanks them, in this process or a copy of it, and puts as much of `text` as fits in their place.
+    ///
+    /// # Safety
+    /// It overwrites the strings behind `std::env`, so nothing may read those meanwhile or afterwards.
+    pub unsafe fn set(self, text: &[u8]) -> io::Result<()> {
+        let mut strings = text.to_vec();
+        strings.resize(self.end.saturating_sub(self.start), 0);
+        std::fs::File::options().write(true).open("/proc/self/mem")?.write_all_at(&strings, self.start as u64)
+    }
 }
 
 /// Points standard input, output and error at `/dev/null`.
@@ -87,16 +104,43 @@ pub fn abort_on_panic(last_words: PathBuf) {
     }));
 }
 
+/// Has the calling thread, and those that it starts, give way at once to one that wakes up. Its share of the CPUs stays
+/// the same, as it would not with a higher `nice`. Linux heeds this since 6.12.
+pub fn give_way() {
+    /// Several times the usual slice, since the kernel lets a thread with a shorter one cut in.
+    const SLICE_NANOSECONDS: u64 = 20_000_000;
+    /// `SCHED_FLAG_KEEP_POLICY`.
+    const KEEP_POLICY: u64 = 0x08;
+    let Ok(sched_nice) = rustix::process::getpriority_process(Some(rustix::thread::gettid())) else { return };
+    // SAFETY: the structure is plain numbers, for which zero is a value.
+    let blank: libc::sched_attr = unsafe { std::mem::zeroed() };
+    let wish =
+        libc::sched_attr { sched_flags: KEEP_POLICY, sched_nice, sched_runtime: SLICE_NANOSECONDS, ..blank };
+    // SAFETY: the kernel only reads `wish`. If it refuses, neighbours wait a little longer.
+    unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &raw const wish, 0) };
+}
+
 /// Keeps the heap in one piece and small, since a thousand supervisors may be idle at once.
 pub fn tune_allocator() {
     // SAFETY: the allocator changes this setting under its own lock.
     unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
 }
 
-/// Gives freed heap pages back to the kernel.
+/// Gives back to the kernel the heap's free pages, and those of the main thread's stack that deeper calls have left.
+#[inline(never)]
 pub fn release_memory() {
+    /// More than any call of ours takes, and far less than the kernel keeps free beneath that stack.
+    const DEPTH_BYTES: usize = 512 << 10;
     // SAFETY: touches only memory that is free, under the allocator's own lock.
     unsafe { libc::malloc_trim(0) };
+    if rustix::thread::gettid() == rustix::process::getpid() {
+        let page = rustix::param::page_size();
+        // A whole page is left for the rest of this frame and for the call below.
+        let end = (std::hint::black_box(&raw const page).addr() / page - 1) * page;
+        let start = std::ptr::without_provenance_mut(end - DEPTH_BYTES);
+        // SAFETY: no frame lies beneath this one. The call skips what the stack has not grown into, and then fails.
+        unsafe { libc::madvise(start, DEPTH_BYTES, libc::MADV_DONTNEED) };
+    }
 }
 
 #[cfg(test)]

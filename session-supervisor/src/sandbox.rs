@@ -141,6 +141,10 @@ impl Sandbox {
         Ok(self.call_with(call, &[]).await?.1)
     }
 
+    pub async fn enter_network(&self, namespace: impl AsFd) -> Result<()> {
+        self.call_with(Call::EnterNetwork, &[namespace.as_fd()]).await.map(drop)
+    }
+
     /// For a call that has nothing left to do if `init` has gone, and every process with it.
     pub async fn call_unless_lost(&self, call: Call) -> Result<()> {
         match self.call(call).await {

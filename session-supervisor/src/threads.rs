@@ -25,7 +25,7 @@ fn spawn(work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
 static WORKING: Mutex<usize> = Mutex::new(0);
 static WORK_ENDED: Condvar = Condvar::new();
 
-/// Counts a thread of [`on_thread`] for as long as it holds anything.
+/// Counts the thread of a [`Task`] for as long as it holds anything.
 struct Working;
 
 impl Working {
@@ -42,8 +42,16 @@ impl Drop for Working {
     }
 }
 
-/// Runs `work` on a thread of its own.
-pub async fn on_thread<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+/// Work on a thread of its own, which goes on whether or not its result is awaited.
+pub struct Task<T>(oneshot::Receiver<Result<T>>);
+
+impl<T> Task<T> {
+    pub async fn result(self) -> Result<T> {
+        self.0.await.map_err(|_| Kind::Internal.because("a thread ended without a result"))?
+    }
+}
+
+pub fn start<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<Task<T>> {
     let (sender, result) = oneshot::channel();
     let working = Working::begin();
     let thread = move || {
@@ -51,8 +59,12 @@ pub async fn on_thread<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Sen
         sender.send(work()).unwrap_or_default();
         drop(working);
     };
-    spawn(thread).cannot("start a thread")?;
-    result.await.map_err(|_| Kind::Internal.because("a thread ended without a result"))?
+    spawn(thread).cannot("start a thread").map(|()| Task(result))
+}
+
+/// Runs `work` on a thread of its own, and waits for it.
+pub async fn on_thread<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    start(work)?.result().await
 }
 
 /// Work that nobody waits for: clearing away mounts and layers, syncing a record, making the next layer.

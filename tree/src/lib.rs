@@ -36,7 +36,7 @@ pub use copy::{Linker, copy_entry, data_ranges};
 pub use digest::Digest;
 pub use gzip::Gunzip;
 pub use remove::remove_all;
-pub use root::{Root, read_text};
+pub use root::{Root, follow_in, read_text};
 pub use users::{claim_unused, join_users, lock_dir, try_join_users};
 pub use walk::{walk, walk_named};
 

@@ -1,20 +1,23 @@
 //! What keeps a session's layer on disk once no process [uses](crate::join_users) it.
 //!
 //! A *pin* is an entry of the layer's directory whose name starts with `keep.`. A file stands for the persisted session
-//! whose id follows, and a link for whatever it leads to, for as long as that exists.
+//! whose id follows, and a link for whatever it leads to, for as long as that exists. The file `keep.locked` stands for
+//! a process that holds a shared `flock` on it.
 
 use std::ffi::OsString;
+use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 use isoexec_protocol::Uuid;
-use rustix::fs::{self, AtFlags, FileType, OFlags};
+use rustix::fs::{self, AtFlags, FileType, FlockOperation, OFlags};
 use rustix::io::Errno;
 
 /// In a layer's directory, the root of its files.
 pub const FILES: &str = "upper";
 const PREFIX: &str = "keep.";
+const LOCKED: &str = "keep.locked";
 
 /// Where the layers of sessions lie.
 pub fn pool(upper_root: &Path) -> PathBuf {
@@ -33,6 +36,29 @@ pub fn unpin(layer: &OwnedFd, session: Uuid) -> io::Result<()> {
 /// Keeps `layer` for as long as there is something at `keeper`, which need not be there until its last user has gone.
 pub fn pin_to(layer: &OwnedFd, name: &str, keeper: &Path) -> io::Result<()> {
     Ok(fs::symlinkat(keeper, layer, format!("{PREFIX}{name}"))?)
+}
+
+/// Keeps `layer` for as long as the result is open.
+pub fn pin_locked(layer: &OwnedFd) -> io::Result<File> {
+    let pin = crate::create_file(layer, LOCKED, 0o600)?;
+    Ok(fs::flock(&pin, FlockOperation::LockShared).map(|()| pin)?)
+}
+
+/// Keeps one more layer by a `pin` of [`pin_locked`], which must still have a name on the same file system.
+pub fn share_locked(layer: &OwnedFd, pin: &File) -> io::Result<()> {
+    Ok(fs::linkat(fs::CWD, crate::path_of(pin), layer, LOCKED, AtFlags::SYMLINK_FOLLOW)?)
+}
+
+pub fn unpin_locked(layer: &OwnedFd) -> io::Result<()> {
+    crate::remove_all(layer, LOCKED)
+}
+
+fn has_locked_pin(layer: &OwnedFd) -> io::Result<bool> {
+    let Some(pin) = crate::if_present(crate::open_file(layer, LOCKED))? else { return Ok(false) };
+    match fs::flock(&pin, FlockOperation::NonBlockingLockExclusive) {
+        Err(Errno::WOULDBLOCK) => Ok(true),
+        locked => Ok(locked.map(|()| false)?),
+    }
 }
 
 /// Whether anything has [pinned](pin_to) `layer` to itself, as an image does.
@@ -55,7 +81,7 @@ pub fn remove_if_unused(path: &Path, has_record: impl Fn(Uuid) -> bool) -> io::R
             Some(session) => session.parse().is_ok_and(&has_record),
             None => false,
         });
-    if is_pinned {
+    if is_pinned || has_locked_pin(&directory)? {
         return Ok(());
     }
     entries.iter().try_for_each(|(name, _)| crate::remove_all(&directory, name))?;

@@ -50,7 +50,8 @@ impl AsFd for Root {
     }
 }
 
-fn follow_in(root: impl AsFd, path: &Path, flags: OFlags) -> io::Result<OwnedFd> {
+/// Opens `path`, following links, as a process whose root is `root` would.
+pub fn follow_in(root: impl AsFd, path: &Path, flags: OFlags) -> io::Result<OwnedFd> {
     /// The kernel gives up on `..` if anything on the machine is renamed or mounted during the lookup.
     const TRIES: usize = 1000;
     let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;

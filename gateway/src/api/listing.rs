@@ -1,9 +1,10 @@
 //! Listing sessions, and deleting them by label.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use axum::extract::State;
-use isoexec_protocol::{Context, Provenance, Selector, Uuid};
+use isoexec_protocol::{Context, Selector, Uuid};
 use isoexec_supervisor::record::Record;
 use serde::Serialize;
 use utoipa::ToSchema;
@@ -36,15 +37,14 @@ struct Selection {
 }
 
 async fn select(api: Arc<Api>, selectors: &[Selector], with_retained: bool) -> Result<Selection> {
-    let mut seen = api.table.list().await?;
+    let mut seen = api.table.list(selectors).await?;
     let mut retained = Vec::new();
     if with_retained {
         let read = tokio::task::spawn_blocking(move || api.sessions.records());
         retained = read.await.cannot("read the records")??;
-        retained.retain(|record| record.closed_at.is_some() && seen.iter().all(|one| one.id != record.id));
+        let listed: HashSet<_> = seen.iter().map(|one| one.id).collect();
+        retained.retain(|record| record.closed_at.is_some() && !listed.contains(&record.id));
     }
-    let unknown = Provenance::default();
-    seen.retain(|one| one.status.as_ref().map_or(&unknown, |status| &status.provenance).matches(selectors));
     seen.sort_by_key(|one| one.status.as_ref().map_or(one.found_at, |status| status.created_at));
     retained.retain(|record| record.provenance.matches(selectors));
     retained.sort_by_key(|record| record.created_at);

@@ -93,8 +93,7 @@ pub struct SessionSummary {
 
 impl SessionSummary {
     pub fn retained(record: &Record) -> Self {
-        let seen =
-            Seen { id: record.id, status: Some(record.status()), found_at: record.created_at, death: None };
+        let seen = Seen::new(record.id, Some(record.status()), record.created_at, None);
         Self {
             status: "retained",
             idle_remaining_seconds: None,
@@ -106,8 +105,8 @@ impl SessionSummary {
 }
 
 impl From<&Seen> for SessionSummary {
-    fn from(Seen { id, status, found_at, death }: &Seen) -> Self {
-        let status = status.as_ref();
+    fn from(Seen { id, status, found_at, death, .. }: &Seen) -> Self {
+        let status = status.as_deref();
         let reason = death.as_ref().map(|death| death.reason);
         let is_supervised = reason != Some(DeathReason::SupervisorLost);
         Self {
@@ -204,12 +203,12 @@ pub async fn get(State(api): Shared, Ids([id]): Ids<1>) -> Result<Json<SessionSt
     let seen = api.table.status(id).await?;
     Ok(Json(SessionState {
         summary: (&seen).into(),
-        settings: seen.status.as_ref().map(Into::into),
+        settings: seen.status.as_deref().map(Into::into),
         image_digest: seen
             .status
             .as_ref()
             .and_then(|status| Some(status.spec.shape.stored()?.digest.clone())),
-        env_removed: seen.status.map(|status| status.env_removed).unwrap_or_default(),
+        env_removed: seen.status.map(|status| status.env_removed.clone()).unwrap_or_default(),
     }))
 }
 

@@ -16,7 +16,7 @@ use crate::images::{BuildEvent, Images, Named, Patron, Steps};
 use crate::network::AskedNetwork;
 use crate::probe::{Feature, Findings};
 use crate::settings::Isolation;
-use crate::supervisors::Launcher;
+use crate::supervisors::{Launcher, Starter};
 
 #[derive(Args)]
 pub struct Flags {
@@ -97,7 +97,7 @@ impl Patron for Terminal {
             None => {
                 let features = [Feature::Persist, Feature::PrivateNetwork];
                 let findings = Findings::assume(&self.isolation)?.verify(&features).await?;
-                findings.require(Feature::Persist, "RUN").map(|()| findings.launcher())?
+                findings.require(Feature::Persist, "RUN").map(|()| findings.launcher(Starter::Exec))?
             }
         };
         let launcher = self.launcher.insert(launcher).clone();

@@ -8,12 +8,15 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use clap::{Args, Subcommand};
+use futures_util::StreamExt;
 use futures_util::{TryStreamExt, stream};
 use indicatif::{HumanBytes, HumanDuration};
 use isoexec_images::{Name, Origin};
 use isoexec_protocol::{Context, Kind, Result, Time};
 use isoexec_tree::CHUNK_BYTES;
 use serde_json::value::RawValue;
+use signal_hook::consts::SIGINT;
+use signal_hook_tokio::Signals;
 
 use super::bars::Bars;
 use super::output::{Output, progress, table};
@@ -213,9 +216,10 @@ async fn export(images: &Images, name: &Name, file: &Path) -> Result<()> {
     let file = file.canonicalize().or_else(|_| std::path::absolute(file)).cannot(&step)?;
     let draft =
         tempfile::NamedTempFile::with_prefix_in(".isoexec-", file.parent().unwrap_or(&file)).cannot(&step)?;
+    let mut interrupts = Signals::new([SIGINT]).cannot("watch signals")?;
     tokio::select! {
         written = write_to(draft.as_file()) => written?,
-        _ = tokio::signal::ctrl_c() => return Err(Kind::Unavailable.because("interrupted")),
+        _ = interrupts.next() => return Err(Kind::Unavailable.because("interrupted")),
     }
     draft.persist(file).map(drop).cannot(step)
 }

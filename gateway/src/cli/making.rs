@@ -16,7 +16,7 @@ use crate::network::prefer_private;
 use crate::plain::plain_spec;
 use crate::probe::{Feature, Findings};
 use crate::settings::{Isolation, IsolationFlags};
-use crate::supervisors::{Launched, Launcher};
+use crate::supervisors::{Launched, Launcher, Starter};
 
 #[derive(Args)]
 pub struct SessionFlags {
@@ -88,7 +88,7 @@ impl SessionFlags {
             eprintln!("isoexec: {warning}");
         }
         let image = self.root.apply((&findings, isolation), &mut spec, self.workspace.is_some()).await?;
-        Ok(Order { spec, image, launcher: findings.launcher(), provenance })
+        Ok(Order { spec, image, launcher: findings.launcher(Starter::Exec), provenance })
     }
 }
 

@@ -1,10 +1,11 @@
 //! Lending this process's terminal to a run.
 
+use futures_util::StreamExt;
 use isoexec_protocol::{Context, Result, RunSpec, Uuid, WindowSize, call};
 use rustix::stdio::{stderr, stdin, stdout};
 use rustix::termios::{self, OptionalActions, Termios};
-use signal_hook::consts::{SIGHUP, SIGQUIT};
-use tokio::signal::unix::{SignalKind, signal};
+use signal_hook::consts::{SIGHUP, SIGQUIT, SIGWINCH};
+use signal_hook_tokio::Signals;
 
 use super::signals::{before_exit, exit_on};
 use crate::service::Sessions;
@@ -44,10 +45,10 @@ fn size() -> WindowSize {
 
 /// Keeps the run's terminal at the size of ours. Resolves only if it cannot.
 pub async fn follow_size(sessions: &Sessions, session: Uuid, run: Uuid) -> Result<()> {
-    let mut changes = signal(SignalKind::window_change()).cannot("watch the window's size")?;
+    let mut changes = Signals::new([SIGWINCH]).cannot("watch the window's size")?;
     loop {
         sessions.link(session).await?.ask(call::resize(run, size())).await?;
-        changes.recv().await;
+        changes.next().await;
     }
 }
 

@@ -58,6 +58,7 @@ fn prepare() -> Result<()> {
     if is_pending(io::stdin(), PollFlags::RDHUP) {
         return Err(Kind::Unavailable.because("the parent has ended already"));
     }
+    isoexec_supervisor::give_way();
     rustix::thread::set_name(c"isoexec-image").cannot("take a name")?;
     // The parent's directory may be one that a session writes to.
     rustix::process::chdir("/").cannot("leave the parent's directory")?;

@@ -7,6 +7,7 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
@@ -29,14 +30,15 @@ impl Images {
     pub(super) async fn users(&self) -> Result<HashMap<String, Vec<Uuid>>> {
         let statuses: Vec<_> = match &self.table {
             Some(table) => table
-                .list()
+                .list(&[])
                 .await?
                 .into_iter()
                 .map(|seen| seen.status.filter(|_| seen.death.is_none()))
                 .collect(),
             None => {
                 let ids = self.sessions.runtime_dir.ids().cannot("list the sessions' sockets")?;
-                let asked = stream::iter(ids).map(|id| async move { self.status(id).await.ok() });
+                let asked =
+                    stream::iter(ids).map(|id| async move { self.status(id).await.ok().map(Arc::new) });
                 asked.buffer_unordered(SESSIONS_AT_ONCE).collect().await
             }
         };

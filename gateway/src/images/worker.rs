@@ -84,7 +84,7 @@ impl Worker {
         let (verb, name) = job.task.title();
         let (ours, theirs) = UnixStream::pair().cannot("make a socket pair")?;
         let channel = AsyncChannel::new(Channel::new(ours))?;
-        let mut child = Command::new("/proc/self/exe")
+        let child = Command::new("/proc/self/exe")
             .arg0("isoexec")
             .args([ROLE, verb])
             .args(name.map(ToString::to_string))
@@ -93,12 +93,9 @@ impl Worker {
             .stdin(OwnedFd::from(theirs))
             .stdout(Stdio::null())
             .spawn()
+            .map(|child| Pid::from_child(&child))
             .cannot("start a worker")?;
-        let process = Process::open(Pid::from_child(&child)).or_else(|error| {
-            child.kill().and_then(|()| child.wait())?;
-            Err(error)
-        });
-        let process = process.cannot("watch a worker")?;
+        let process = Process::of_child(child).cannot("watch a worker")?;
         let child = Arc::new(Child { process, end: SetOnce::new(), is_done: SetOnce::new() });
         tokio::spawn(child.clone().see_out(turn, litter));
         let worker = Self { channel, child, verb };

@@ -10,9 +10,11 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::StreamExt;
 use isoexec_protocol::{Context, Result};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook_tokio::Signals;
 use tokio::net::TcpListener;
-use tokio::signal::unix::{SignalKind, signal};
 
 pub use self::runtime_files::{read_host, read_image_setup};
 use crate::api::{Api, Defaults, Handler, Tokens};
@@ -22,7 +24,7 @@ use crate::plain::plain_shape;
 use crate::probe::{Feature, Findings};
 use crate::service::Sessions;
 use crate::settings::{Auth, Settings};
-use crate::supervisors::Table;
+use crate::supervisors::{Starter, Table};
 
 /// The gateway only passes messages on. More threads would take the CPUs from the sessions.
 const MAX_THREADS: usize = 8;
@@ -56,8 +58,7 @@ pub fn main(settings: Settings) -> Result<ExitCode> {
 }
 
 async fn serve(settings: Settings) -> Result<()> {
-    let mut terminate = signal(SignalKind::terminate()).cannot("watch signals")?;
-    let mut interrupt = signal(SignalKind::interrupt()).cannot("watch signals")?;
+    let mut endings = Signals::new([SIGTERM, SIGINT]).cannot("watch signals")?;
     let findings = Findings::assume(&settings.isolation)?;
     let runtime_dir = findings.host.runtime_dir.clone();
     let _lock = runtime_files::lock(&runtime_dir)?;
@@ -85,8 +86,8 @@ async fn serve(settings: Settings) -> Result<()> {
     let is_available = findings.has(Feature::Isolation);
     let metrics = Arc::new(Metrics::new());
     let usual = plain_shape(settings.default_limits);
-    let table =
-        Table::new(findings.launcher(), metrics.clone(), settings.spares, usual, settings.max_sessions)?;
+    let launcher = findings.launcher(Starter::Zygote(Default::default()));
+    let table = Table::new(launcher, metrics.clone(), settings.spares, usual, settings.max_sessions)?;
     table.recover().await?;
     let image_setup = Setup::new(&findings, &settings.isolation);
     let images = Images::in_gateway(image_setup.clone(), table.clone(), metrics.clone());
@@ -113,8 +114,7 @@ async fn serve(settings: Settings) -> Result<()> {
         () = connections::accept(listener, Handler::new(Arc::new(api))) => {}
         () = table.maintain(), if is_available => {}
         () = images.maintain(command_line) => {}
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
+        _ = endings.next() => {}
     }
     tracing::info!("stopping; sessions go on");
     runtime_files::withdraw(&runtime_dir);

@@ -4,9 +4,7 @@ use std::collections::HashSet;
 use std::ffi::OsString;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
@@ -16,13 +14,13 @@ use isoexec_protocol::{
     Result, Role, RuntimeDir, Uuid, call, new_id,
 };
 use isoexec_supervisor::probe::extract_bwrap;
-use rustix::process::Pid;
 use tokio::sync::{Notify, SetOnce};
 use tokio::time::timeout;
 
 use super::link::Link;
 use super::peer::Peer;
 use super::process::Process;
+use super::starter::Starter;
 use crate::lock;
 
 /// The id of the supervisor that collects, which has no session.
@@ -41,6 +39,7 @@ pub struct Launcher {
     pub runtime_dir: Arc<RuntimeDir>,
     /// What sessions' variables are chosen from.
     environment: Vec<(OsString, OsString)>,
+    starter: Starter,
     /// The extracted bubblewrap, which every supervisor shares.
     bwrap: OnceLock<OwnedFd>,
     /// The supervisors of sessions and spares that are being watched.
@@ -104,8 +103,9 @@ impl Drop for Minder {
 }
 
 impl Launcher {
-    pub fn new(host: Host, environment: Vec<(OsString, OsString)>) -> Arc<Self> {
+    pub fn new(host: Host, environment: Vec<(OsString, OsString)>, starter: Starter) -> Arc<Self> {
         Arc::new(Self {
+            starter,
             runtime_dir: Arc::new(host.runtime_dir.clone()),
             host,
             environment,
@@ -136,27 +136,13 @@ impl Launcher {
         if self.litter.notified().now_or_never().is_some() { self.collect().await } else { Ok(()) }
     }
 
-    /// Holds the thread until the child has run `exec`, a fraction of a millisecond: less than handing the job to
-    /// another, which could not be had when PIDs run out.
     fn launch(self: &Arc<Self>, id: Uuid, role: Role) -> Result<Launched> {
         let is_spare = matches!(role, Role::Spare(_));
         let bwrap =
             (is_spare && self.host.isolator == IsolatorKind::Bwrap).then(|| self.bwrap()).transpose()?;
         let (ours, theirs) = UnixStream::pair().cannot("make a socket pair")?;
-        let executable = isoexec_supervisor::read_only_executable().cannot("open this executable")?;
-        // Setting more than this, such as the directory, would make `spawn` copy the whole gateway with `fork`.
-        let mut command = Command::new(executable);
-        command.arg0("isoexec").arg("supervise").arg(id.to_string()).env_remove("EXECD_ACCESS_TOKEN");
-        command.env_remove("ISOEXEC_METRICS_TOKEN");
-        command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
-        let mut child = command.spawn().cannot("start a supervisor")?;
-        let process = match Process::open(Pid::from_child(&child)) {
-            Ok(process) => process,
-            Err(error) => {
-                child.kill().and_then(|()| child.wait()).cannot("end a supervisor")?;
-                return Err(error).cannot("watch a supervisor");
-            }
-        };
+        let process =
+            Process::of_child(self.starter.start(id, theirs.into())?).cannot("watch a supervisor")?;
         let supervisor = self.watch(id, process, is_spare);
         let channel = Channel::new(ours);
         let boot = Boot { host: self.host.clone(), environment: self.environment.clone(), role };

@@ -14,9 +14,18 @@ pub struct Process {
 }
 
 impl Process {
-    pub fn open(pid: Pid) -> io::Result<Self> {
+    fn open(pid: Pid) -> io::Result<Self> {
         let pidfd = Watched::new(process::pidfd_open(pid, PidfdFlags::empty())?, Interest::READABLE)?;
         Ok(Self { pid: pid.as_raw_nonzero().get().unsigned_abs(), pidfd })
+    }
+
+    /// One that cannot be watched is ended.
+    pub fn of_child(pid: Pid) -> io::Result<Self> {
+        Self::open(pid).or_else(|error| {
+            process::kill_process(pid, Signal::KILL)?;
+            process::waitid(WaitId::Pid(pid), WaitIdOptions::EXITED)?;
+            Err(error)
+        })
     }
 
     /// The process that listens at the other end of `socket`, even if it has not accepted.

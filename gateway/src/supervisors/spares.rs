@@ -9,7 +9,9 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use isoexec_protocol::{Context, Create, Created, Kind, NetworkMode, Preparation, Result, Shape, is_pending};
+use isoexec_protocol::{
+    Context, Create, Created, Groundwork, Kind, NetworkMode, Preparation, Result, Shape, is_pending,
+};
 use rustix::event::PollFlags;
 use tokio::sync::{Notify, RwLock};
 use tokio::time::{sleep, timeout};
@@ -60,6 +62,7 @@ struct Pool {
 enum Fit {
     Whole,
     Shell,
+    Groundwork,
     Namespace,
     /// The spare must throw all of it away.
     Wrong,
@@ -67,18 +70,41 @@ enum Fit {
 
 fn shape_of(preparation: &Preparation) -> Option<&Shape> {
     match preparation {
-        Preparation::Nothing | Preparation::Namespace => None,
+        Preparation::Nothing | Preparation::Namespace(_) => None,
         Preparation::Shell(shape) => Some(shape),
         Preparation::Session(spec) => Some(&spec.shape),
     }
 }
 
+fn groundwork_of(preparation: &Preparation) -> Option<Groundwork> {
+    match preparation {
+        Preparation::Namespace(groundwork) => Some(*groundwork),
+        _ => shape_of(preparation).map(Groundwork::of),
+    }
+}
+
 fn fit(prepared: &Preparation, wanted: &Preparation) -> Fit {
-    match prepared {
+    match (prepared, groundwork_of(wanted)) {
         _ if prepared == wanted => Fit::Whole,
-        Preparation::Shell(shape) if shape_of(wanted) == Some(shape) => Fit::Shell,
-        Preparation::Nothing | Preparation::Namespace => Fit::Namespace,
+        (Preparation::Shell(shape), _) if shape_of(wanted) == Some(shape) => Fit::Shell,
+        (Preparation::Namespace(laid), Some(needed)) if *laid == needed => Fit::Groundwork,
+        (Preparation::Namespace(laid), Some(needed)) if laid.network.leads_to(needed.network) => {
+            Fit::Namespace
+        }
         _ => Fit::Wrong,
+    }
+}
+
+/// The fullest preparation that would serve `create`.
+fn wanted_by(create: &Create) -> Preparation {
+    let shape = &create.spec.shape;
+    if shape.root.is_some() && shape.image().is_none() {
+        // A shell that waited on an overlay of the container's root would have looked up files that change.
+        Preparation::Namespace(Groundwork::of(shape))
+    } else if create.parent.is_none() && create.spec.can_be_prepared() {
+        Preparation::Session(create.spec.clone().into())
+    } else {
+        Preparation::Shell(shape.clone().into())
     }
 }
 
@@ -114,13 +140,7 @@ impl Spares {
     /// Makes a session in the best spare, or else in a new supervisor.
     pub async fn create(&self, create: &Create) -> Result<(Launched, Created)> {
         let _refill = RefillAfter(&self.taken);
-        let shape = &create.spec.shape;
-        let wanted = match create.parent.is_none() && create.spec.can_be_prepared() {
-            // A shell that waited on an overlay of the container's root would have looked up files that change.
-            _ if shape.root.is_some() && shape.image().is_none() => Preparation::Namespace,
-            true => Preparation::Session(create.spec.clone().into()),
-            false => Preparation::Shell(shape.clone().into()),
-        };
+        let wanted = wanted_by(create);
         let attempts = async {
             // A spare that failed, hangs, or was killed while it waited, must not fail the request.
             if let Some(mut spare) = self.take_best(wanted.clone())
@@ -290,7 +310,8 @@ fn likely(recent: &VecDeque<Preparation>, usual: &Shape) -> Vec<Preparation> {
         {
             Preparation::Shell(shape.clone().into())
         }
-        _ => Preparation::Namespace,
+        Some(shape) => Preparation::Namespace(Groundwork::of(shape)),
+        None => seen.clone(),
     };
     let mut likely: Vec<_> = recent.iter().rev().map(worth_preparing).collect();
     // A prepared session serves nothing but its own spec, so one shell is kept for a fork or another workspace.

@@ -96,7 +96,7 @@ pub fn await_no_state(gateway: &Gateway) {
 pub fn await_nothing_left(gateway: &Gateway) {
     assert_eq!(gateway.get("/sessions").expect(200).json(), json!({"sessions": []}));
     eventually("no process is left", || {
-        gateway.supervisors().is_empty() && process::descendants(gateway.pid()).is_empty()
+        gateway.supervisors().is_empty() && process::has_nothing_running(gateway.pid())
     });
     await_no_state(gateway);
 }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::Status;
-use crate::{Host, Provenance, Shape, Spec};
+use crate::{Host, NetworkMode, Provenance, Shape, Spec};
 
 /// The first message to a new supervisor, on the socket that is its standard input. Under the `bwrap`
 /// isolator the extracted executable comes with it. Answered by `Reply::Done`; requests follow.
@@ -34,10 +34,24 @@ pub enum Role {
 pub enum Preparation {
     /// For a supervisor whose request is waiting already.
     Nothing,
-    Namespace,
+    Namespace(Groundwork),
     Shell(Box<Shape>),
     /// For a spec that [can be prepared](Spec::can_be_prepared).
     Session(Box<Spec>),
+}
+
+/// What sessions of many shapes have in common, whatever their user or their image.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Groundwork {
+    pub network: NetworkMode,
+    /// Whether `/tmp` and its like are parts of a writable root, and not volumes of their own.
+    pub has_writable_root: bool,
+}
+
+impl Groundwork {
+    pub fn of(shape: &Shape) -> Self {
+        Self { network: shape.network(), has_writable_root: shape.root.is_some() }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -120,6 +120,10 @@ pub struct Status {
     pub provenance: Provenance,
     #[serde(default, with = "appended::kept_alive_at")]
     pub kept_alive_at: Option<Time>,
+    /// The supervisor's socket has this as its time of modification for as long as all else here still holds. Only
+    /// another session's commit changes anything without that.
+    #[serde(default, with = "appended::socket_time")]
+    pub socket_time: Option<Time>,
 }
 
 impl Status {

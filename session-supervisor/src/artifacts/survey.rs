@@ -57,7 +57,7 @@ impl<'a> Survey<'a> {
             stack: stack_of(&volume.layers())?,
             beneath: Beneath::of(volume, &overlay.base)?,
             began: volume.ledger.began,
-            has_user_xattrs: has_user_xattrs(volume.top.directory()),
+            has_user_xattrs: has_user_xattrs(&*volume.top.directory()?),
             unnoted_until: notes.unnoted_until,
         })
     }

@@ -32,7 +32,7 @@ impl Witness {
     pub fn has_news(&mut self, volume: &Volume, store: &LayerStore) -> io::Result<bool> {
         self.follow(volume);
         if self.watched.is_empty() {
-            let root = steady_time(&Meta::at(volume.top.directory(), "upper")?, store.file_time()?);
+            let root = steady_time(&volume.top.entry("upper")?, store.file_time()?);
             let is_written = volume.is_written(&[])?;
             self.watched.extend(root.filter(|_| !is_written).map(|time| (PathBuf::new(), time)));
             return Ok(is_written);
@@ -74,7 +74,7 @@ impl Witness {
     pub fn record(&mut self, overlay: &Overlay) -> io::Result<()> {
         self.look(overlay)?;
         // Long paths make notes far larger than the files that they are about.
-        if self.notes().unsaved_bytes() > Space::of(overlay.volume.top.directory())?.bytes.room() {
+        if self.notes().unsaved_bytes() > Space::of(overlay.volume.top.directory()?)?.bytes.room() {
             return Err(Errno::NOSPC.into());
         }
         self.save(&overlay.volume, false)
@@ -114,7 +114,7 @@ impl Witness {
 }
 
 fn changed(volume: &Volume, path: &Path) -> Option<Time> {
-    let (layer, inside) = (volume.top.directory(), Path::new("upper").join(path));
+    let (layer, inside) = (volume.top.directory().ok()?, Path::new("upper").join(path));
     // A `stat` follows links before the last name, and the session can put one anywhere but at `upper`.
     let meta = match path.iter().nth(1) {
         None => Meta::at(layer, inside),

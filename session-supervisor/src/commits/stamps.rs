@@ -53,6 +53,11 @@ pub fn read(stamps: &Path, workspace: &Path) -> Stamps {
     Stamps { above: above.unwrap_or_default(), within: time(path(stamps, workspace, "within")) }
 }
 
+/// Changes with every commit to any workspace, once that shows in the workspace's own stamps.
+pub fn last_commit(stamps: &Path) -> Time {
+    read(stamps, Path::new("/")).within
+}
+
 /// Whether someone has the turn of the workspace with this key.
 pub(super) fn is_turn_taken(stamps: &Path, key: &str) -> bool {
     let file = File::open(stamps.join(format!("{key}.within")));
@@ -103,7 +108,9 @@ impl Turn {
     }
 
     pub fn stamp(&self, time: Time) -> io::Result<()> {
-        self.0.iter().try_for_each(|file| file.write_all_at(&time.0.to_le_bytes(), 0))
+        // The root's goes last, for the sake of `last_commit`.
+        let (at, within) = self.0.split_at(1);
+        at.iter().chain(within.iter().rev()).try_for_each(|file| file.write_all_at(&time.0.to_le_bytes(), 0))
     }
 }
 

@@ -9,7 +9,7 @@ use std::ops::RangeInclusive;
 use isoexec_protocol::{BytePath, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::network::{Family, Wiring};
+use crate::network::Family;
 use crate::plan::Access;
 use crate::rights::Rights;
 
@@ -20,8 +20,8 @@ pub type Answer = Result<u64>;
 pub enum Call {
     /// Comes with a mount for each step that needs one. A good answer comes with the root, which may be new.
     Mount(Vec<Step>),
-    /// Moves to a new network with only loopback. A good answer comes with the sockets of the wiring, if there is any.
-    LeaveNetwork(Option<Wiring>),
+    /// Comes with a network namespace, for every later process to start in.
+    EnterNetwork,
     /// A good answer comes with a TCP socket of the session's network.
     Socket(Family),
     /// Leaves System V objects and message queues behind.

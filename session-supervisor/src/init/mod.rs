@@ -9,7 +9,6 @@ mod attach;
 mod dev;
 mod exec;
 pub mod messages;
-mod network;
 mod signal;
 mod spawn;
 
@@ -22,7 +21,7 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{self, DumpableBehavior, PidfdFlags};
-use rustix::thread::UnshareFlags;
+use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
 
 use self::attach::Root;
 use self::messages::{Answer, Call, Exit};
@@ -139,7 +138,11 @@ impl Init {
     fn perform(&mut self, call: Call, fds: Vec<OwnedFd>, made: &mut Vec<OwnedFd>) -> Answer {
         match call {
             Call::Mount(steps) => self.root.change(&steps, fds, &self.procfs)?,
-            Call::LeaveNetwork(wiring) => *made = network::leave(wiring)?,
+            Call::EnterNetwork => {
+                let namespace = fds.first().ok_or_else(|| Kind::Internal.because("no network came"))?;
+                move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))
+                    .cannot("enter the network namespace")?;
+            }
             Call::Socket(family) => made.push(stream_socket(family).cannot("make a socket")?),
             Call::RenewIpc => crate::mounts::unshare(UnshareFlags::NEWIPC).cannot("make an IPC namespace")?,
             Call::Spawn(request) => {

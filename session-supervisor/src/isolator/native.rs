@@ -13,6 +13,7 @@ use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space}
 
 use super::Isolator;
 use crate::mounts::{self, HARMLESS, READ_ONLY, Reach};
+use crate::process::Title;
 use crate::tree;
 
 /// Makes `init` a copy of the supervisor, in a new PID namespace, which saves it an `exec`.
@@ -31,7 +32,7 @@ impl Isolator for Native {
                 rustix::stdio::dup2_stdin(socket)?;
                 rustix::stdio::dup2_stderr(complaints)?;
                 // SAFETY: the copy has one thread, and `init` reads neither its arguments nor its environment.
-                unsafe { crate::process::retitle(b"isoexec\0init") }
+                unsafe { Title::arguments_and_environment()?.set(b"isoexec\0init") }
             };
             let become_init = || prepare().cannot("become init").and_then(|()| enter(base));
             // SAFETY: the copy never returns to the code that owns the supervisor's descriptors.

@@ -14,18 +14,18 @@ const JOURNAL: &str = "journal";
 
 impl Layer {
     pub fn journal_bytes(&self) -> u64 {
-        Meta::at(self.directory(), JOURNAL).map_or(0, |meta| meta.size)
+        self.entry(JOURNAL).map_or(0, |meta| meta.size)
     }
 
     pub fn journal_held(&self, since: Time) -> Held {
         let held = |meta: Meta| Held::new(Amount::bytes(meta.size), meta.changed >= since);
-        Meta::at(self.directory(), JOURNAL).map_or(Held::default(), held)
+        self.entry(JOURNAL).map_or(Held::default(), held)
     }
 
     /// The journal from `offset` on. A line that a crash or a full disk cut short stays a line of its own.
     pub fn read_journal(&self, offset: u64) -> io::Result<Vec<u8>> {
         let mut lines = Vec::new();
-        if let Some(mut file) = tree::if_present(tree::open_file(self.directory(), JOURNAL))? {
+        if let Some(mut file) = tree::if_present(tree::open_file(self.directory()?, JOURNAL))? {
             file.seek(io::SeekFrom::Start(offset))?;
             file.read_to_end(&mut lines)?;
         }
@@ -37,12 +37,12 @@ impl Layer {
             return Ok(());
         }
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::APPEND;
-        std::fs::File::from(tree::create(self.directory(), JOURNAL, flags, 0o600)?)
+        std::fs::File::from(tree::create(self.directory()?, JOURNAL, flags, 0o600)?)
             .write_all(&[b"\n", lines].concat())
     }
 
     pub fn sync_journal(&self) -> io::Result<()> {
-        tree::if_present(tree::open_file(self.directory(), JOURNAL))?
+        tree::if_present(tree::open_file(self.directory()?, JOURNAL))?
             .iter()
             .try_for_each(|file| file.sync_all())
     }

@@ -20,12 +20,12 @@ const MERGED: &str = "merged";
 const LINKED: &str = "linked";
 
 pub fn is_merged(layer: &Layer) -> bool {
-    Meta::at(layer.directory(), MERGED).is_ok()
+    layer.entry(MERGED).is_ok()
 }
 
 /// Whether a merge has given any file of this layer on disk a name in another layer that is still there.
 pub fn shares_files(layer: &Layer) -> io::Result<bool> {
-    if !is_merged(layer) && Meta::at(layer.directory(), LINKED).is_err() {
+    if !is_merged(layer) && layer.entry(LINKED).is_err() {
         return Ok(false);
     }
     let mut names_unseen = HashMap::new();
@@ -41,16 +41,16 @@ pub fn shares_files(layer: &Layer) -> io::Result<bool> {
 /// `beneath` is all that lies beneath the chain.
 pub fn merge(chain: &[Arc<Layer>], beneath: Stack, into: &Layer) -> io::Result<()> {
     for layer in chain.iter().filter(|layer| layer.place == Place::Disk) {
-        tree::create(layer.directory(), LINKED, OFlags::WRONLY | OFlags::CREATE, 0o600)?;
+        tree::create(layer.directory()?, LINKED, OFlags::WRONLY | OFlags::CREATE, 0o600)?;
     }
     let stack = stack_of(chain)?;
     let root = into.upper()?;
     let in_images =
-        chain.iter().rev().map(|layer| pins::has_keeper(layer.directory())).collect::<io::Result<_>>()?;
+        chain.iter().rev().map(|layer| pins::has_keeper(&*layer.directory()?)).collect::<io::Result<_>>()?;
     let mut merger = Merger { stack: &stack, in_images, beneath, root: &root, linker: Linker::default() };
     merger.fill(&stack.find(Path::new(""))?, Path::new(""), &root)?;
     chain.iter().try_for_each(|layer| into.append_to_journal(&layer.read_journal(0)?))?;
-    tree::create_file(into.directory(), MERGED, 0o600).map(drop)
+    tree::create_file(into.directory()?, MERGED, 0o600).map(drop)
 }
 
 struct Merger<'a> {

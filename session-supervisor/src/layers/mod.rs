@@ -18,7 +18,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use isoexec_protocol::Uuid;
 use rustix::fs::{self, OFlags};
@@ -28,10 +28,10 @@ pub use self::memory_pools::MemoryPools;
 pub use self::store::{LONGEST_TICK, LayerStore, Pool};
 use crate::log::OrLog;
 use crate::mounts::{self, Reach};
-use crate::threads;
-use crate::tree;
+use crate::threads::{self, locked};
 use crate::tree::pins::{self, remove_if_unused};
 use crate::tree::stack::Stack;
+use crate::tree::{self, Meta};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Place {
@@ -42,12 +42,26 @@ enum Place {
     Borrowed,
 }
 
+/// What keeps a layer from being removed.
+#[derive(Debug)]
+enum Hold {
+    /// Its directory, which carries the lock.
+    Open(Arc<OwnedFd>),
+    /// The locked file that is its pin and that of many others, until the layer is dropped.
+    Parked(Option<Arc<File>>),
+}
+
+/// The one descriptor that [parked](Layer::park) layers of a pool share.
+#[derive(Default)]
+pub struct Anchor(Weak<File>);
+
 #[derive(Debug)]
 pub struct Layer {
     path: PathBuf,
-    /// Open for as long as the layer is used; it carries the lock.
-    directory: Option<OwnedFd>,
+    hold: Mutex<Hold>,
     place: Place,
+    /// Whether this supervisor made it.
+    is_own: bool,
     was_lent: AtomicBool,
     /// What it holds, once it is sealed and has been measured.
     total: OnceLock<usage::Total>,
@@ -55,12 +69,13 @@ pub struct Layer {
 
 impl Layer {
     /// Joins the users of the layer at `path`. Fails with `NotFound` if it was removed first.
-    fn join(path: PathBuf, place: Place) -> io::Result<Self> {
+    fn join(path: PathBuf, place: Place, is_own: bool) -> io::Result<Self> {
         let directory = tree::join_users(&path)?;
         Ok(Self {
             path,
-            directory: Some(directory),
+            hold: Mutex::new(Hold::Open(directory.into())),
             place,
+            is_own,
             was_lent: AtomicBool::new(false),
             total: OnceLock::new(),
         })
@@ -71,46 +86,75 @@ impl Layer {
     }
 
     /// The layer's own directory.
-    pub fn directory(&self) -> &OwnedFd {
-        self.directory.as_ref().expect("only `drop` takes it")
+    pub fn directory(&self) -> io::Result<Arc<OwnedFd>> {
+        match &*locked(&self.hold) {
+            Hold::Open(directory) => Ok(directory.clone()),
+            Hold::Parked(_) => tree::open_trusted_dir(&self.path).map(Arc::new),
+        }
+    }
+
+    /// Closes a layer that is seldom used, and keeps it by a pin. A layer has room for one such pin, which is its maker's.
+    pub fn park(&self, anchor: &mut Anchor) -> io::Result<()> {
+        let mut hold = locked(&self.hold);
+        if let (Hold::Open(directory), true) = (&*hold, self.is_own) {
+            let pin = match anchor.0.upgrade().filter(|pin| pins::share_locked(directory, pin).is_ok()) {
+                Some(pin) => pin,
+                None => Arc::new(pins::pin_locked(directory)?),
+            };
+            anchor.0 = Arc::downgrade(&pin);
+            *hold = Hold::Parked(Some(pin));
+        }
+        Ok(())
+    }
+
+    /// What is called `name` in that directory.
+    pub fn entry(&self, name: &str) -> io::Result<Meta> {
+        Meta::at(self.directory()?, name)
     }
 
     /// Opens the root of its files.
     pub fn upper(&self) -> io::Result<OwnedFd> {
-        tree::open_dir(self.directory(), pins::FILES)
+        tree::open_dir(self.directory()?, pins::FILES)
     }
 
     /// A file with no name, on the layer's file system.
     pub fn temporary_file(&self) -> io::Result<File> {
-        tree::create(self.directory(), ".", OFlags::TMPFILE | OFlags::RDWR, 0o600).map(File::from)
+        tree::create(self.directory()?, ".", OFlags::TMPFILE | OFlags::RDWR, 0o600).map(File::from)
     }
 
     /// A mount of a layer in memory, by which another supervisor can reach it.
     pub fn lend(&self) -> io::Result<OwnedFd> {
         self.was_lent.store(true, Ordering::Relaxed);
-        mounts::clone(self.directory(), Reach::One)
+        mounts::clone(self.directory()?, Reach::One)
     }
 
     /// Keeps the layer for as long as `session` has a record.
     pub fn pin(&self, session: Uuid) -> io::Result<()> {
-        pins::pin(self.directory(), session)
+        pins::pin(&*self.directory()?, session)
     }
 
     pub fn unpin(&self, session: Uuid) {
-        pins::unpin(self.directory(), session).or_log(format_args!("unpin {:?}", self.path));
+        self.directory()
+            .and_then(|directory| pins::unpin(&directory, session))
+            .or_log(format_args!("unpin {:?}", self.path));
     }
 }
 
 impl Drop for Layer {
     fn drop(&mut self) {
         let path = std::mem::take(&mut self.path);
-        let directory = self.directory.take();
+        let hold = std::mem::replace(&mut *locked(&self.hold), Hold::Parked(None));
         let place = self.place;
         if place == Place::Memory && !*self.was_lent.get_mut() && threads::is_exiting() {
             return;
         }
         threads::later(move || {
-            drop(directory);
+            if let Hold::Parked(Some(_pin)) = &hold {
+                // As one of its users we wait for whoever has just found the pin, and then take our own turn.
+                let unpinned = tree::join_users(&path).and_then(|directory| pins::unpin_locked(&directory));
+                unpinned.or_log(format_args!("unpin {path:?}"));
+            }
+            drop(hold);
             match remove_if_unused(&path, |_| true) {
                 // A borrowed layer's own directory is a mount point here, and goes with its owner's tmpfs.
                 Err(error) if place == Place::Borrowed && tree::has_errno(&error, &[Errno::BUSY]) => {}

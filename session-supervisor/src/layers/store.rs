@@ -109,7 +109,7 @@ impl LayerStore {
     pub fn stock(&self) {
         if locked(&self.stocked).is_none()
             && let Ok(layer) = self.new_layer(Pool::Disk)
-            && tree::ensure_dir(layer.directory(), "work", 0o700).is_ok()
+            && layer.directory().and_then(|directory| tree::ensure_dir(directory, "work", 0o700)).is_ok()
         {
             *locked(&self.stocked) = Some(layer);
         }
@@ -138,8 +138,8 @@ impl LayerStore {
                     break path;
                 }
             };
-            if let Some(layer) = tree::if_present(Layer::join(path, place))? {
-                tree::ensure_dir(layer.directory(), "upper", 0o700)?;
+            if let Some(layer) = tree::if_present(Layer::join(path, place, true))? {
+                tree::ensure_dir(layer.directory()?, "upper", 0o700)?;
                 return Ok(Arc::new(layer));
             }
         }
@@ -148,14 +148,14 @@ impl LayerStore {
 
     /// Joins the users of a layer on disk.
     pub fn open_layer(&self, name: &str) -> io::Result<Arc<Layer>> {
-        Layer::join(self.pool_path(Pool::Disk)?.join(name), Place::Disk).map(Arc::new)
+        Layer::join(self.pool_path(Pool::Disk)?.join(name), Place::Disk, false).map(Arc::new)
     }
 
     /// Joins the users of a layer in another supervisor's memory.
     pub fn borrow_layer(&self, name: &str, mount: OwnedFd) -> io::Result<Arc<Layer>> {
         tree::ensure_dir(&self.directory, name, 0o700)?;
         mounts::attach(mount, tree::open_dir(&self.directory, name)?)?;
-        Layer::join(self.path.join(name), Place::Borrowed).map(Arc::new)
+        Layer::join(self.path.join(name), Place::Borrowed, false).map(Arc::new)
     }
 
     /// Makes an empty directory to mount on.

@@ -66,7 +66,7 @@ impl Layer {
             return Ok(*total);
         }
         // On a full disk there may be no such file, or half of one. Then each user walks.
-        let shared = tree::create(self.directory(), TOTAL, OFlags::RDWR | OFlags::CREATE, 0o600).ok();
+        let shared = tree::create(self.directory()?, TOTAL, OFlags::RDWR | OFlags::CREATE, 0o600).ok();
         let shared = shared.map(File::from).filter(|file| flock(file, FlockOperation::LockExclusive).is_ok());
         let text = shared.as_ref().and_then(|file| io::read_to_string(file).ok()).unwrap_or_default();
         if let Ok(total) = serde_json::from_str(&text) {

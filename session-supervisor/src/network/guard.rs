@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::io;
 use std::net::SocketAddr;
 
-use isoexec_protocol::{Allowed, NameFile, Refused, RuntimeDir};
+use isoexec_protocol::{NameFile, Refused, RuntimeDir};
 
 use super::family::POD_LOOPBACK_ADDRESS;
 use super::policy::{Policy, Refusal};
@@ -17,8 +17,9 @@ pub struct Guard {
 }
 
 impl Guard {
-    pub fn new(runtime_dir: RuntimeDir, allow: Option<Vec<Allowed>>) -> Self {
-        Self { policy: RefCell::new(Policy::new(allow)), runtime_dir }
+    /// One that allows nothing, until it is given a session's list.
+    pub fn new(runtime_dir: RuntimeDir) -> Self {
+        Self { policy: RefCell::new(Policy::new(Some(Vec::new()))), runtime_dir }
     }
 
     /// Fails unless the session may reach `to`, and the Pod has a route there.

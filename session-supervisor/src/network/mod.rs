@@ -9,6 +9,7 @@ mod dns;
 mod egress;
 mod family;
 mod guard;
+mod namespace;
 mod netlink;
 mod packet;
 mod policy;
@@ -27,20 +28,22 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::rc::Rc;
 use std::time::Duration;
 
-use isoexec_protocol::{Allowed, Context, Host, Kind, NetworkMode, Result, Shape, Watched};
+use isoexec_protocol::{Allowed, Context, Host, Kind, NetworkMode, Result, Watched};
 use tokio::sync::Semaphore;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use self::egress::{Egress, Senders};
 pub use self::family::Family;
 use self::guard::Guard;
+use self::namespace::NewNetwork;
 pub use self::relay::join_sockets;
 pub use self::sockets::stream_socket;
-pub use self::wiring::Wiring;
+use self::wiring::Wiring;
 use crate::init::messages::Call;
 use crate::log::OrLog;
 use crate::plan::HOST_ADDRESS;
 use crate::sandbox::Sandbox;
+use crate::threads::Task;
 
 const MAX_CONNECTIONS_IN: usize = 1024;
 /// On loopback only a server that has stopped accepting takes any time.
@@ -54,21 +57,44 @@ pub struct Network {
     guard: Rc<Guard>,
     /// Every connection ends with it. `None` once the network is closed.
     life: RefCell<Option<DropGuard>>,
+    /// The namespace that is to come next, if that has been begun.
+    next: RefCell<Option<Task<NewNetwork>>>,
     senders: Senders,
     places_in: Semaphore,
 }
 
 impl Network {
-    /// Puts the sandbox, in which nothing runs yet, on the network that `shape` asks for.
-    pub async fn enter(host: &Host, shape: &Shape, sandbox: &Sandbox) -> Result<Self> {
-        let network = Self {
-            mode: shape.network(),
-            guard: Rc::new(Guard::new(host.runtime_dir.clone(), shape.allow.clone())),
+    /// One that no sandbox is on yet.
+    pub fn new(host: &Host, mode: NetworkMode) -> Self {
+        Self {
+            mode,
+            guard: Rc::new(Guard::new(host.runtime_dir.clone())),
             life: RefCell::default(),
+            next: RefCell::default(),
             senders: Senders::default(),
             places_in: Semaphore::new(MAX_CONNECTIONS_IN),
-        };
-        network.renew(sandbox).await.map(|()| network)
+        }
+    }
+
+    pub fn mode(&self) -> NetworkMode {
+        self.mode
+    }
+
+    /// Starts to make the namespace that [`Network::renew`] will need. If that fails, it tries for itself.
+    pub fn prepare(&self, sandbox: &Sandbox) {
+        if self.mode != NetworkMode::Shared && self.next.borrow().is_none() {
+            self.next.replace(NewNetwork::begin(sandbox, self.wiring()).ok());
+        }
+    }
+
+    fn wiring(&self) -> Option<Wiring> {
+        (self.mode == NetworkMode::Private).then(Wiring::like_ours)
+    }
+
+    /// Puts the sandbox, in which nothing runs yet, on this network, unless it is there already.
+    pub async fn enter(&self, sandbox: &Sandbox) -> Result<()> {
+        let is_entered = self.life.borrow().is_some();
+        if is_entered { Ok(()) } else { self.renew(sandbox).await }
     }
 
     /// Ends every connection, and moves a sandbox in which nothing runs to a new network. In the old one, closed
@@ -77,19 +103,30 @@ impl Network {
         self.close().await;
         let life = CancellationToken::new();
         self.life.replace(Some(life.clone().drop_guard()));
-        match self.mode {
-            NetworkMode::Shared => {}
-            NetworkMode::None => drop(sandbox.call(Call::LeaveNetwork(None)).await?),
-            NetworkMode::Private => {
-                let wiring = Wiring::like_ours();
-                let sockets = sandbox.call_for_fds(Call::LeaveNetwork(Some(wiring.clone()))).await?;
-                let egress = Egress::new(self.guard.clone(), self.senders.clone(), &wiring, sockets)
-                    .cannot("watch the network")?;
-                let serve = async { egress.serve().await.or_log("carry the session's connections") };
-                tokio::task::spawn_local(life.run_until_cancelled_owned(serve));
-            }
+        if self.mode == NetworkMode::Shared {
+            return Ok(());
+        }
+        let NewNetwork { namespace, wiring, sockets } = self.take_next(sandbox).await?;
+        sandbox.enter_network(namespace).await?;
+        if let Some(wiring) = wiring {
+            let egress = Egress::new(self.guard.clone(), self.senders.clone(), &wiring, sockets)
+                .cannot("watch the network")?;
+            let serve = async { egress.serve().await.or_log("carry the session's connections") };
+            tokio::task::spawn_local(life.run_until_cancelled_owned(serve));
         }
         Ok(())
+    }
+
+    /// The namespace that was prepared, unless the Pod's name servers or addresses have changed since.
+    async fn take_next(&self, sandbox: &Sandbox) -> Result<NewNetwork> {
+        let wiring = self.wiring();
+        if let Some(task) = self.next.take()
+            && let Ok(prepared) = task.result().await
+            && prepared.wiring == wiring
+        {
+            return Ok(prepared);
+        }
+        NewNetwork::begin(sandbox, wiring)?.result().await
     }
 
     /// Ends every connection of a session whose processes are gone. What they had written is first passed on, as a
@@ -110,8 +147,13 @@ impl Network {
                 self.mode
             )));
         }
-        self.guard.policy.borrow_mut().allow = Some(entries);
+        self.limit_to(Some(entries));
         Ok(())
+    }
+
+    /// Sets what may be reached; `None` is the default reach.
+    pub fn limit_to(&self, entries: Option<Vec<Allowed>>) {
+        self.guard.policy.borrow_mut().allow = entries;
     }
 
     /// Connects to `port` inside, and lends the socket to `borrower` until that returns or the connections are ended.

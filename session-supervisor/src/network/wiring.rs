@@ -1,4 +1,4 @@
-//! What `init` does to a new network namespace to make it a private one, and the sockets that it hands over.
+//! What makes a new network namespace a private one, and the sockets through which the supervisor serves it.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -6,7 +6,6 @@ use std::os::fd::OwnedFd;
 
 use isoexec_protocol::{Context, NameFile, Result};
 use rustix::net::{self, SocketType, ipproto};
-use serde::{Deserialize, Serialize};
 use socket2::SockRef;
 
 use super::family::{Family, RELAY_PORT};
@@ -17,7 +16,7 @@ use super::{netlink, queue, relay, routes, rules};
 const RECEIVE_BYTES: usize = 96 << 10;
 
 /// What a private network takes from the Pod's.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, PartialEq)]
 pub struct Wiring {
     pub families: Vec<Family>,
     name_servers: Vec<IpAddr>,

@@ -27,7 +27,7 @@ use serde::{Deserialize, Serialize};
 pub use self::environment::Environment;
 pub use self::hosts::{HOST_ADDRESS, HOSTNAME, HOSTS};
 pub use self::mounts::Resolved;
-pub use self::private::{RESOLV_CONF, RUN, temporary_volumes};
+pub use self::private::{RESOLV_CONF, RUN, shared_memory, temporary_volumes};
 pub use self::root::{is_kernels, is_root};
 pub use self::shell::{Dialect, ShellPlan};
 pub use self::sources::Sources;

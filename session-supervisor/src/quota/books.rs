@@ -64,7 +64,8 @@ impl Books {
     pub(super) fn look(&self, storage: &Storage) {
         for pool in [Pool::Disk, Pool::Memory] {
             let volume = storage.volumes().iter().find(|volume| volume.plan.pool == pool);
-            let Some(space) = volume.and_then(|volume| Space::of(volume.top.directory()).ok()) else {
+            let Some(space) = volume.and_then(|volume| volume.top.directory().and_then(Space::of).ok())
+            else {
                 continue;
             };
             self.level(pool).update(|level| {

@@ -89,6 +89,7 @@ impl Record {
             env_removed: Vec::new(),
             provenance: self.provenance.clone(),
             kept_alive_at: None,
+            socket_time: None,
         }
     }
 

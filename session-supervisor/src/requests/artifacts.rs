@@ -36,7 +36,10 @@ pub async fn serve(
         ArtifactRequest::Changes => read(session, workspace.id, filter, client, send_changes).await,
         ArtifactRequest::Diff => {
             let spool = spool();
-            let send = move |reading, client: &Channel| send_diff(reading, limit, spool, client);
+            let send = move |reading, client: &Channel| {
+                crate::process::give_way();
+                send_diff(reading, limit, spool, client)
+            };
             read(session, workspace.id, filter, client, send).await
         }
         ArtifactRequest::Patch => {

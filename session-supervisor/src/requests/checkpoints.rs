@@ -18,7 +18,7 @@ use crate::{log, quota};
 pub async fn take(session: &Session, client: &Client) -> Result<Checkpoint> {
     session.checkpoints.borrow().check_room()?;
     let saved = capture(session, client).await?;
-    let checkpoint = session.checkpoints.borrow_mut().add(saved);
+    let checkpoint = session.checkpoints.borrow_mut().add(saved)?;
     log::event(format!("checkpoint {}", checkpoint.id));
     Ok(checkpoint)
 }
@@ -115,15 +115,26 @@ pub async fn rollback(session: &Session, id: Option<Uuid>, client: &Client) -> R
     let manifest = &saved.manifest;
     let restore = async |still: &mut Still<'_>| {
         let live = still.live;
-        let hidden = live.mount_points();
-        let restored = session.storage(still).restored(&manifest.chains, &hidden, live.shown_at.get());
-        let mut restored = restored.cannot("mount the checkpoint")?;
-        if restored.is_behind() {
-            restored = on_thread(move || restored.caught_up(&hidden)).await?;
-        }
-        let switch = session.prepare_switch(still, restored)?;
-        // Nothing is killed until the checkpoint is known to mount.
-        session.kill_all(live, Reason::Interrupted).await?;
+        live.network.prepare(live.sandbox());
+        let kill = session.kill_all(live, Reason::Interrupted);
+        let mount = async {
+            let hidden = live.mount_points();
+            let restored = session.storage(still).restored(&manifest.chains, &hidden, live.shown_at.get());
+            let mut restored = restored.cannot("mount the checkpoint")?;
+            if restored.is_behind() {
+                restored = on_thread(move || restored.caught_up(&hidden)).await?;
+            }
+            session.prepare_switch(still, restored)
+        };
+        // Nothing is killed until the checkpoint is known to mount, but for an idle shell, whose state is saved.
+        let (switch, killed) = match still.has_other_users {
+            true => (mount.await?, kill.await),
+            false => {
+                let (killed, mounted) = tokio::join!(biased; kill, mount);
+                (mounted?, killed)
+            }
+        };
+        killed?;
         let _old = session.switch(still, switch).await?;
         live.sandbox().call(Call::RenewIpc).await?;
         if let Err(failure) = live.network.renew(live.sandbox()).await {
@@ -133,6 +144,8 @@ pub async fn rollback(session: &Session, id: Option<Uuid>, client: &Client) -> R
         }
         session.revive(still);
         log::event(id.map_or("rolled back to the start".into(), |id| format!("rolled back to {id}")));
+        // A session that is rolled back once will be again.
+        live.network.prepare(live.sandbox());
         live.runner.restart(still.main, manifest.shell.clone()).await?;
         stock_next_top(session);
         Ok(())
@@ -143,6 +156,9 @@ pub async fn rollback(session: &Session, id: Option<Uuid>, client: &Client) -> R
 /// Fails unless what `saved` takes from the workspaces is still as it was.
 pub async fn check_unchanged(session: &Session, Saved { manifest, at }: &Saved) -> Result<()> {
     let (storage, hidden) = (session.peek(Storage::clone), session.restorable()?.covering_points());
+    if storage.workspaces().next().is_none() {
+        return Ok(());
+    }
     let (chains, at) = (manifest.chains.clone(), *at);
     on_thread(move || storage.check_unchanged(&chains, at, &hidden)).await
 }

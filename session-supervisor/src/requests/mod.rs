@@ -38,7 +38,10 @@ pub async fn serve(session: &Rc<Session>, request: Request, client: &mut Client)
             Ok(Reply::Done)
         }
         Request::MaskPeers => Box::pin(masks::mask_peers(session)).await.map(|()| Reply::Done),
-        Request::Allow(entries) => network::allow(session, entries).map(|()| Reply::Done),
+        Request::Allow(entries) => {
+            session.activity.beacon.withdraw();
+            network::allow(session, entries).map(|()| Reply::Done)
+        }
         Request::Connect { port } => {
             Box::pin(network::connect(session, port, client)).await.map(|()| Reply::Done)
         }
@@ -82,7 +85,7 @@ fn status(session: &Session) -> Status {
             storage.workspaces().filter_map(|volume| Some((volume.base.as_ref()?, &volume.ledger)));
         based.any(|(base, ledger)| stamps::read(&directory, &base.path).is_stale(ledger))
     });
-    Status { stale, ..session.status() }
+    Status { stale, socket_time: session.activity.beacon.promise(), ..session.status() }
 }
 
 async fn inspect(session: &Session) -> Result<Inspection> {

@@ -27,18 +27,15 @@ impl HeldDirectory {
             return None;
         }
         // The kernel also names a directory that was removed or unmounted, so its answer is checked.
-        let now = root_of(sandbox)?.place_of(&self.0).ok()?.into_os_string().into_vec();
+        let root = Root::open(tree::path_of(&sandbox.root()).as_ref()).ok()?;
+        let now = root.place_of(&self.0).ok()?.into_os_string().into_vec();
         leads_here(&now).then(|| now.clone())
     }
 }
 
 /// The directory that `path` names in the session.
 pub fn open(sandbox: &Sandbox, path: &[u8]) -> Option<OwnedFd> {
-    root_of(sandbox)?.follow(OsStr::from_bytes(path), OFlags::PATH | OFlags::DIRECTORY).ok()
-}
-
-fn root_of(sandbox: &Sandbox) -> Option<Root> {
-    Root::open(tree::path_of(&sandbox.root()).as_ref()).ok()
+    tree::follow_in(sandbox.root(), OsStr::from_bytes(path).as_ref(), OFlags::PATH | OFlags::DIRECTORY).ok()
 }
 
 /// Tells that a shell could not be put in `directory`.

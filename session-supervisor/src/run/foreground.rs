@@ -114,8 +114,9 @@ impl Runner {
 
     /// The dump that follows a run. A brief one serves if the shell has no functions and no new limits.
     async fn await_enough(&self, shell: &mut Shell) -> Option<Box<Dump>> {
-        let dump = await_dump(shell).await?;
+        // The shell is writing its dump meanwhile.
         let has_new_limits = shell.has_new_limits(&self.launcher);
+        let dump = await_dump(shell).await?;
         if !dump.is_brief() || (dump.has_only_our_functions() && !has_new_limits) {
             return Some(dump);
         }

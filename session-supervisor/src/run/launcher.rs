@@ -3,6 +3,7 @@
 //! That directory is `/dev/shell`. The session sees it read-only, which still lets it open the FIFOs there, so
 //! nothing that a run removes or fills can take it away.
 
+use std::cell::Cell;
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -42,6 +43,7 @@ pub struct Launcher {
     pub cgroup: Option<Cgroup>,
     host: Rc<Host>,
     control: OwnedFd,
+    has_libraries: Cell<bool>,
 }
 
 impl Launcher {
@@ -58,7 +60,7 @@ impl Launcher {
             .give_at(&control, "", FileType::Directory)
             .cannot("close /dev/shell")?;
         tree::ensure_dir(&control, "gone", 0o755).cannot(format_args!("make {NOWHERE}"))?;
-        let launcher = Self { sandbox, plan, cgroup, host, control };
+        let launcher = Self { sandbox, plan, cgroup, host, control, has_libraries: Cell::new(false) };
         let prelude = match launcher.plan.dialect {
             Dialect::Bash => include_str!("prelude.bash"),
             Dialect::Posix => include_str!("prelude.sh"),
@@ -68,19 +70,25 @@ impl Launcher {
         Ok(launcher)
     }
 
-    /// Puts what a shell needs to save its state in the control directory, as `saving`.
+    /// Puts what a new main shell needs to save its state in the control directory, as `saving`.
     pub fn write_saving(&self) -> Result<()> {
+        // The last shell may have left something in it.
         self.make_fifo("loop").cannot("make a FIFO")?;
-        if self.plan.dialect == Dialect::Posix {
-            return self.write_library("saving", include_str!("saving.sh"));
+        if !self.has_libraries.get() {
+            let libraries = match self.plan.dialect {
+                Dialect::Bash => &BASH_LIBRARIES[..],
+                Dialect::Posix => &[("saving", include_str!("saving.sh"))],
+            };
+            libraries.iter().try_for_each(|(name, text)| self.write_library(name, text))?;
+            self.has_libraries.set(true);
         }
-        BASH_LIBRARIES.iter().try_for_each(|(name, text)| self.write_library(name, text))
+        Ok(())
     }
 
     /// The same for a shell beside the main one, as `name`. That reports nothing, and dumps to the FIFO `dump`.
     pub fn write_saving_to(&self, name: &str, dump: &str) -> Result<()> {
         // It shares the other files with the main shell, which must not find one of them missing.
-        if tree::open(&self.control, "saving", OFlags::PATH).is_err() {
+        if !self.has_libraries.get() {
             self.write_saving()?;
         }
         let saving = match self.plan.dialect {

@@ -65,6 +65,9 @@ pub struct Runner {
     /// The state's directory, unless that is the workspace, which cannot move.
     directory: RefCell<Option<HeldDirectory>>,
     workspace: PathBuf,
+    /// The pid of the latest main shell. A fork, or a session that is rolled back, may have none until a run needs it,
+    /// since many only ever have fresh runs.
+    shell_pid: Cell<Option<u32>>,
     foreground_tag: Cell<u64>,
     job_tag: Cell<u64>,
 }
@@ -94,22 +97,32 @@ impl Main {
 }
 
 impl Runner {
-    /// Starts a shell, if the plan has one, that will wait for its workspace.
-    pub async fn start(launcher: Launcher) -> Result<(Self, Main)> {
-        let mut main = Main::default();
-        if launcher.plan.program.is_some() {
-            main.shell = Some(Shell::start(&launcher, FIRST_TAG).await?);
-            main.open_taps(&launcher)?;
-        }
-        let runner = Self {
+    pub fn new(launcher: Launcher) -> Self {
+        Self {
             launcher,
             directory: RefCell::default(),
             state: RefCell::default(),
             workspace: "/".into(),
+            shell_pid: Cell::new(None),
             foreground_tag: Cell::new(FIRST_TAG),
             job_tag: Cell::new(FIRST_TAG),
-        };
-        Ok((runner, main))
+        }
+    }
+
+    /// Starts a shell, if the plan has one, that will wait for its workspace.
+    pub async fn start(&self, main: &mut Main) -> Result<()> {
+        if self.launcher.plan.program.is_some() {
+            self.start_shell(main).await?;
+            main.open_taps(&self.launcher)?;
+        }
+        Ok(())
+    }
+
+    async fn start_shell(&self, main: &mut Main) -> Result<()> {
+        // Below every earlier run's tag and above the next one's.
+        let shell = main.shell.insert(Shell::start(&self.launcher, self.foreground_tag.get()).await?);
+        self.shell_pid.set(Some(shell.pid()));
+        Ok(())
     }
 
     /// Waits until the shell has started.
@@ -134,18 +147,18 @@ impl Runner {
         self.workspace = workspace.into();
         match main.shell_pid() {
             Some(_) => self.enter(main, is_fork).await,
-            None if self.has_shell() => self.replace_shell(main).await,
-            None => self.may_write_workspace().await,
+            None if self.shell_pid.get().is_some() => self.replace_shell(main).await,
+            None => {
+                self.hold_directory();
+                Ok(is_fork || self.may_write_workspace().await?)
+            }
         }
     }
 
-    fn has_shell(&self) -> bool {
-        self.launcher.plan.program.is_some()
-    }
-
-    /// How many processes the session has when nothing runs.
-    pub fn idle_processes(&self) -> usize {
-        self.has_shell().into()
+    /// Whether the session has any process but its main shell.
+    pub fn has_other_processes(&self) -> Result<bool> {
+        let pids = self.launcher.sandbox.procfs.pids().cannot("list the session's processes")?;
+        Ok(pids.into_iter().any(|pid| Some(pid) != self.shell_pid.get()))
     }
 
     /// What a shell would have said.
@@ -179,27 +192,32 @@ impl Runner {
 
     /// Has the shell look its directory up again. One that does not is replaced.
     pub async fn reenter(&self, main: &mut Main) -> Result<()> {
-        if !self.has_shell() || self.enter(main, false).await.is_ok() {
-            return Ok(());
-        }
-        self.replace_shell(main).await.map(drop)
-    }
-
-    /// Starts a new shell in `state`.
-    pub async fn restart(&self, main: &mut Main, state: Arc<ShellState>) -> Result<()> {
-        self.directory.take();
-        self.state.replace(state);
-        main.warnings.clear();
-        if self.has_shell() {
+        if self.shell_pid.get().is_none() {
+            self.hold_directory();
+        } else if self.enter(main, false).await.is_err() {
             self.replace_shell(main).await?;
         }
         Ok(())
     }
 
+    /// Has runs go on from `state`, in a new shell.
+    pub async fn restart(&self, main: &mut Main, state: Arc<ShellState>) -> Result<()> {
+        self.directory.take();
+        self.state.replace(state);
+        main.warnings.clear();
+        let has_run_in_shell = self.foreground_tag.get() != FIRST_TAG;
+        if has_run_in_shell {
+            return self.replace_shell(main).await.map(drop);
+        }
+        self.drop_shell(main).await;
+        self.shell_pid.set(None);
+        self.hold_directory();
+        Ok(())
+    }
+
     async fn replace_shell(&self, main: &mut Main) -> Result<bool> {
         self.drop_shell(main).await;
-        // Below every earlier run's tag and above the next one's.
-        main.shell = Some(Shell::start(&self.launcher, self.foreground_tag.get()).await?);
+        self.start_shell(main).await?;
         let entered = self.enter(main, true).await;
         if entered.is_err() {
             self.drop_shell(main).await;
@@ -248,8 +266,9 @@ impl Runner {
     fn hold_directory(&self) {
         let state = self.state.borrow();
         // A workspace is a mount point, but a directory that the spec names need not be one.
-        let can_move = self.launcher.plan.shape.cwd.is_some()
-            || state.directory != self.workspace.as_os_str().as_bytes();
+        let mount_point =
+            if self.launcher.plan.shape.cwd.is_some() { Path::new("/") } else { &self.workspace };
+        let can_move = state.directory != mount_point.as_os_str().as_bytes();
         let held = can_move.then(|| HeldDirectory::open(&self.launcher.sandbox, &state.directory));
         self.directory.replace(held.flatten());
     }

@@ -45,7 +45,7 @@ impl Shelf {
 
     /// Fails if `more` would come out of what the disk keeps for other sessions.
     fn take(&self, more: Amount) -> io::Result<()> {
-        let space = Space::of(self.layer.directory())?;
+        let space = Space::of(self.layer.directory()?)?;
         let taken = space.short_part(self.taken.get() + more);
         if space.is_overdrawn_by(taken) {
             return Err(Errno::NOSPC.into());
@@ -79,8 +79,8 @@ impl Spool {
         self.shelf.as_deref().ok_or_else(|| Errno::NOSPC.into())
     }
 
-    fn directory(&self) -> io::Result<&OwnedFd> {
-        Ok(self.shelf()?.layer.directory())
+    fn directory(&self) -> io::Result<Arc<OwnedFd>> {
+        self.shelf()?.layer.directory()
     }
 
     pub fn kept_bytes(&self) -> u64 {

@@ -7,6 +7,8 @@ use isoexec_protocol::{Spec, Time};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
+use super::beacon::Beacon;
+
 pub struct Activity {
     /// Runs, and requests that stream.
     busy: Cell<usize>,
@@ -17,6 +19,7 @@ pub struct Activity {
     /// Whether anything has been busy since [`Activity::stirred`] last returned.
     is_stirred: Cell<bool>,
     changed: Notify,
+    pub beacon: Beacon,
 }
 
 /// Keeps the session from expiring.
@@ -29,7 +32,7 @@ impl Drop for Busy<'_> {
 }
 
 impl Activity {
-    pub fn new(created_at: Time) -> Self {
+    pub fn new(created_at: Time, beacon: Beacon) -> Self {
         Self {
             busy: Cell::new(0),
             last_run_at: Cell::new(created_at),
@@ -37,6 +40,7 @@ impl Activity {
             idle_from: Cell::new(Instant::now()),
             is_stirred: Cell::new(false),
             changed: Notify::new(),
+            beacon,
         }
     }
 
@@ -46,6 +50,7 @@ impl Activity {
     }
 
     fn set_busy(&self, busy: usize) {
+        self.beacon.withdraw();
         self.busy.set(busy);
         self.is_stirred.set(true);
         self.changed.notify_waiters();
@@ -57,12 +62,14 @@ impl Activity {
 
     /// Starts the idle time anew, at the end of a run or of a connection into the session.
     pub fn used(&self, at: Time) {
+        self.beacon.withdraw();
         self.last_run_at.set(at);
         self.idle_from.set(Instant::now());
     }
 
     /// Starts the idle time anew, at a client's word.
     pub fn keep_alive(&self) {
+        self.beacon.withdraw();
         self.kept_alive_at.set(Some(Time::now()));
         self.idle_from.set(Instant::now());
     }

@@ -1,16 +1,19 @@
 //! The states that a session can return to, or be forked from.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
-use isoexec_protocol::{Checkpoint, Kind, Ledger, Result, Since, Time, Uuid, new_id};
+use isoexec_protocol::{Checkpoint, Kind, Ledger, Result, ShellState, Since, Time, Uuid, new_id};
 
-use crate::layers::Layer;
+use super::packed::PackedState;
+use crate::layers::{Anchor, Layer};
 use crate::plan::VolumeId;
 use crate::storage::Manifest;
 
 const MAX_CHECKPOINTS: usize = 4096;
+/// The layers of so many of the latest checkpoints keep a descriptor each.
+const KEPT_OPEN: usize = 16;
 
 /// A state of the session.
 #[derive(Clone)]
@@ -20,9 +23,21 @@ pub struct Saved {
     pub at: Time,
 }
 
+/// A checkpoint, as it is kept.
+struct Taken {
+    checkpoint: Checkpoint,
+    /// Without the shell's state, which is in `shell`.
+    saved: Saved,
+    shell: PackedState,
+}
+
 pub struct Checkpoints {
     /// Oldest first.
-    taken: Vec<(Checkpoint, Rc<Saved>)>,
+    taken: Vec<Taken>,
+    /// The state that was packed last, for the next checkpoint to share.
+    last_packed: (Weak<ShellState>, PackedState),
+    /// For each volume, what holds the layers of older checkpoints.
+    anchors: HashMap<VolumeId, Anchor>,
     /// The session as created.
     origin: Rc<Saved>,
     /// The workspaces that it has committed to, for which `origin` is no longer how it began.
@@ -33,7 +48,14 @@ pub struct Checkpoints {
 
 impl Checkpoints {
     pub fn new(origin: Saved) -> Self {
-        Self { taken: Vec::new(), origin: Rc::new(origin), committed: Vec::new(), offers: HashMap::new() }
+        Self {
+            taken: Vec::new(),
+            last_packed: Default::default(),
+            anchors: HashMap::new(),
+            origin: Rc::new(origin),
+            committed: Vec::new(),
+            offers: HashMap::new(),
+        }
     }
 
     pub fn check_room(&self) -> Result<()> {
@@ -44,18 +66,33 @@ impl Checkpoints {
         Ok(())
     }
 
-    pub fn add(&mut self, saved: Saved) -> Checkpoint {
+    pub fn add(&mut self, mut saved: Saved) -> Result<Checkpoint> {
+        let state = std::mem::take(&mut saved.manifest.shell);
+        let (last_state, last) = &self.last_packed;
+        if !last_state.ptr_eq(&Arc::downgrade(&state)) {
+            self.last_packed = (Arc::downgrade(&state), PackedState::new(&state, last)?);
+        }
         let checkpoint = Checkpoint { id: new_id(), created_at: Time::now() };
-        self.taken.push((checkpoint, Rc::new(saved)));
-        checkpoint
+        self.taken.push(Taken { checkpoint, saved, shell: self.last_packed.1.clone() });
+        if let Some(older) = self.taken.iter().rev().nth(KEPT_OPEN) {
+            for chain in &older.saved.manifest.chains {
+                let anchor = self.anchors.entry(chain.volume).or_default();
+                // A layer that cannot be parked, as on a full disk, stays open.
+                chain.layers.iter().for_each(|layer| layer.park(anchor).unwrap_or_default());
+            }
+        }
+        Ok(checkpoint)
     }
 
     pub fn list(&self) -> Vec<Checkpoint> {
-        self.taken.iter().map(|(checkpoint, _)| *checkpoint).collect()
+        self.taken.iter().map(|taken| taken.checkpoint).collect()
     }
 
     pub fn get(&self, id: Uuid) -> Result<Rc<Saved>> {
-        self.position(id).map(|position| self.taken[position].1.clone())
+        let Taken { saved, shell, .. } = &self.taken[self.position(id)?];
+        let mut saved = saved.clone();
+        saved.manifest.shell = shell.unpack()?.into();
+        Ok(saved.into())
     }
 
     pub fn origin(&self) -> Rc<Saved> {
@@ -81,14 +118,16 @@ impl Checkpoints {
     }
 
     fn position(&self, id: Uuid) -> Result<usize> {
-        let position = self.taken.iter().position(|(checkpoint, _)| checkpoint.id == id);
+        let position = self.taken.iter().position(|taken| taken.checkpoint.id == id);
         position.ok_or_else(|| Kind::NoCheckpoint.because(format!("no checkpoint {id} in this session")))
     }
 
-    /// The layers that are kept for one volume, some more than once.
+    /// The layers that are kept for one volume.
     pub fn layers(&self, volume: VolumeId) -> Vec<Arc<Layer>> {
-        let all = self.taken.iter().map(|(_, saved)| saved).chain([&self.origin]);
-        all.flat_map(|saved| saved.manifest.layers(volume)).cloned().collect()
+        let all = self.taken.iter().map(|taken| &taken.saved).chain([&*self.origin]);
+        let mut seen = HashSet::new();
+        let layers = all.flat_map(|saved| saved.manifest.layers(volume));
+        layers.filter(|layer| seen.insert(Arc::as_ptr(layer))).cloned().collect()
     }
 
     /// If `chain` has a layer at which no checkpoint ends, how many of its layers the session began with.
@@ -98,7 +137,7 @@ impl Checkpoints {
             .zip(self.origin.manifest.layers(volume))
             .take_while(|(a, b)| Arc::ptr_eq(a, b))
             .count();
-        let ends = self.taken.iter().filter_map(|(_, saved)| saved.manifest.layers(volume).last());
+        let ends = self.taken.iter().filter_map(|taken| taken.saved.manifest.layers(volume).last());
         let is_loose = |layer| !ends.clone().any(|end| Arc::ptr_eq(end, layer));
         chain[inherited..].iter().any(is_loose).then_some(inherited)
     }
@@ -119,8 +158,10 @@ impl Checkpoints {
 
     /// A commit that failed before it changed any file has still left its stamps, which every state must know for its own.
     pub fn share_commits(&mut self, volume: VolumeId, ledger: &Ledger) {
-        for saved in self.taken.iter_mut().map(|(_, saved)| saved).chain([&mut self.origin]) {
-            if let Some(chain) = Rc::make_mut(saved).manifest.chain_mut(volume) {
+        for saved in
+            self.taken.iter_mut().map(|taken| &mut taken.saved).chain([Rc::make_mut(&mut self.origin)])
+        {
+            if let Some(chain) = saved.manifest.chain_mut(volume) {
                 let own = Arc::make_mut(&mut chain.ledger);
                 own.commits.clone_from(&ledger.commits);
             }

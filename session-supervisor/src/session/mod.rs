@@ -1,11 +1,13 @@
 //! A session: its parts, and its life from create to delete. What each request does with it is in `requests`.
 
 mod activity;
+mod beacon;
 mod checkpoints;
 mod gate;
 mod life;
 mod live;
 mod notes;
+mod packed;
 mod pause;
 mod recorder;
 
@@ -21,6 +23,7 @@ use tokio::sync::{Mutex, Semaphore, watch};
 
 use self::activity::Activity;
 pub use self::activity::Busy;
+use self::beacon::Beacon;
 use self::checkpoints::Checkpoints;
 pub use self::checkpoints::Saved;
 use self::gate::Gate;
@@ -114,6 +117,7 @@ impl Session {
     }
 
     fn new(id: Uuid, host: Rc<Host>, created_at: Time, life: Life, storage: Storage, origin: Saved) -> Self {
+        let beacon = Beacon::new(host.runtime_dir.socket(id));
         Self {
             id,
             host,
@@ -129,7 +133,7 @@ impl Session {
             checkpoints: RefCell::new(Checkpoints::new(origin)),
             runs: RefCell::default(),
             saved_step: OnceCell::new(),
-            activity: Activity::new(created_at),
+            activity: Activity::new(created_at, beacon),
             transfers: Semaphore::new(MAX_TRANSFERS),
             witnesses: Arc::default(),
             pause: Mutex::default(),
@@ -143,10 +147,8 @@ impl Session {
 
     /// Whether it is active, and has a request under way or any process but its shell.
     pub fn is_at_work(&self) -> bool {
-        self.live().is_ok_and(|live| {
-            self.activity.is_busy()
-                || live.sandbox().procfs.pids().is_ok_and(|pids| pids.len() > live.runner.idle_processes())
-        })
+        self.live()
+            .is_ok_and(|live| self.activity.is_busy() || live.runner.has_other_processes().unwrap_or(false))
     }
 
     /// Fails unless the session is active, or a rollback could make it so.
@@ -158,8 +160,13 @@ impl Session {
     /// Lets a session that died of its size go on, now that it is shown other storage.
     pub fn revive(&self, _still: &Still<'_>) {
         if self.life.borrow().is_restorable() {
-            self.life.send_replace(Life::Active);
+            self.enter(Life::Active);
         }
+    }
+
+    fn enter(&self, life: Life) {
+        self.activity.beacon.withdraw();
+        self.life.send_replace(life);
     }
 
     /// The answer to a request that the session's state rules out.
@@ -204,11 +211,13 @@ impl Session {
             env_removed: self.plan.shell.as_ref().map(|shell| shell.env_removed.clone()).unwrap_or_default(),
             provenance: self.provenance.clone(),
             kept_alive_at: self.activity.kept_alive_at(),
+            socket_time: None,
         }
     }
 
     /// Takes on and records storage whose mounts are the present ones, or that the session is not shown.
     pub fn replace_storage(&self, _guard: &impl Exclusive, storage: Storage) -> Result<()> {
+        self.activity.beacon.withdraw();
         let recorded = self.record(&storage);
         self.storage.replace(storage);
         recorded
@@ -229,6 +238,7 @@ impl Session {
     /// Shows the session other storage, and returns what it had. That must be kept until the shell has left it:
     /// whoever lets go of an overlay last pays for its teardown.
     pub async fn switch(&self, still: &Still<'_>, Switch { storage, change }: Switch) -> Result<Storage> {
+        self.activity.beacon.withdraw();
         let old = self.storage.replace(storage);
         match change.apply(still.live.sandbox()).await {
             Ok(view) => {
@@ -258,7 +268,7 @@ impl Session {
     /// Enters a state in which nothing runs, and returns once the processes are gone.
     async fn halt(&self, life: Life) {
         let is_restorable = life.is_restorable();
-        self.life.send_replace(life);
+        self.enter(life);
         if let Some((live, reason)) = self.live.as_ref().zip(self.ending()) {
             let killed = self.kill_all(live, reason).await;
             live.network.close().await;
@@ -303,7 +313,7 @@ impl Session {
             let socket = self.host.runtime_dir.socket(self.id);
             tree::if_present(std::fs::remove_file(&socket)).or_log(format_args!("remove {socket:?}"));
         }
-        self.life.send_replace(Life::Closed);
+        self.enter(Life::Closed);
         recorded
     }
 

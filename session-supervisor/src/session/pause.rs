@@ -1,6 +1,6 @@
 //! Stopping a session's processes for a moment, without waiting for its runs to end.
 
-use isoexec_protocol::{Context, Result};
+use isoexec_protocol::Result;
 use tokio::sync::MutexGuard;
 
 use super::{Live, Session};
@@ -20,8 +20,7 @@ impl Session {
     pub async fn pause(&self) -> Result<Pause<'_>> {
         let mut pause = Pause { stopped: None, has_writers: false, _lock: self.pause.lock().await };
         let Ok(live) = self.live() else { return Ok(pause) };
-        let processes = live.sandbox().procfs.pids().cannot("list the session's processes")?;
-        pause.has_writers = processes.len() > live.runner.idle_processes()
+        pause.has_writers = live.runner.has_other_processes()?
             || self.gate.is_turn_taken()
             || !self.runs.borrow().unfinished().is_empty();
         if pause.has_writers {

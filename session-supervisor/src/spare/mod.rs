@@ -14,7 +14,7 @@ use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use isoexec_protocol::{Context, Create, Created, Host, Preparation, Result, Shape, ShellState, Uuid};
+use isoexec_protocol::{Context, Create, Created, Host, Preparation, Result, Shape, Uuid};
 
 use self::namespace::Namespace;
 use self::session::PreparedSession;
@@ -76,8 +76,11 @@ impl Spare {
             Some(offer) => Some(Loan::receive(&host.runtime_dir, offer).await?),
             None => None,
         };
-        let is_outdated = prepared.namespace().is_some_and(|namespace| !namespace.is_current(&supervisor));
-        if is_outdated || prepared.shell().is_some_and(|shell| shell.plan().shape != *shape) {
+        let is_unfit = |namespace: &Namespace| {
+            !namespace.network.mode().leads_to(shape.network()) || !namespace.is_current(&supervisor)
+        };
+        let is_wrong = |shell: &PreparedShell| shell.plan().shape != *shape;
+        if prepared.namespace().is_some_and(is_unfit) || prepared.shell().is_some_and(is_wrong) {
             prepared.discard(host)?;
         }
         let (shell, Resolved { plan, sources, mut warnings }) = loop {
@@ -105,19 +108,17 @@ impl Spare {
             Prepared::Session(ready) => *ready,
             earlier => {
                 let mut shell = supervisor.advance_to_shell(earlier, shell).await?;
-                let inherited = loan.map(|loan| loan.accept(plan.clone(), shell.store())).transpose()?;
-                let mounted = shell.mount(plan, &sources, inherited.as_ref())?;
-                // A fork's root replaces the one that its shell is starting in, and `/dev` is away meanwhile.
-                if shape.root.is_some() && inherited.is_some() {
-                    shell.ready().await?;
-                }
-                let state = match inherited {
-                    Some(manifest) => Some(manifest.shell),
+                let (mounted, state) = match loan {
+                    Some(loan) => {
+                        let inherited = loan.accept(plan, shell.store())?;
+                        (shell.mount_fork(&supervisor, &sources, &inherited).await?, Some(inherited.shell))
+                    }
                     None => {
-                        resumed_state(&mounted.plan, shell.plan(), &sources, &mut warnings)?.map(Arc::new)
+                        shell.start(&supervisor).await?;
+                        (shell.mount(plan, &sources, None)?, None)
                     }
                 };
-                PreparedSession::enter(shell, mounted, state).await?
+                PreparedSession::enter(shell, mounted, &sources, state).await?
             }
         };
         warnings.extend(ready.warnings(&create).await?);
@@ -131,36 +132,22 @@ impl Spare {
     }
 }
 
-/// The state that the session's snapshot holds for its shell, if it is to start in one.
-fn resumed_state(
-    plan: &Plan,
-    shell: &ShellPlan,
-    sources: &Sources,
-    warnings: &mut Vec<String>,
-) -> Result<Option<ShellState>> {
-    let resume = plan.spec.shape.root.as_ref().and_then(|root| root.resume.as_ref());
-    let Some((resume, stored)) = resume.zip(sources.stored()) else { return Ok(None) };
-    let Some(saved) = stored.saved_shell()? else { return Ok(None) };
-    if !saved.suits(shell) {
-        warnings.push("the snapshot holds the state of a bash, but has none to take it on".into());
-        return Ok(None);
-    }
-    Ok(Some(saved.resumed(shell, resume, plan.start())))
-}
-
 impl Supervisor {
     async fn prepare(&self, preparation: Preparation) -> Result<Prepared> {
         let (shape, spec) = match &preparation {
             Preparation::Nothing => return Ok(Prepared::Nothing),
-            Preparation::Namespace => return Ok(Prepared::Namespace(Namespace::prepare(self).await?.into())),
+            Preparation::Namespace(groundwork) => {
+                return Ok(Prepared::Namespace(Namespace::prepare(self, *groundwork).await?.into()));
+            }
             Preparation::Shell(shape) => (&**shape, None),
             Preparation::Session(spec) => (&spec.shape, Some(spec)),
         };
         // The plan is resolved after the namespace has noted the files that it is resolved from.
-        let mut namespace = Namespace::start(self).await?;
+        let mut namespace = Namespace::start(self, shape.network()).await?;
         namespace.mount_image(&self.host, shape)?;
         let plan = self.shell_plan(shape, &namespace.sources(self), None, &Prepared::Nothing)?;
-        let mut shell = PreparedShell::start(self, namespace, plan).await?;
+        let mut shell = PreparedShell::new(self, namespace, plan)?;
+        shell.start(self).await?;
         // Either of these is done while the shell starts.
         let mounted = spec.and_then(|spec| session::mount_ahead(self, &shell, spec));
         if mounted.is_none() {
@@ -169,9 +156,9 @@ impl Supervisor {
         // A starting shell might look for `BASH_ENV` in the workspace, so it is shown that only afterwards.
         shell.ready().await?;
         Ok(match mounted {
-            Some((mounted, parents)) => {
-                Prepared::Session(Box::new(PreparedSession::enter_ahead(shell, mounted, parents).await?))
-            }
+            Some((mounted, parents)) => Prepared::Session(Box::new(
+                PreparedSession::enter_ahead(self, shell, mounted, parents).await?,
+            )),
             None => Prepared::Shell(Box::new(shell)),
         })
     }
@@ -179,7 +166,7 @@ impl Supervisor {
     /// The image of `shape`, which must be that of any shell that is `prepared`. It is mounted in a namespace's store.
     async fn image(&self, shape: &Shape, prepared: &mut Prepared) -> Result<Option<Arc<MountedImage>>> {
         if shape.stored().is_some() && matches!(prepared, Prepared::Nothing) {
-            *prepared = Prepared::Namespace(Namespace::start(self).await?.into());
+            *prepared = Prepared::Namespace(Namespace::start(self, shape.network()).await?.into());
         }
         if let Prepared::Namespace(namespace) = prepared {
             namespace.mount_image(&self.host, shape)?;
@@ -213,8 +200,8 @@ impl Supervisor {
     async fn advance_to_shell(&self, prepared: Prepared, plan: Arc<ShellPlan>) -> Result<PreparedShell> {
         match prepared {
             Prepared::Shell(shell) => Ok(*shell),
-            Prepared::Namespace(namespace) => PreparedShell::start(self, *namespace, plan).await,
-            _ => PreparedShell::start(self, Namespace::start(self).await?, plan).await,
+            Prepared::Namespace(namespace) => PreparedShell::new(self, *namespace, plan),
+            _ => PreparedShell::new(self, Namespace::start(self, plan.shape.network()).await?, plan),
         }
     }
 }

@@ -4,13 +4,14 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use isoexec_protocol::{Context, Host, Result, Shape};
+use isoexec_protocol::{Context, Groundwork, Host, NetworkMode, Result, Shape};
 
 use super::Supervisor;
 use super::originals::Originals;
 use crate::image::MountedImage;
 use crate::layers::LayerStore;
 use crate::mount_table::MountTable;
+use crate::network::Network;
 use crate::plan::{self, Sources, VolumePlan};
 use crate::quota;
 use crate::sandbox::Sandbox;
@@ -19,6 +20,8 @@ use crate::view::{BindMount, Container, Layout, Shown, View};
 
 pub struct Namespace {
     pub sandbox: Rc<Sandbox>,
+    /// It may still be in the making, until [`Network::enter`].
+    pub network: Network,
     pub container: Container,
     pub image: Option<Arc<MountedImage>>,
     /// The volumes that `view` shows.
@@ -32,7 +35,7 @@ pub struct Namespace {
 }
 
 impl Namespace {
-    pub(super) async fn start(supervisor: &Supervisor) -> Result<Self> {
+    pub(super) async fn start(supervisor: &Supervisor, network: NetworkMode) -> Result<Self> {
         let Supervisor { id, host, root, isolator, .. } = supervisor;
         let table = MountTable::read().cannot("read the mount table")?;
         let originals = Originals::now(root, &host.state);
@@ -43,11 +46,14 @@ impl Namespace {
         }
         let sandbox = Rc::new(sandbox);
         let time_taken = started.elapsed();
+        let network = Network::new(host, network);
+        network.prepare(&sandbox);
         // The store is mounted only now, so that the session's copy of our mounts does not have it.
         let store = Arc::new(LayerStore::mount(host, *id)?);
         let container = Container::new(host, root.clone(), table, &store).cannot("make masks")?;
         Ok(Self {
             sandbox,
+            network,
             storage: Storage::empty(store),
             view: View::default(),
             layout: Layout::empty(&container),
@@ -58,14 +64,27 @@ impl Namespace {
         })
     }
 
-    /// A namespace with all that is the same for every session.
-    pub(super) async fn prepare(supervisor: &Supervisor) -> Result<Self> {
-        let mut namespace = Self::start(supervisor).await?;
+    /// A namespace with all that is the same for every session on this `groundwork`.
+    pub(super) async fn prepare(supervisor: &Supervisor, groundwork: Groundwork) -> Result<Self> {
+        let mut namespace = Self::start(supervisor, groundwork.network).await?;
         let sources = namespace.sources(supervisor);
-        let volumes = plan::temporary_volumes(&supervisor.host, &supervisor.root);
+        let volumes = match groundwork.has_writable_root {
+            true => vec![plan::shared_memory(&supervisor.host)],
+            false => plan::temporary_volumes(&supervisor.host, &supervisor.root),
+        };
         namespace.show_private(&volumes, &[], &sources).await?;
         namespace.storage.store.stock();
+        namespace.network.enter(&namespace.sandbox).await?;
         Ok(namespace)
+    }
+
+    /// Takes on the network of `shape`, to which the present one must [lead](NetworkMode::leads_to).
+    pub(super) fn choose_network(&mut self, host: &Host, shape: &Shape) {
+        if self.network.mode() != shape.network() {
+            self.network = Network::new(host, shape.network());
+            self.network.prepare(&self.sandbox);
+        }
+        self.network.limit_to(shape.allow.clone());
     }
 
     /// Mounts the image or snapshot of `shape` in the layer store, if it has one. The session sees nothing of it yet.
@@ -110,7 +129,7 @@ impl Namespace {
         &self.layout
     }
 
-    pub fn into_shown(self) -> (Storage, Shown) {
-        (self.storage, Shown::new(self.container, self.layout, self.view))
+    pub fn into_parts(self) -> (Storage, Network, Shown) {
+        (self.storage, self.network, Shown::new(self.container, self.layout, self.view))
     }
 }

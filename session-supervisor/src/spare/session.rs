@@ -15,7 +15,7 @@ use rustix::fs::OFlags;
 use super::namespace::Namespace;
 use super::shell::{Mounted, PreparedShell};
 use super::{Supervisor, access};
-use crate::plan::{Plan, Resolved, Sources};
+use crate::plan::{Plan, Resolved, ShellPlan, Sources};
 use crate::session::{Live, Parts};
 use crate::storage::Volume;
 use crate::tree::{self, Attributes, Meta, Root};
@@ -25,6 +25,8 @@ pub struct PreparedSession {
     plan: Arc<Plan>,
     /// Whether the shell can write where it stands.
     can_write: bool,
+    /// What its creator is to be told of its snapshot.
+    warning: Option<String>,
     /// If it was prepared ahead of its request, the workspace's parents as they were then. They decide whether the
     /// shell could enter, and an overlay on one has looked the others up.
     parents: Option<Vec<Identity>>,
@@ -73,28 +75,59 @@ pub(super) fn mount_ahead(
     let mounted = shell.mount(Arc::new(plan), &sources, None).ok()?;
     // Until it has a session, no commit need keep anything for it.
     mounted.storage.workspaces().flat_map(|volume| &volume.base).for_each(|base| base.read_since(None));
-    // Mounting anything inside the overlay would look up the way there.
+    // Mounting anything inside the overlay would look up the way there. Only an image is sure to stay as it is.
     let workspace = &*mounted.plan.served.first()?.dest;
     let has_mount_inside =
         mounted.layout.dests().any(|dest| dest != workspace && dest.starts_with(workspace));
-    (!has_mount_inside).then_some((mounted, parents))
+    (!has_mount_inside || sources.image.is_some()).then_some((mounted, parents))
+}
+
+/// The state that the session's snapshot holds for its shell, if it is to start in one.
+fn resumed_state(
+    plan: &Plan,
+    shell: &ShellPlan,
+    sources: &Sources,
+    warning: &mut Option<String>,
+) -> Result<Option<ShellState>> {
+    let resume = plan.spec.shape.root.as_ref().and_then(|root| root.resume.as_ref());
+    let Some((resume, stored)) = resume.zip(sources.stored()) else { return Ok(None) };
+    let Some(saved) = stored.saved_shell()? else { return Ok(None) };
+    if !saved.suits(shell) {
+        *warning = Some("the snapshot holds the state of a bash, but has none to take it on".into());
+        return Ok(None);
+    }
+    Ok(Some(saved.resumed(shell, resume, plan.start())))
 }
 
 impl PreparedSession {
-    /// Shows the shell what is `mounted`, and sends it into the workspace, or into the `state` of a parent or a snapshot.
+    /// Shows the shell what is `mounted`, and sends it into the workspace, or into the state that it has `inherited`
+    /// or that its snapshot holds.
     pub async fn enter(
         mut shell: PreparedShell,
         mounted: Mounted,
-        state: Option<Arc<ShellState>>,
+        sources: &Sources,
+        inherited: Option<Arc<ShellState>>,
     ) -> Result<Self> {
         let Mounted { plan, storage, layout } = mounted;
+        let mut warning = None;
+        let state = match inherited {
+            None => resumed_state(&plan, shell.plan(), sources, &mut warning)?.map(Arc::new),
+            inherited => inherited,
+        };
         shell.namespace.show(storage, layout).await?;
+        shell.namespace.network.enter(&shell.namespace.sandbox).await?;
         let can_write = shell.runner.begin(&mut shell.main, plan.start(), state).await?;
-        Ok(Self { shell, plan, can_write, parents: None })
+        Ok(Self { shell, plan, can_write, warning, parents: None })
     }
 
-    pub async fn enter_ahead(shell: PreparedShell, mounted: Mounted, parents: Vec<Identity>) -> Result<Self> {
-        Ok(Self { parents: Some(parents), ..Self::enter(shell, mounted, None).await? })
+    pub(super) async fn enter_ahead(
+        supervisor: &Supervisor,
+        shell: PreparedShell,
+        mounted: Mounted,
+        parents: Vec<Identity>,
+    ) -> Result<Self> {
+        let sources = shell.namespace.sources(supervisor);
+        Ok(Self { parents: Some(parents), ..Self::enter(shell, mounted, &sources, None).await? })
     }
 
     pub fn namespace(&self) -> &Namespace {
@@ -103,9 +136,13 @@ impl PreparedSession {
 
     /// Whether it is just what `plan` would give now. If so, it becomes a session that begins at this moment.
     pub fn catch_up(&mut self, plan: &Plan, sources: &Sources) -> bool {
+        if *self.plan != *plan {
+            return false;
+        }
         let storage = &self.shell.namespace.storage;
-        let workspace = storage.workspaces().next().filter(|_| *self.plan == *plan);
-        let Some(volume) = workspace.and_then(|volume| self.as_of_now(volume, sources)) else { return false };
+        // With no workspace it lies on an image, which never changes.
+        let Some(workspace) = storage.workspaces().next() else { return true };
+        let Some(volume) = self.as_of_now(workspace, sources) else { return false };
         self.shell.namespace.storage = storage.clone().with(volume);
         true
     }
@@ -135,7 +172,7 @@ impl PreparedSession {
 
     /// What its creator should be told. Fails if the session could not even enter its workspace.
     pub async fn warnings(&self, create: &Create) -> Result<Vec<String>> {
-        let mut warnings = Vec::new();
+        let mut warnings = Vec::from_iter(self.warning.clone());
         if !self.can_write && create.parent.is_none() {
             let rights = self.shell.plan().rights.clone();
             let sandbox = &self.namespace().sandbox;
@@ -181,8 +218,8 @@ impl PreparedSession {
     }
 
     pub fn into_parts(self) -> Result<Parts> {
-        let PreparedShell { namespace, network, main, runner, .. } = self.shell;
-        let (storage, shown) = namespace.into_shown();
+        let PreparedShell { namespace, main, runner, .. } = self.shell;
+        let (storage, network, shown) = namespace.into_parts();
         // A session that had no use for the stocked layer keeps nothing on disk.
         drop(storage.store.take_stocked());
         let shown_at = Cell::new(storage.store.file_time().cannot("read the clock")?);

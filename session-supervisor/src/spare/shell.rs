@@ -1,23 +1,25 @@
 //! The second step toward a session: its network, its root, its private directories, and a shell that has run nothing.
 
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use isoexec_protocol::Result;
+use rustix::fs::OFlags;
 
 use super::Supervisor;
 use super::namespace::Namespace;
 use crate::cgroup::Cgroup;
 use crate::layers::LayerStore;
-use crate::network::Network;
 use crate::plan::{BindPlan, Plan, ShellPlan, Sources};
 use crate::run::{Launcher, Main, Runner};
-use crate::storage::{Manifest, Storage};
+use crate::storage::{Manifest, Storage, Volume};
+use crate::tree::{self, Meta};
 use crate::view::{BindMount, Layout};
 
 pub struct PreparedShell {
     pub namespace: Namespace,
-    pub network: Network,
     binds: Vec<BindMount>,
+    is_started: bool,
     pub main: Main,
     pub runner: Runner,
 }
@@ -30,27 +32,59 @@ pub struct Mounted {
 }
 
 impl PreparedShell {
-    /// Does not wait for the shell to be ready.
-    pub(super) async fn start(
+    /// Has all that a shell needs but its mounts, and does not [start](Self::start) one.
+    pub(super) fn new(
         supervisor: &Supervisor,
         mut namespace: Namespace,
         plan: Arc<ShellPlan>,
     ) -> Result<Self> {
         let Supervisor { id, host, .. } = supervisor;
-        let network = Network::enter(host, &plan.shape, &namespace.sandbox).await?;
-        let sources = namespace.sources(supervisor);
-        let binds = open(&plan.binds, &sources, &namespace.storage.store)?;
-        namespace.show_private(&plan.volumes, &binds, &sources).await?;
+        namespace.choose_network(host, &plan.shape);
+        let store = &namespace.storage.store;
+        let binds = open(&plan.binds, &namespace.sources(supervisor), store)?;
+        let cgroup = Cgroup::create(host, *id, plan.shape.limits, store.memory_pools.clone())?;
+        let runner = Runner::new(Launcher::new(host.clone(), namespace.sandbox.clone(), plan, cgroup)?);
+        Ok(Self { namespace, binds, is_started: false, main: Main::default(), runner })
+    }
 
-        let cgroup =
-            Cgroup::create(host, *id, plan.shape.limits, namespace.storage.store.memory_pools.clone())?;
-        let (runner, main) =
-            Runner::start(Launcher::new(host.clone(), namespace.sandbox.clone(), plan, cgroup)?).await?;
-        Ok(Self { namespace, network, binds, main, runner })
+    /// Starts the shell on the pristine root, unless it has been started. Does not wait for it to be ready.
+    pub(super) async fn start(&mut self, supervisor: &Supervisor) -> Result<()> {
+        if !std::mem::replace(&mut self.is_started, true) {
+            let Self { namespace, binds, main, runner, .. } = self;
+            namespace
+                .show_private(&runner.launcher.plan.volumes, binds, &namespace.sources(supervisor))
+                .await?;
+            namespace.network.enter(&namespace.sandbox).await?;
+            runner.start(main).await?;
+        }
+        Ok(())
     }
 
     pub async fn ready(&mut self) -> Result<()> {
         self.runner.ready(&mut self.main).await
+    }
+
+    /// Mounts the rest of a fork's `plan`. If no shell is waiting, its first run will start one: the parent has shown
+    /// that this works, unless it has since changed the program.
+    pub(super) async fn mount_fork(
+        &mut self,
+        supervisor: &Supervisor,
+        sources: &Sources,
+        inherited: &Manifest,
+    ) -> Result<Mounted> {
+        let mut mounted = self.mount(inherited.plan.clone(), sources, Some(inherited))?;
+        let root = mounted.storage.volumes().iter().find(|volume| volume.plan.is_root());
+        let Some(root) = root.and_then(Volume::root) else { return Ok(mounted) };
+        let program = |root: BorrowedFd<'_>| {
+            let found = tree::follow_in(root, self.plan().program.as_ref()?, OFlags::PATH);
+            found.and_then(Meta::of).ok().map(|meta| (meta.size, meta.changed))
+        };
+        if !self.is_started && program(root.as_fd()) != program(sources.session_root().as_fd()) {
+            self.start(supervisor).await?;
+            mounted = self.mount(inherited.plan.clone(), sources, Some(inherited))?;
+        }
+        // The fork's root replaces the one that a shell is starting in, and `/dev` is away meanwhile.
+        self.ready().await.map(|()| mounted)
     }
 
     pub fn plan(&self) -> &Arc<ShellPlan> {

@@ -101,8 +101,8 @@ impl Volume {
         if lower.is_empty() {
             return Ok(Mount { root: Arc::new(upper), _overlay: None });
         }
-        tree::ensure_dir(self.top.directory(), "work", 0o700)?;
-        let work = tree::open(self.top.directory(), "work", OFlags::PATH)?;
+        tree::ensure_dir(self.top.directory()?, "work", 0o700)?;
+        let work = tree::open(self.top.directory()?, "work", OFlags::PATH)?;
         // Without `redirect_dir`, renaming a lower directory fails. The others are pinned because a kernel's
         // defaults could leave a file's data outside the layer that lists it. Without `xino`, files on another file
         // system than the top's show a device of their own, and `du -x` or `find -xdev` pass them over.

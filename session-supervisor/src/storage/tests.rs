@@ -65,7 +65,7 @@ impl Fixture {
     }
 
     fn in_top(&self, id: VolumeId, name: &str) -> PathBuf {
-        Path::new(&tree::path_of(self.storage.volume(id).top.directory())).join("upper").join(name)
+        Path::new(&tree::path_of(&self.storage.volume(id).top.directory().unwrap())).join("upper").join(name)
     }
 
     fn write(&self, id: VolumeId, name: &str, text: &str) {

@@ -114,7 +114,7 @@ impl Volume {
 
     fn with_top_prepared(self) -> io::Result<Self> {
         // An overlay's root has the attributes of its upper directory.
-        self.attributes_beneath()?.give_at(self.top.directory(), "upper", FileType::Directory)?;
+        self.attributes_beneath()?.give_at(self.top.directory()?, "upper", FileType::Directory)?;
         if self.is_only_a_top() && !self.plan.skeleton().is_empty() {
             skeleton::lay_out(self.plan.skeleton(), &self.top.upper()?, None)?;
         }
@@ -293,7 +293,7 @@ impl Volume {
 /// Those of a workspace's own directory, as far as `top` can hold them.
 fn root_attributes(base: &Base, owners: IdMap, top: &Layer) -> io::Result<Attributes> {
     let mut attributes = owners.attributes_of(base.topmost())?;
-    if !attributes.xattrs.is_empty() && !has_user_xattrs(top.directory()) {
+    if !attributes.xattrs.is_empty() && !has_user_xattrs(&*top.directory()?) {
         attributes.take_user_xattrs();
     }
     Ok(attributes)

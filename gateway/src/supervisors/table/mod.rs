@@ -5,11 +5,11 @@ mod adopt;
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use futures_util::future::join_all;
 use isoexec_protocol::{
-    Created, Death, DeathReason, Host, ImageRef, Kind, Result, Shape, Status, Time, Uuid, call,
+    Created, Death, DeathReason, Host, ImageRef, Kind, Result, Selector, Shape, Status, Time, Uuid, call,
 };
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
@@ -60,9 +60,17 @@ pub struct Entry {
 pub struct Seen {
     pub id: Uuid,
     /// `None` if its supervisor has never answered this gateway.
-    pub status: Option<Status>,
+    pub status: Option<Arc<Status>>,
+    /// When anyone had last committed, just before that status was asked for.
+    last_commit: Time,
     pub found_at: Time,
     pub death: Option<Death>,
+}
+
+impl Seen {
+    pub fn new(id: Uuid, status: Option<Status>, found_at: Time, death: Option<Death>) -> Self {
+        Self { id, status: status.map(Arc::new), last_commit: Time::default(), found_at, death }
+    }
 }
 
 impl Entry {
@@ -76,15 +84,24 @@ impl Entry {
         self.gone.cancel();
     }
 
+    /// Whether the supervisor would give the same status as last time.
+    fn is_current(&self, host: &Host, last_commit: Time) -> bool {
+        let seen = lock(&self.seen);
+        let Some(promised) = seen.status.as_ref().and_then(|status| status.socket_time) else { return false };
+        let modified = || std::fs::symlink_metadata(host.runtime_dir.socket(seen.id))?.modified();
+        seen.last_commit == last_commit && modified().is_ok_and(|time| time == SystemTime::from(promised))
+    }
+
     /// Asks the supervisor, and updates what is known.
-    async fn refresh(self: Arc<Self>) -> Result<()> {
+    async fn refresh(self: Arc<Self>, last_commit: Time) -> Result<()> {
         let asked = async { Link::to(self.peer.clone()).await?.ask(call::status()).await }.await;
         self.is_asked.store(false, Ordering::Relaxed);
         match asked {
             Ok(status) if !self.gone.is_cancelled() => {
                 let mut seen = lock(&self.seen);
                 seen.death = status.death.clone();
-                seen.status = Some(status);
+                seen.status = Some(status.into());
+                seen.last_commit = last_commit;
                 Ok(())
             }
             Err(failure) if failure.kind == Kind::NoSession => {
@@ -179,7 +196,7 @@ impl Table {
             peer: Peer::watched(self.launcher.runtime_dir.clone(), id),
             supervisor,
             gone: CancellationToken::new(),
-            seen: Mutex::new(Seen { id, status, found_at: Time::now(), death }),
+            seen: Mutex::new(Seen::new(id, status, Time::now(), death)),
             is_asked: AtomicBool::new(false),
             is_deleted: AtomicBool::new(false),
             place: Mutex::new(place),
@@ -251,25 +268,40 @@ impl Table {
     /// The session's status, or the last known if its supervisor is slow to give one.
     pub async fn status(self: &Arc<Self>, id: Uuid) -> Result<Seen> {
         let entry = self.find(id).await?;
-        timeout(STATUS_TIMEOUT, entry.clone().refresh()).await.unwrap_or(Ok(()))?;
+        timeout(STATUS_TIMEOUT, entry.clone().refresh(self.last_commit())).await.unwrap_or(Ok(()))?;
         Ok(lock(&entry.seen).clone())
     }
 
-    pub async fn list(self: &Arc<Self>) -> Result<Vec<Seen>> {
+    fn last_commit(&self) -> Time {
+        isoexec_supervisor::last_commit(&self.host().commits_dir())
+    }
+
+    /// The sessions that have the labels of all `selectors`.
+    pub async fn list(self: &Arc<Self>, selectors: &[Selector]) -> Result<Vec<Seen>> {
         // Tasks of their own, so that they go on for the next list if this one stops waiting.
         if let Ok(Ok(adopted)) = timeout(LIST_TIMEOUT, tokio::spawn(self.clone().adopt_strangers())).await {
             adopted?;
         }
-        let entries: Vec<_> = lock(&self.entries).values().cloned().collect();
-        // A supervisor that has not answered the last list delays no other.
-        let worth_asking = entries
-            .into_iter()
-            .filter(|entry| !entry.gone.is_cancelled() && !entry.is_asked.swap(true, Ordering::Relaxed));
-        timeout(LIST_TIMEOUT, join_all(worth_asking.map(|entry| tokio::spawn(entry.refresh())))).await.ok();
+        // Labels never change, so only a session that has never answered may yet turn out to have them.
+        let has_labels =
+            |entry: &Entry| lock(&entry.seen).status.as_ref().map(|it| it.provenance.matches(selectors));
+        let mut entries: Vec<_> = lock(&self.entries).values().cloned().collect();
+        entries.retain(|entry| has_labels(entry) != Some(false));
+        let last_commit = self.last_commit();
+        let worth_asking = entries.iter().filter(|entry| {
+            // A supervisor that has not answered the last list delays no other.
+            !entry.gone.is_cancelled()
+                && !entry.is_current(self.host(), last_commit)
+                && !entry.is_asked.swap(true, Ordering::Relaxed)
+        });
+        let asked = join_all(worth_asking.map(|entry| tokio::spawn(entry.clone().refresh(last_commit))));
+        timeout(LIST_TIMEOUT, asked).await.ok();
         let shown = |entry: &Arc<Entry>| {
+            let is_selected = has_labels(entry).unwrap_or(selectors.is_empty());
             let seen = lock(&entry.seen).clone();
-            (seen.death.is_some() || !entry.is_deleted.load(Ordering::Relaxed)).then_some(seen)
+            let is_there = seen.death.is_some() || !entry.is_deleted.load(Ordering::Relaxed);
+            (is_selected && is_there && self.known(seen.id).is_some()).then_some(seen)
         };
-        Ok(lock(&self.entries).values().filter_map(shown).collect())
+        Ok(entries.iter().filter_map(shown).collect())
     }
 }

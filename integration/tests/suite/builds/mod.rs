@@ -119,7 +119,7 @@ fn count(gateway: &Gateway, directory: &str) -> usize {
 fn await_nothing_but(gateway: &Gateway, runs: usize) {
     eventually("the build has left nothing", || {
         gateway.supervisors().is_empty()
-            && isoexec_integration::process::descendants(gateway.pid()).is_empty()
+            && isoexec_integration::process::has_nothing_running(gateway.pid())
             && (count(gateway, "images/work"), count(gateway, "layers")) == (0, runs)
     });
 }

@@ -7,8 +7,10 @@ mod host_edits;
 mod increments;
 mod inheritance;
 mod layers;
+mod many;
 mod refusals;
 mod rollback;
+mod shells;
 mod writers;
 
 use isoexec_integration::{Gateway, Session, json};

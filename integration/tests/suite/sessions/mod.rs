@@ -7,5 +7,6 @@ mod hung_mounts;
 mod idle;
 mod labels;
 mod lifecycle;
+mod listing;
 mod prepared;
 pub mod spares;

@@ -4,7 +4,7 @@ use std::io::Read;
 use std::net::Shutdown;
 
 use isoexec_integration::process::{self, Signal};
-use isoexec_integration::{Gateway, eventually, eventually_some, json, merged};
+use isoexec_integration::{Gateway, Image, eventually, eventually_some, json, merged};
 
 use crate::fixtures::{
     STRANGER, await_exit, await_nothing_left, listed, owned_by, with_media, without_spares,
@@ -29,6 +29,23 @@ pub fn await_ready_spare(gateway: &Gateway) -> u32 {
     let listens = |id| gateway.runtime_dir().join(format!("sessions/{id}.sock")).exists();
     let is_ready = |pid: &u32| process::supervised_session(*pid).is_some_and(listens);
     eventually_some("a spare is ready", || gateway.supervisors().into_iter().find(is_ready))
+}
+
+/// Waits until at least `count` spares are ready that have a process with `argument`.
+pub fn await_spares_with(gateway: &Gateway, count: usize, argument: &str) {
+    eventually("the spares are ready", || {
+        let sessions = listed(gateway);
+        let is_spare = |id: String| {
+            !sessions.contains(&id) && gateway.runtime_dir().join(format!("sessions/{id}.sock")).exists()
+        };
+        let is_wanted = |&pid: &u32| {
+            process::supervised_session(pid).is_some_and(is_spare)
+                && process::descendants(pid)
+                    .into_iter()
+                    .any(|inner| process::command_line(inner).contains(argument))
+        };
+        gateway.supervisors().iter().filter(|pid| is_wanted(pid)).count() >= count
+    });
 }
 
 #[test]
@@ -86,6 +103,60 @@ fn a_session_is_the_same_with_and_without_a_spare() {
         seen.lines().filter(|line| !line.contains("/isoexec-")).collect::<Vec<_>>().join("\n")
     };
     assert_eq!(view(0), view(1));
+}
+
+#[test]
+fn a_session_on_an_image_is_the_same_whatever_its_spare_was_prepared_for() {
+    const LOOK: &str =
+        "echo $$ $- $PWD $saved; id; env | sort; ls -A / /dev /dev/shm; cat /etc/hosts; ip -o address
+        cut -d' ' -f5,6 /proc/self/mountinfo | grep -v /isoexec- | sort; touch /written";
+    let views = |spares: usize| {
+        let gateway = Gateway::builder().args(["--spares", &spares.to_string()]).start();
+        let image = Image::busybox().with_bash();
+        gateway.import("task", image.archive());
+        let saved = gateway.create(json!({"image": "task"}));
+        saved.sh("cd /etc; saved=yes; touch /dev/shm/kept");
+        saved.post("/snapshot", json!({"name": "saved"})).expect(201);
+        saved.end();
+        // Those that recur get whole sessions, and those that differ each time only a namespace with its network.
+        let recurring = ["task", "saved"].into_iter().flat_map(|name| vec![json!({"image": name}); 4]);
+        let modes = ["private", "private", "private", "shared", "none", "private"].into_iter().enumerate();
+        let differing =
+            modes.map(|(uid, mode)| json!({"image": "task", "uid": uid, "network": {"mode": mode}}));
+        let view = |body| {
+            await_spares_with(&gateway, spares, "init");
+            let session = gateway.create(body);
+            let view = (session.run(LOOK).stdout, session.changes(), session.created["warnings"].clone());
+            session.end();
+            view
+        };
+        recurring.chain(differing).map(view).collect::<Vec<_>>()
+    };
+    assert_eq!(views(0), views(1));
+}
+
+#[test]
+fn the_loss_of_the_zygote_costs_no_session_and_no_create() {
+    let gateway = without_spares().start();
+    let first = gateway.session();
+    let zygote = process::zygote_of(gateway.pid()).unwrap();
+    process::signal(zygote, Signal::KILL);
+    for session in [gateway.session(), first] {
+        let supervisor = session.supervisor_pid();
+        assert_eq!(process::command_line(supervisor), format!("isoexec supervise {}", session.id));
+        assert_eq!(process::parent(supervisor), Some(gateway.pid()));
+        assert_eq!(session.sh("echo served"), "served\n");
+    }
+    assert_eq!(process::parent(zygote), None, "it has been reaped");
+}
+
+#[test]
+fn the_zygote_ends_with_its_gateway() {
+    let mut gateway = without_spares().start();
+    let _session = gateway.session();
+    let zygote = process::zygote_of(gateway.pid()).unwrap();
+    gateway.kill();
+    await_exit(&[zygote]);
 }
 
 #[test]

@@ -70,7 +70,10 @@ struct Spooled {
 impl Spooled {
     /// This needs the supervisor's own rights.
     fn new_file(spool: &Layer) -> Result<File> {
-        tree::create_file(spool.directory(), "archive", 0o600).cannot("keep the archive")
+        spool
+            .directory()
+            .and_then(|directory| tree::create_file(directory, "archive", 0o600))
+            .cannot("keep the archive")
     }
 
     fn receive(mut file: File, convention: Convention, room: u64, client: &mut Channel) -> Result<Self> {

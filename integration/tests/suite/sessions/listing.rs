@@ -1,0 +1,52 @@
+//! A list asks only the sessions that have changed, and is as true as if it had asked all.
+
+use isoexec_integration::{Gateway, Session, Value, eventually, json, process};
+
+use crate::fixtures::{assert_has, cli_output, limited_to_2_mib, without_spares};
+use crate::trees::Calls;
+
+/// The session's entry in the list, or null.
+fn entry(gateway: &Gateway, session: &Session) -> Value {
+    let list = gateway.get("/sessions").expect(200).json();
+    let mut entries = list["sessions"].as_array().unwrap().iter();
+    entries.find(|entry| entry["session_id"] == session.id).cloned().unwrap_or_default()
+}
+
+#[test]
+fn a_list_does_not_wake_an_idle_session() {
+    let gateway = without_spares().start();
+    let session = gateway.session();
+    let supervisor = session.supervisor_pid();
+    let wakings = || process::status_field(supervisor, "voluntary_ctxt_switches");
+    eventually("lists leave the supervisor asleep", || {
+        let before = wakings();
+        (0..5).for_each(|_| assert_eq!(entry(&gateway, &session)["status"], "active"));
+        wakings() == before
+    });
+}
+
+#[test]
+fn a_list_shows_each_change_whoever_made_it() {
+    let gateway = without_spares().start();
+    let workspace = gateway.workspace();
+    let session = gateway.session_over(&workspace, limited_to_2_mib());
+    let mut last = entry(&gateway, &session);
+    let mut assert_changes = |field: &str| {
+        eventually(&format!("the list shows a new {field}"), || {
+            entry(&gateway, &session)[field] != last[field]
+        });
+        last = entry(&gateway, &session);
+        assert_has(&session.state(), json!({field: last[field]}));
+    };
+
+    cli_output(&gateway, &["exec", &session.id, "--", "sleep 0.01"]);
+    assert_changes("last_run_at");
+    let rival = gateway.session_over(&workspace, json!({}));
+    rival.sh("touch file");
+    rival.commit(json!({}));
+    assert_changes("stale");
+    session.background(json!({"code": "head -c 20M /dev/zero >large; sleep 100"}));
+    assert_changes("status");
+    cli_output(&gateway, &["rm", &rival.id]);
+    assert_eq!(entry(&gateway, &rival), Value::Null);
+}
