@@ -35,6 +35,13 @@ done; if (($${#missing[@]})); then \
 fi
 endef
 
+# Makes a virtual environment of Python 3.12. uv downloads a Python if it finds none, but cannot where only package
+# registries are within reach.
+define venv312
+if command -v micromamba >/dev/null && [ ! -d target/python ]; then micromamba create -qy -p $(abspath target/python) -c conda-forge python=3.12; fi
+PATH="$(abspath target/python)/bin:$$PATH" $(UV) venv --clear --python 3.12 $(1)
+endef
+
 .PHONY: compilers build run test test-unit test-suite test-properties test-upgrade test-pod test-debian test-sdks test-clients test-frameworks pin-frameworks test-vm test-dist test-kuberay fuzz lint bench soak dist openapi tools
 
 compilers:
@@ -69,10 +76,8 @@ integration/sdk/js/node_modules: integration/sdk/js/package-lock.json | $(VENV)/
 	cd integration/sdk/js && npm ci --no-audit --no-fund
 	touch $@
 
-# uv downloads a Python if it finds none, but cannot where only package registries are within reach.
 $(FRAMEWORKS)/.installed: integration/frameworks/pinned.txt clients/python/pyproject.toml | $(VENV)/.installed
-	if command -v micromamba >/dev/null && [ ! -d target/python ]; then micromamba create -qy -p $(abspath target/python) -c conda-forge python=3.12; fi
-	PATH="$(abspath target/python)/bin:$$PATH" $(UV) venv --clear --python 3.12 $(FRAMEWORKS)
+	$(call venv312,$(FRAMEWORKS))
 	$(UV) pip install --python $(FRAMEWORKS) --no-deps -r $< -e clients/python
 	$(UV) pip install --python $(FRAMEWORKS) --no-deps --target $(FRAMEWORKS)/older deepagents==0.6.12
 	touch $@
@@ -177,13 +182,21 @@ lint: compilers tools $(FRAMEWORKS)/.installed
 	$(VENV)/bin/mypy --strict --exclude adapters/ clients/python/src deploy/ray deploy/package fuzz
 	$(VENV)/bin/mypy --strict --python-version 3.12 --python-executable $(FRAMEWORKS)/bin/python clients/python/src/isoexec/adapters
 
-# `make bench BENCH='--url URL --token TOKEN'` measures another server of this API.
-bench: build tools target/debian
+# `make bench BENCH='--url URL --token TOKEN'` measures another server of this API, and `NITROBOX=1` adds that rival.
+bench: build tools target/task.tar $(if $(NITROBOX),target/nitrobox)
 	$(call install,rsync)
 	cargo build --locked --profile quick -p isoexec-integration --bin bench
-	$(AS_ROOT) target/quick/bench $(BENCH)
+	$(AS_ROOT) target/quick/bench $(if $(NITROBOX),--nitrobox target/nitrobox/bin/python) $(BENCH)
 
-soak: build
+target/task.tar: integration/hosts/task.sh | target/debian
+	$(AS_ROOT) $< $@ $(VENV)/bin/pip target/debian/project.tar.gz
+
+target/nitrobox: | $(VENV)/.installed
+	$(call venv312,$@.new) --relocatable
+	$(UV) pip install --python $@.new nitrobox==0.1.0
+	mv $@.new $@
+
+soak: build tools
 	cargo build --locked --profile quick -p isoexec-integration --bin soak
 	$(AS_ROOT) target/quick/soak $(SOAK)
 

@@ -26,25 +26,24 @@ pub fn shell(directory: &Path, script: &str) -> Result<()> {
     succeed(Command::new("sh").args(["-c", script]).current_dir(directory))
 }
 
-/// The median of `count` runs of `script`, whose output is read through a pipe.
-pub fn piped(directory: &Path, script: &str, count: usize) -> Result<f64> {
-    let once = || {
-        let mut child =
-            Command::new("sh").args(["-c", script]).current_dir(directory).stdout(Stdio::piped()).spawn()?;
+/// How long `command` takes, with its output read through a pipe.
+pub fn timed(command: &mut Command) -> Result<f64> {
+    time(|| {
+        let mut child = command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn()?;
         let output = child.stdout.take().ok_or("no pipe")?;
         pour(&mut BufReader::with_capacity(BUFFER_BYTES, output), &mut std::io::sink())?;
-        if child.wait()?.success() { Ok(()) } else { Err(format!("{script:?} failed").into()) }
-    };
-    Ok(Samples::take(count, |_| time(once))?.p50())
+        if child.wait()?.success() { Ok(()) } else { Err(format!("{command:?} failed").into()) }
+    })
 }
 
-/// S: spawning `sh -c :`.
-pub fn spawn() -> Result<f64> {
-    Ok(Samples::take(300, |_| time(|| succeed(Command::new("/bin/sh").args(["-c", ":"]))))?.p50())
+/// The median of `count` runs of `script`.
+pub fn piped(directory: &Path, script: &str, count: usize) -> Result<f64> {
+    let once = |_| timed(Command::new("sh").args(["-c", script]).current_dir(directory));
+    Ok(Samples::take(count, once)?.p50())
 }
 
 /// B: one cold `bwrap ... bash -c :`, with the embedded bubblewrap and the mounts that a session has.
-pub fn bwrap(workspace: &Path) -> Result<f64> {
+fn bwrap(workspace: &Path) -> Result<f64> {
     let executable = isoexec_bwrap::extract()?;
     let (home, workspace) = (std::env::var("HOME")?, workspace.to_str().ok_or("the workspace is not UTF-8")?);
     let mut arguments = BaseMounts::covering(|path| Path::new(path).is_dir()).arguments(&[]);

@@ -2,11 +2,11 @@
 
 use std::{fs, thread};
 
-use isoexec_integration::{Buildah, DebianTask};
+use isoexec_integration::{Buildah, DebianTask, new_id};
 
 use crate::client::{Connection, Result};
 use crate::images::import;
-use crate::report::{Samples, time};
+use crate::report::{Samples, in_turns, time};
 use crate::sessions::REST;
 use crate::{Bench, baselines};
 
@@ -30,20 +30,20 @@ pub fn task(bench: &mut Bench) -> Result<()> {
     fs::write(directory.join("context.tar"), &context)?;
     baselines::shell(&directory, "mkdir context && tar -xf context.tar -C context")?;
 
-    let (mut ours, mut theirs) = (Vec::new(), Vec::new());
-    // They take turns, so that a drift of the machine falls on both.
-    for number in 0..3 {
-        let name = format!("cold:{number}");
+    let ours = || {
         baselines::shell(&directory, "sync")?;
-        theirs.push(time(|| {
-            buildah.build(&directory.join("context"), &name, &[]);
+        let name = format!("cold:{}", new_id());
+        time(|| build(&mut target.connect()?, &format!("name={name}&no_cache=1"), &context))
+    };
+    let theirs = || {
+        baselines::shell(&directory, "sync")?;
+        time(|| {
+            buildah.build(&directory.join("context"), &format!("cold:{}", new_id()), &[]);
             Ok(())
-        })?);
-        baselines::shell(&directory, "sync")?;
-        ours.push(time(|| build(&mut target.connect()?, &format!("name={name}&no_cache=1"), &context))?);
-    }
-    let row = bench.report.timed("Cold build of a Debian task", &Samples::new(ours));
-    row.against("`buildah build`", Samples::new(theirs).p50()).at_most(1.0);
+        })
+    };
+    let (ours, theirs) = in_turns(3, ours, theirs)?;
+    bench.report.timed("Cold build of a Debian task", &ours).against("`buildah build`", theirs).at_most(1.0);
 
     let mut connection = target.connect()?;
     let cached = |number| {

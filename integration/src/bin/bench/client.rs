@@ -5,7 +5,7 @@ use std::net::{SocketAddr, TcpStream};
 use std::path::Path;
 use std::time::Duration;
 
-use isoexec_integration::{API, TOKEN_HEADER, Value, json, merged};
+use isoexec_integration::{API, TOKEN_HEADER, Value, json};
 
 pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
@@ -104,15 +104,31 @@ impl Connection {
     }
 
     /// Creates a session, and returns its route.
-    pub fn create(&mut self, workspace: &Path, fields: Value) -> Result<String> {
-        route_of(&self.post("/session", merged(json!({"workspace": {"path": workspace}}), fields))?)
+    pub fn create(&mut self, body: Value) -> Result<String> {
+        route_of(&self.post("/session", body)?)
+    }
+
+    /// Returns the routes of the forks.
+    pub fn fork(&mut self, session: &str, body: Value) -> Result<Vec<String>> {
+        let reply = self.post(&format!("{session}/fork"), body)?;
+        reply["sessions"].as_array().ok_or("the reply has no sessions")?.iter().map(route_of).collect()
+    }
+
+    /// Returns the body by which a fork or a rollback names the new checkpoint.
+    pub fn checkpoint(&mut self, session: &str) -> Result<Value> {
+        let taken = self.post(&format!("{session}/checkpoints"), json!({}))?;
+        Ok(json!({"checkpoint_id": taken["checkpoint_id"]}))
     }
 
     /// Fails unless `code` succeeds.
     pub fn run(&mut self, session: &str, code: &str) -> Result<()> {
-        match self.text("POST", &format!("{session}/run"), Some(json!({"code": code})))? {
+        self.run_with(session, json!({"code": code}))
+    }
+
+    pub fn run_with(&mut self, session: &str, body: Value) -> Result<()> {
+        match self.text("POST", &format!("{session}/run"), Some(body))? {
             events if events.contains("execution_complete") && !events.contains("evalue") => Ok(()),
-            events => Err(format!("{code:?} failed: {events}").into()),
+            events => Err(format!("a run failed: {events}").into()),
         }
     }
 
@@ -121,7 +137,17 @@ impl Connection {
     }
 }
 
-pub fn route_of(created: &Value) -> Result<String> {
+/// The body that asks for a session with an overlay of `workspace`.
+pub fn over(workspace: &Path) -> Value {
+    json!({"workspace": {"path": workspace}})
+}
+
+/// The same for one on an image.
+pub fn on(image: &str) -> Value {
+    json!({"image": image})
+}
+
+fn route_of(created: &Value) -> Result<String> {
     Ok(format!("/session/{}", created["session_id"].as_str().ok_or("the reply has no session_id")?))
 }
 

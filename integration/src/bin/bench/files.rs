@@ -7,11 +7,9 @@ use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use isoexec_integration::json;
-
-use crate::client::{BUFFER_BYTES, Connection, Result, pour};
+use crate::Bench;
+use crate::client::{BUFFER_BYTES, Connection, Result, over, pour};
 use crate::report::{Samples, time};
-use crate::{Bench, baselines, footprint};
 
 const SIZE: u64 = 1 << 30;
 
@@ -72,7 +70,7 @@ fn download(connection: &mut Connection, session: &str) -> Result<()> {
 pub fn transfer(bench: &mut Bench) -> Result<()> {
     let (target, plain) = (bench.target(&[])?, bench.directory("plain")?.join("large"));
     let mut connection = target.connect()?;
-    let session = connection.create(&bench.directory("workspace")?, json!({}))?;
+    let session = connection.create(over(&bench.directory("workspace")?))?;
     let mut rounds = Vec::new();
     let mut round = || {
         let (cat_in, cat_out) = (time(|| cat_in(&plain))?, time(|| cat_out(&plain))?);
@@ -85,35 +83,10 @@ pub fn transfer(bench: &mut Bench) -> Result<()> {
         ]);
         connection.run(&session, "rm large")
     };
-    let grown = if target.own().is_ok() { Some(footprint::growth(&target, &mut round)?) } else { None };
-    (0..2).try_for_each(|_| round())?;
+    (0..3).try_for_each(|_| round())?;
     let [cat_in, cat_out, up, down] =
         [0, 1, 2, 3].map(|column| Samples::new(rounds.iter().map(|round| round[column]).collect()));
     bench.report.timed("Upload of 1 GiB", &up).against("`cat`", cat_in.p50()).at_most(2.0);
     bench.report.timed("Download of 1 GiB", &down).against("`cat`", cat_out.p50()).at_most(2.0);
-    grown.map(|grown| bench.report.value("Memory for both", grown, "MiB").at_most(32.0));
-    connection.delete(&session)
-}
-
-pub fn search(bench: &mut Bench) -> Result<()> {
-    let (target, workspace) = (bench.target(&[])?, bench.directory("workspace")?);
-    baselines::shell(&workspace, &make_tree(20_000))?;
-    let mut connection = target.connect()?;
-    let session = connection.create(&workspace, json!({}))?;
-    for (pattern, matching) in [("f7.py", "200"), ("*.py", "all")] {
-        // The same facts about each match as the reply has.
-        let find = baselines::piped(
-            &workspace,
-            &format!("find tree -name '{pattern}' -printf '%p %y %s %T+ %u %g %m\\n'"),
-            5,
-        )?;
-        let route = format!("{session}/files/search?path=tree&pattern={pattern}");
-        let samples = Samples::take(11, |_| time(|| connection.discard("GET", &route, None)))?;
-        bench
-            .report
-            .timed(format!("Search of 20,000 files, {matching} matching"), &samples)
-            .against("`find`", find)
-            .at_most(1.5);
-    }
     connection.delete(&session)
 }

@@ -9,11 +9,14 @@ mod client;
 mod files;
 mod footprint;
 mod images;
+mod neighbours;
 mod network;
+mod nitrobox;
 mod report;
 mod runs;
 mod sessions;
 mod snapshots;
+mod tasks;
 
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
@@ -33,9 +36,12 @@ struct Options {
     /// Its token
     #[arg(long, default_value = "")]
     token: String,
-    /// Only the groups whose names contain this
-    #[arg(long, default_value = "")]
-    only: String,
+    /// Only the groups whose names contain one of these
+    #[arg(long, default_value = "", value_delimiter = ',')]
+    only: Vec<String>,
+    /// A Python that has nitrobox, to measure that too
+    #[arg(long)]
+    nitrobox: Option<PathBuf>,
     /// Where to write the figures
     #[arg(long, default_value = "target/bench.json")]
     json: PathBuf,
@@ -103,42 +109,34 @@ impl Bench {
 type Group = (&'static str, fn(&mut Bench) -> Result<()>);
 
 const GROUPS: &[Group] = &[
-    ("create", sessions::create),
+    ("create on an image", sessions::create_on_images),
+    ("create over a workspace", sessions::create_over_workspace),
     ("create without spares", sessions::create_cold),
-    ("cycle with bwrap", sessions::cycle),
-    ("cycle, native", sessions::cycle_native),
-    ("runs back to back", runs::back_to_back),
+    ("cycle", sessions::cycle),
+    ("rollout", checkpoints::rollout),
+    ("forks", checkpoints::forks),
+    ("runs", runs::pipeline),
     ("output", runs::output),
-    ("stalled reader", footprint::stalled_reader),
-    ("many runs", footprint::many_runs),
+    ("tools", tasks::tools),
+    ("whole task", tasks::whole),
     ("crowd", footprint::crowd),
+    ("neighbours", neighbours::quiet_session),
     ("transfer", files::transfer),
-    ("search", files::search),
+    ("network", network::traffic),
     ("diff", artifacts::diff),
     ("commit", artifacts::commit),
-    ("commit of chosen paths", artifacts::commit_paths),
-    ("delete", artifacts::delete),
-    ("checkpoint after 1 KB", checkpoints::small),
-    ("checkpoint after 200 MB", checkpoints::large),
-    ("checkpoint beside a server", checkpoints::beside_server),
-    ("fork", checkpoints::fork),
-    ("network traffic", network::traffic),
-    ("network cycle", network::cycle),
-    ("network memory", network::idle),
-    ("sessions on an image", images::sessions),
     ("snapshot", snapshots::large),
     ("build", builds::task),
-    ("image of 1 GB", images::large),
-    ("images on one base", images::crowd),
+    ("import", images::large),
+    ("nitrobox", nitrobox::compare),
 ];
 
 fn main() -> Result<()> {
     let scratch = tempfile::Builder::new().prefix("isoexec-bench").tempdir()?;
     let mut bench = Bench { options: Options::parse(), scratch, report: Report::default() };
     let (mut skipped, started) = (Vec::new(), std::time::Instant::now());
-    for (name, group) in
-        GROUPS.iter().filter(|(name, _)| name.contains(&bench.options.only)).collect::<Vec<_>>()
-    {
+    let only = bench.options.only.clone();
+    for (name, group) in GROUPS.iter().filter(|(name, _)| only.iter().any(|word| name.contains(word))) {
         eprintln!("{:3} s: measuring {name}", started.elapsed().as_secs());
         // What an earlier group wrote must not be written back during this one.
         baselines::shell(Path::new("/"), "sync")?;
@@ -146,6 +144,7 @@ fn main() -> Result<()> {
             skipped.push(format!("not measured: {name}: {why}"));
         }
     }
+    eprintln!("{:3} s: done", started.elapsed().as_secs());
     println!("{}{}", bench.report.table(), skipped.join("\n"));
     std::fs::write(&bench.options.json, serde_json::to_string_pretty(&bench.report.json())?)?;
     std::fs::write(&bench.options.plot, bench.report.plot())?;

@@ -8,7 +8,6 @@ use isoexec_integration::{Value, json};
 use crate::client::Result;
 
 /// Milliseconds, sorted.
-#[derive(Clone)]
 pub struct Samples(Vec<f64>);
 
 impl Samples {
@@ -22,29 +21,12 @@ impl Samples {
         (0..count).map(sample).collect::<Result<_>>().map(Self::new)
     }
 
-    /// The samples of `clients` threads at once.
-    pub fn together(clients: usize, client: impl Fn(usize) -> Result<Self> + Sync) -> Result<Self> {
-        let all = std::thread::scope(|scope| {
-            let client = &client;
-            let threads: Vec<_> = (0..clients).map(|number| scope.spawn(move || client(number))).collect();
-            threads
-                .into_iter()
-                .map(|thread| thread.join().expect("a client panicked"))
-                .collect::<Result<Vec<_>>>()
-        })?;
-        Ok(Self::pooled(all))
-    }
-
-    pub fn pooled(all: Vec<Self>) -> Self {
-        Self::new(all.into_iter().flat_map(|samples| samples.0).collect())
-    }
-
     pub fn p50(&self) -> f64 {
         self.0[self.0.len() / 2]
     }
 
     /// `None` if there are too few for it to mean anything.
-    fn p99(&self) -> Option<f64> {
+    pub fn p99(&self) -> Option<f64> {
         (self.0.len() >= 50).then(|| self.0[self.0.len() * 99 / 100])
     }
 }
@@ -55,14 +37,23 @@ pub fn time<T>(work: impl FnOnce() -> Result<T>) -> Result<f64> {
     work().map(|_| started.elapsed().as_secs_f64() * 1000.0)
 }
 
+/// Our samples, and the median of a baseline. They take turns, so that a drift of the machine falls on both.
+pub fn in_turns(
+    turns: usize,
+    mut ours: impl FnMut() -> Result<f64>,
+    mut plain: impl FnMut() -> Result<f64>,
+) -> Result<(Samples, f64)> {
+    let pairs = (0..turns).map(|_| Ok((ours()?, plain()?))).collect::<Result<Vec<_>>>()?;
+    let (ours, plain) = pairs.into_iter().unzip();
+    Ok((Samples::new(ours), Samples::new(plain).p50()))
+}
+
 #[derive(Default)]
 pub struct Row {
     name: String,
     unit: &'static str,
     value: f64,
     p99: Option<f64>,
-    /// The same with 4 and with 32 clients.
-    crowded: Option<[f64; 2]>,
     baseline: Option<(&'static str, f64)>,
     /// For the ratio if there is a baseline, and otherwise for the value.
     target: Option<f64>,
@@ -77,16 +68,6 @@ impl Row {
     pub fn at_most(&mut self, target: f64) -> &mut Self {
         self.target = Some(target);
         self
-    }
-
-    /// Adds what `measure` gives for 4 and for 32 clients.
-    pub fn crowded(&mut self, measure: impl Fn(usize) -> Result<f64>) -> Result<()> {
-        self.with_clients([measure(4)?, measure(32)?]);
-        Ok(())
-    }
-
-    pub fn with_clients(&mut self, four_and_32: [f64; 2]) {
-        self.crowded = Some(four_and_32);
     }
 
     fn ratio(&self) -> Option<f64> {
@@ -126,18 +107,16 @@ impl Report {
                 row.name.clone(),
                 format!("{} {}", figure(row.value), row.unit),
                 row.p99.map(figure).unwrap_or_default(),
-                row.crowded.map(|values| values.map(figure).join(", ")).unwrap_or_default(),
                 row.baseline.map(|(name, value)| format!("{name}: {}", figure(value))).unwrap_or_default(),
                 row.ratio().map(figure).unwrap_or_default(),
                 row.target.map(|target| format!("{target}{verdict}")).unwrap_or_default(),
             ]
         };
-        let head =
-            ["Measure", "p50", "p99", "4, 32 clients", "Baseline", "Ratio", "Target"].map(String::from);
+        let head = ["Measure", "Figure", "p99", "Baseline", "Ratio", "Target"].map(String::from);
         let rows: Vec<_> =
-            [head, ["---"; 7].map(String::from)].into_iter().chain(self.0.iter().map(cells)).collect();
+            [head, ["---"; 6].map(String::from)].into_iter().chain(self.0.iter().map(cells)).collect();
         let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
-        let line = |row: &[String; 7]| {
+        let line = |row: &[String; 6]| {
             row.iter()
                 .enumerate()
                 .map(|(column, cell)| format!("| {cell:0$} ", width(column)))
@@ -150,7 +129,6 @@ impl Report {
         let row = |row: &Row| {
             json!({
                 "name": row.name, "unit": row.unit, "value": row.value, "p99": row.p99,
-                "clients": row.crowded.map(|[four, many]| json!({"4": four, "32": many})),
                 "baseline": row.baseline.map(|(name, value)| json!({"name": name, "value": value})),
                 "ratio": row.ratio(), "target": row.target, "met": row.share().map(|share| share <= 1.0),
             })

@@ -1,60 +1,53 @@
 //! Runs in a session that exists.
 
+use std::process::Command;
+
 use isoexec_integration::json;
 
-use crate::client::Result;
-use crate::report::{Samples, time};
+use crate::client::{Result, over};
+use crate::report::{Samples, in_turns, time};
 use crate::{Bench, baselines};
 
-pub fn back_to_back(bench: &mut Bench) -> Result<()> {
-    let (target, workspace) = (bench.target(&[])?, bench.directory("workspace")?);
-    let runs = |code, count| {
-        let mut connection = target.connect()?;
-        let session = connection.create(&workspace, json!({}))?;
-        let samples = Samples::take(count, |_| time(|| connection.run(&session, code)));
-        connection.delete(&session).and(samples)
-    };
-    let spawn = baselines::spawn()?;
-    let row = bench
-        .report
-        .timed("A run of `true`, back to back", &runs("true", 3000)?)
-        .against("S", spawn)
-        .at_most(0.75);
-    row.crowded(|clients| Ok(Samples::together(clients, |_| runs("true", 6400 / clients))?.p50()))?;
-    bench
-        .report
-        .timed("The same for `n=$((n + 1))`, which changes the state", &runs("n=$((n + 1))", 1000)?)
-        .against("S", spawn);
-    Ok(())
-}
+pub const PIPELINE: &str = "cd . && ls | head";
 
-/// Shell text that prints this many megabytes in lines of 100 bytes.
-pub fn lines(megabytes: u64) -> String {
-    format!("yes {} | head -c {megabytes}000000", "x".repeat(99))
+pub fn pipeline(bench: &mut Bench) -> Result<()> {
+    let (target, workspace) = (bench.target(&[])?, bench.directory("workspace")?);
+    baselines::shell(&workspace, "touch $(seq 20)")?;
+    let mut connection = target.connect()?;
+    let session = connection.create(over(&workspace))?;
+    let mut bash = Command::new("/bin/bash");
+    // It gets the variables that the benchmark's gateways have.
+    let variables =
+        std::env::vars_os().filter(|(name, _)| ["PATH", "HOME", "LANG"].iter().any(|it| name == it));
+    bash.args(["-c", PIPELINE]).current_dir(&workspace).env_clear().envs(variables);
+    for (name, body, most) in [
+        ("in the shell", json!({"code": PIPELINE}), 0.8),
+        ("`fresh`", json!({"code": PIPELINE, "fresh": true}), 1.2),
+    ] {
+        let ours = || time(|| connection.run_with(&session, body.clone()));
+        let (ours, plain) = in_turns(500, ours, || baselines::timed(&mut bash))?;
+        bench
+            .report
+            .timed(format!("`cd . && ls \\| head`, {name}"), &ours)
+            .against("`bash -c`", plain)
+            .at_most(most);
+    }
+    connection.delete(&session)
 }
 
 pub fn output(bench: &mut Bench) -> Result<()> {
-    let (target, workspace, code) = (bench.target(&[])?, bench.directory("workspace")?, lines(100));
-    let stream = |code: &str, least: u64, count| {
-        let mut connection = target.connect()?;
-        let session = connection.create(&workspace, json!({}))?;
-        let mut once =
-            || match connection.discard("POST", &format!("{session}/run"), Some(json!({"code": code})))? {
-                received if received >= least => Ok(()),
-                received => Err(format!("only {received} bytes came").into()),
-            };
-        let samples = Samples::take(count, |_| time(&mut once));
-        connection.delete(&session).and(samples)
-    };
+    const BYTES: u64 = 100_000_000;
+    let (target, workspace) = (bench.target(&[])?, bench.directory("workspace")?);
+    let code = format!("yes {} | head -c {BYTES}", "x".repeat(99));
+    let mut connection = target.connect()?;
+    let session = connection.create(over(&workspace))?;
+    let mut stream =
+        || match connection.discard("POST", &format!("{session}/run"), Some(json!({"code": code})))? {
+            BYTES.. => Ok(()),
+            received => Err(format!("only {received} bytes came").into()),
+        };
+    let samples = Samples::take(7, |_| time(&mut stream))?;
     let pipe = baselines::piped(&workspace, &code, 7)?;
-    let row = bench
-        .report
-        .timed("100 MB of 100-byte lines", &stream(&code, 100_000_000, 7)?)
-        .against("a pipe", pipe)
-        .at_most(3.0);
-    // Between them the clients get 320 MB; the figure is per 100.
-    row.crowded(|clients| {
-        let share = 320 / clients as u64;
-        Ok(time(|| Samples::together(clients, |_| stream(&lines(share), share * 1_000_000, 1)))? / 3.2)
-    })
+    bench.report.timed("Output of 100 MB in 100-byte lines", &samples).against("a pipe", pipe).at_most(3.0);
+    connection.delete(&session)
 }
