@@ -57,6 +57,7 @@ pub struct Holder(Pid);
 impl Holder {
     /// Starts one in the namespaces that the `CLONE_NEW*` `flags` name.
     pub fn new(flags: libc::c_int) -> io::Result<Self> {
+        let parent = process::getpid();
         // With copies of our descriptors, it would keep layers locked after we had let go of them.
         let flags = flags | libc::CLONE_FILES | libc::SIGCHLD;
         // SAFETY: with no stack and no shared memory this is `fork`. The child makes only the raw calls below, which
@@ -65,11 +66,14 @@ impl Holder {
         if let Some(child) = outcome(forked)? {
             return Ok(Self(child));
         }
-        loop {
-            // This call fails only for a number that is no signal.
-            let _ = process::set_parent_process_death_signal(Some(Signal::KILL));
+        // This call fails only for a number that is no signal.
+        let _ = process::set_parent_process_death_signal(Some(Signal::KILL));
+        // The parent may have been killed before that.
+        while process::getppid() == Some(parent) {
             rustix::event::pause();
         }
+        // SAFETY: ends the copy without running anything that belongs to the original.
+        unsafe { libc::_exit(0) }
     }
 
     /// The path of one of its files under `/proc`.

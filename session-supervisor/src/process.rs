@@ -27,7 +27,7 @@ pub unsafe fn start_clean(name: &CStr) -> io::Result<()> {
     }
 }
 
-/// A number in this process's `stat`, by its place in proc(5).
+/// Numbers in this process's `stat`, by their places in proc(5).
 fn own_stat<const N: usize>(places: [usize; N]) -> io::Result<[usize; N]> {
     /// The place of the first field after the name, which may hold anything.
     const AFTER_NAME: usize = 3;

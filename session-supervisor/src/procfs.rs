@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 
 use isoexec_protocol::Process;
@@ -44,12 +44,6 @@ impl Stat {
             cpu_ms: ticks? * MS_PER_TICK,
             resident_pages: fields.get(21)?.parse().ok()?,
         })
-    }
-}
-
-impl AsFd for Procfs {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
     }
 }
 

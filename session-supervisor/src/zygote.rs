@@ -1,7 +1,7 @@
 //! `isoexec zygote`: the process that a gateway's supervisors are forked from.
 //!
 //! A gateway holds descriptors for each of its sessions, and a child of its own would copy and close them all. This
-//! process has four, and its copies need no `exec` and share the pages that libc has set up. They are the gateway's
+//! process has next to none open, and its copies need no `exec` and share the pages that libc has set up. They are the gateway's
 //! children all the same, and owe this process nothing.
 
 use std::io;
@@ -16,8 +16,12 @@ use crate::process::{self, Title};
 /// The arguments that start one. The second takes up the room that `supervise` and an id will need.
 pub const ARGUMENTS: [&str; 2] = ["zygote", "                                       "];
 
-/// Runs the zygote until its standard input closes. Each message there is a session's id, with the socket that is to be
-/// its supervisor's standard input, and is answered with a pid.
+/// A serial number, and a session's id. It comes with the socket that is to be the supervisor's standard input.
+pub type Order = (u64, Uuid);
+/// An order's number, and the supervisor's pid. It may come twice.
+pub type Answer = (u64, Result<i32>);
+
+/// Serves each [`Order`] on its standard input, until that closes.
 ///
 /// # Safety
 /// It closes every descriptor above 2, so it must be the first thing that `main` does.
@@ -40,21 +44,24 @@ fn serve() -> Result<Option<Uuid>> {
     let title = Title::arguments().cannot("find the zygote's arguments")?;
     let mut gateway = Channel::new(io::stdin().as_fd().try_clone_to_owned().cannot("take the socket")?);
     loop {
-        let id: Uuid = match gateway.receive() {
+        let (number, id): Order = match gateway.receive() {
             Err(ChannelError::Closed) => return Ok(None),
-            id => id?,
+            order => order?,
         };
         let socket = gateway.take_fd()?;
         // SAFETY: this process never starts a thread.
-        match unsafe { fork_sibling() }.cannot("start a supervisor") {
-            Ok(Some(_)) => {}
-            Ok(None) => {
-                // The copy answers, so that the gateway learns of its child even if the zygote is killed just now.
-                let told = gateway.send(&Result::<_>::Ok(rustix::process::getpid().as_raw_nonzero().get()));
-                become_supervisor(id, &socket, title).cannot("become a supervisor")?;
-                return Ok(told.ok().map(|()| id));
-            }
-            Err(failure) => gateway.send(&Result::<i32>::Err(failure))?,
+        let forked = unsafe { fork_sibling() }.cannot("start a supervisor");
+        let is_copy = matches!(forked, Ok(None));
+        let pid = forked.map(|child| child.unwrap_or_else(rustix::process::getpid).as_raw_nonzero().get());
+        // Both answer, so that the gateway learns of its child even if one of them is killed just now.
+        let answer: Answer = (number, pid);
+        match gateway.send(&answer) {
+            // The next read tells that the gateway has gone.
+            Err(ChannelError::Closed) => {}
+            sent => sent?,
+        }
+        if is_copy {
+            return become_supervisor(id, &socket, title).cannot("become a supervisor").map(|()| Some(id));
         }
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! A *pin* is an entry of the layer's directory whose name starts with `keep.`. A file stands for the persisted session
 //! whose id follows, and a link for whatever it leads to, for as long as that exists. The file `keep.locked` stands for
-//! a process that holds a shared `flock` on it.
+//! a process that holds an exclusive `flock` on it.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -41,7 +41,7 @@ pub fn pin_to(layer: &OwnedFd, name: &str, keeper: &Path) -> io::Result<()> {
 /// Keeps `layer` for as long as the result is open.
 pub fn pin_locked(layer: &OwnedFd) -> io::Result<File> {
     let pin = crate::create_file(layer, LOCKED, 0o600)?;
-    Ok(fs::flock(&pin, FlockOperation::LockShared).map(|()| pin)?)
+    Ok(fs::flock(&pin, FlockOperation::LockExclusive).map(|()| pin)?)
 }
 
 /// Keeps one more layer by a `pin` of [`pin_locked`], which must still have a name on the same file system.
@@ -55,7 +55,7 @@ pub fn unpin_locked(layer: &OwnedFd) -> io::Result<()> {
 
 fn has_locked_pin(layer: &OwnedFd) -> io::Result<bool> {
     let Some(pin) = crate::if_present(crate::open_file(layer, LOCKED))? else { return Ok(false) };
-    match fs::flock(&pin, FlockOperation::NonBlockingLockExclusive) {
+    match fs::flock(&pin, FlockOperation::NonBlockingLockShared) {
         Err(Errno::WOULDBLOCK) => Ok(true),
         locked => Ok(locked.map(|()| false)?),
     }

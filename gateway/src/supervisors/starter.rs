@@ -26,6 +26,7 @@ pub enum Starter {
 pub struct Zygote {
     process: Child,
     channel: Channel,
+    orders: u64,
 }
 
 impl Starter {
@@ -41,7 +42,7 @@ impl Starter {
         let mut fork = || {
             let mut serving = zygote.take().map_or_else(Zygote::start, Ok)?;
             let answer = serving.fork(id, &socket);
-            // One that has not answered is ended, so that no late answer is taken for the next.
+            // One that has not answered is ended.
             *zygote = answer.is_ok().then_some(serving);
             Result::<_>::Ok(answer)
         };
@@ -58,13 +59,20 @@ impl Zygote {
         let (ours, theirs) = UnixStream::pair().cannot("make a socket pair")?;
         let mut channel = Channel::new(ours);
         channel.stall_timeout = Some(FORK_TIMEOUT);
-        Ok(Self { process: exec(&zygote::ARGUMENTS, theirs.into())?, channel })
+        Ok(Self { process: exec(&zygote::ARGUMENTS, theirs.into())?, channel, orders: 0 })
     }
 
     /// Fails if the zygote is of no more use, and otherwise gives its answer.
     fn fork(&mut self, id: Uuid, socket: &OwnedFd) -> Result<Result<i32>, ChannelError> {
-        self.channel.send_with(&id, &[socket.as_fd()])?;
-        self.channel.receive()
+        self.orders += 1;
+        let order: zygote::Order = (self.orders, id);
+        self.channel.send_with(&order, &[socket.as_fd()])?;
+        loop {
+            let (number, pid): zygote::Answer = self.channel.receive()?;
+            if number == self.orders {
+                return Ok(pid);
+            }
+        }
     }
 }
 

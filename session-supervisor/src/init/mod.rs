@@ -72,6 +72,7 @@ struct Init {
     /// Who waits for which process to end.
     waiting: HashMap<u32, Channel>,
     frozen: Vec<u32>,
+    has_spawned: bool,
 }
 
 impl Init {
@@ -95,7 +96,15 @@ impl Init {
         let mut fds = vec![root.directory.as_fd(), root.dev.as_fd(), own.as_fd(), mounts.as_fd()];
         fds.extend(allocations.as_ref().map(AsFd::as_fd));
         supervisor.send_with(&Answer::Ok(0), &fds)?;
-        Ok(Self { supervisor, child_signals, root, procfs, waiting: HashMap::new(), frozen: Vec::new() })
+        Ok(Self {
+            supervisor,
+            child_signals,
+            root,
+            procfs,
+            waiting: HashMap::new(),
+            frozen: Vec::new(),
+            has_spawned: false,
+        })
     }
 
     #[expect(
@@ -149,6 +158,9 @@ impl Init {
                 let mut fds = fds.into_iter();
                 let waiter =
                     fds.next().ok_or_else(|| Kind::Internal.because("a spawn came without its socket"))?;
+                if !std::mem::replace(&mut self.has_spawned, true) && request.job.is_some() {
+                    spawn::reserve_shell_pid()?;
+                }
                 let pid = spawn::spawn(&request, fds.collect())?;
                 self.waiting.insert(pid, Channel::new(waiter));
                 return Ok(pid.into());

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use isoexec_protocol::{Context, Decoder, Frame, Kind, Result, wait_for};
 use rustix::event::PollFlags;
 use rustix::fs::{self, Mode, OFlags, ResolveFlags};
-use rustix::process::{self, Pid, Resource, Rlimit, Signal};
+use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions};
 
 use super::exec::{Refusal, execute};
 use super::messages::{JobStart, Spawn};
@@ -48,6 +48,12 @@ pub fn spawn(request: &Spawn, mut fds: Vec<OwnedFd>) -> Result<u32> {
         }
     };
     Ok(child.as_raw_nonzero().get().unsigned_abs())
+}
+
+/// Uses up the main shell's pid, so that no job gets it in turn and a later shell can ask for it.
+pub fn reserve_shell_pid() -> Result<()> {
+    let child = start(None, None, |_| 0)?;
+    process::waitpid(Some(child), WaitOptions::empty()).map(drop).cannot("reserve the shell's pid")
 }
 
 /// Forks. The copy calls `work`, with the cgroup if it has yet to join that, and exits with the code that comes back.

@@ -47,7 +47,7 @@ enum Place {
 enum Hold {
     /// Its directory, which carries the lock.
     Open(Arc<OwnedFd>),
-    /// The locked file that is its pin and that of many others, until the layer is dropped.
+    /// The locked file that is its pin and that of many others. `drop` leaves `None` in its place.
     Parked(Option<Arc<File>>),
 }
 

@@ -25,10 +25,10 @@ pub struct NewNetwork {
 }
 
 impl NewNetwork {
-    /// Starts to make one for `sandbox`.
+    /// Starts to make one for `sandbox`, whose `/proc` must stay mounted meanwhile.
     pub fn begin(sandbox: &Sandbox, wiring: Option<Wiring>) -> Result<Task<Self>> {
         let mounts = sandbox.mount_namespace.clone();
-        let procfs = sandbox.procfs.as_fd().try_clone_to_owned().cannot("open the session's /proc")?;
+        let procfs = tree::open_dir(sandbox.root(), "proc").cannot("open the session's /proc")?;
         threads::start(move || {
             let namespace = unshare().cannot("make a network namespace")?;
             raise_loopback().cannot("raise the network's loopback")?;

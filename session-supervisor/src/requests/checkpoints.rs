@@ -116,25 +116,15 @@ pub async fn rollback(session: &Session, id: Option<Uuid>, client: &Client) -> R
     let restore = async |still: &mut Still<'_>| {
         let live = still.live;
         live.network.prepare(live.sandbox());
-        let kill = session.kill_all(live, Reason::Interrupted);
-        let mount = async {
-            let hidden = live.mount_points();
-            let restored = session.storage(still).restored(&manifest.chains, &hidden, live.shown_at.get());
-            let mut restored = restored.cannot("mount the checkpoint")?;
-            if restored.is_behind() {
-                restored = on_thread(move || restored.caught_up(&hidden)).await?;
-            }
-            session.prepare_switch(still, restored)
-        };
-        // Nothing is killed until the checkpoint is known to mount, but for an idle shell, whose state is saved.
-        let (switch, killed) = match still.has_other_users {
-            true => (mount.await?, kill.await),
-            false => {
-                let (killed, mounted) = tokio::join!(biased; kill, mount);
-                (mounted?, killed)
-            }
-        };
-        killed?;
+        let hidden = live.mount_points();
+        let restored = session.storage(still).restored(&manifest.chains, &hidden, live.shown_at.get());
+        let mut restored = restored.cannot("mount the checkpoint")?;
+        if restored.is_behind() {
+            restored = on_thread(move || restored.caught_up(&hidden)).await?;
+        }
+        let switch = session.prepare_switch(still, restored)?;
+        // Nothing is killed until the checkpoint is known to mount.
+        session.kill_all(live, Reason::Interrupted).await?;
         let _old = session.switch(still, switch).await?;
         live.sandbox().call(Call::RenewIpc).await?;
         if let Err(failure) = live.network.renew(live.sandbox()).await {

@@ -141,16 +141,16 @@ impl Runner {
         workspace: &Path,
         inherited: Option<Arc<ShellState>>,
     ) -> Result<bool> {
-        let is_fork = inherited.is_some();
+        let has_state = inherited.is_some();
         let initial = || Arc::new(script::initial_state(&self.launcher.plan.environment, workspace));
         self.state.replace(inherited.unwrap_or_else(initial));
         self.workspace = workspace.into();
         match main.shell_pid() {
-            Some(_) => self.enter(main, is_fork).await,
+            Some(_) => self.enter(main, has_state).await,
             None if self.shell_pid.get().is_some() => self.replace_shell(main).await,
             None => {
                 self.hold_directory();
-                Ok(is_fork || self.may_write_workspace().await?)
+                Ok(has_state || self.may_write_workspace().await?)
             }
         }
     }

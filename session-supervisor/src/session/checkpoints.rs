@@ -12,7 +12,7 @@ use crate::plan::VolumeId;
 use crate::storage::Manifest;
 
 const MAX_CHECKPOINTS: usize = 4096;
-/// The layers of so many of the latest checkpoints keep a descriptor each.
+/// A checkpoint's layers are parked once so many later ones have been taken.
 const KEPT_OPEN: usize = 16;
 
 /// A state of the session.

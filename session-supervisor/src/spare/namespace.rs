@@ -20,7 +20,7 @@ use crate::view::{BindMount, Container, Layout, Shown, View};
 
 pub struct Namespace {
     pub sandbox: Rc<Sandbox>,
-    /// It may still be in the making, until [`Network::enter`].
+    /// It may still be in the making, until something is shown.
     pub network: Network,
     pub container: Container,
     pub image: Option<Arc<MountedImage>>,
@@ -74,7 +74,6 @@ impl Namespace {
         };
         namespace.show_private(&volumes, &[], &sources).await?;
         namespace.storage.store.stock();
-        namespace.network.enter(&namespace.sandbox).await?;
         Ok(namespace)
     }
 
@@ -119,6 +118,8 @@ impl Namespace {
     }
 
     pub async fn show(&mut self, storage: Storage, layout: Layout) -> Result<()> {
+        // The network has been in the making while the volumes were mounted.
+        self.network.enter(&self.sandbox).await?;
         self.view = self.view.change_to(layout.view(&storage))?.apply(&self.sandbox).await?;
         self.storage = storage;
         self.layout = layout;

@@ -115,7 +115,6 @@ impl PreparedSession {
             inherited => inherited,
         };
         shell.namespace.show(storage, layout).await?;
-        shell.namespace.network.enter(&shell.namespace.sandbox).await?;
         let can_write = shell.runner.begin(&mut shell.main, plan.start(), state).await?;
         Ok(Self { shell, plan, can_write, warning, parents: None })
     }
@@ -140,7 +139,7 @@ impl PreparedSession {
             return false;
         }
         let storage = &self.shell.namespace.storage;
-        // With no workspace it lies on an image, which never changes.
+        // If its one overlay is no directory of the container, it is an image, which never changes.
         let Some(workspace) = storage.workspaces().next() else { return true };
         let Some(volume) = self.as_of_now(workspace, sources) else { return false };
         self.shell.namespace.storage = storage.clone().with(volume);

@@ -54,7 +54,6 @@ impl PreparedShell {
             namespace
                 .show_private(&runner.launcher.plan.volumes, binds, &namespace.sources(supervisor))
                 .await?;
-            namespace.network.enter(&namespace.sandbox).await?;
             runner.start(main).await?;
         }
         Ok(())
@@ -64,8 +63,8 @@ impl PreparedShell {
         self.runner.ready(&mut self.main).await
     }
 
-    /// Mounts the rest of a fork's `plan`. If no shell is waiting, its first run will start one: the parent has shown
-    /// that this works, unless it has since changed the program.
+    /// Mounts the rest of a fork's plan. If no shell is waiting, the first run in it will start one, unless the parent
+    /// has removed or replaced the program. Then the pristine root's is started now.
     pub(super) async fn mount_fork(
         &mut self,
         supervisor: &Supervisor,

@@ -16,9 +16,14 @@ use crate::{Bench, Target, tasks};
 const POOL_SHRINKS: Duration = Duration::from_millis(5500);
 
 /// The times of a rollback to `checkpoint` plus a run that writes.
-pub fn episodes(connection: &mut Connection, session: &str, checkpoint: &Value) -> Result<Samples> {
+pub fn episodes(
+    connection: &mut Connection,
+    session: &str,
+    checkpoint: &Value,
+    rest: Duration,
+) -> Result<Samples> {
     Samples::take(150, |_| {
-        sleep(REST);
+        sleep(rest);
         time(|| {
             connection.post(&format!("{session}/rollback"), checkpoint.clone())?;
             connection.run(session, "test ! -e /step && echo >/step")
@@ -49,15 +54,17 @@ pub fn rollout(bench: &mut Bench) -> Result<()> {
         let session = connection.create(body.clone())?;
         connection.run(&session, "echo >/prepared")?;
         let checkpoint = connection.checkpoint(&session)?;
-        Ok((checkpoints, episodes(&mut connection, &session, &checkpoint)?))
+        let rested = episodes(&mut connection, &session, &checkpoint, REST)?;
+        Ok([checkpoints, rested, episodes(&mut connection, &session, &checkpoint, Duration::ZERO)?])
     };
-    let (bwrap, (checkpoints, episodes)) = baselines::bwrap_around(bench.scratch.path(), steps)?;
+    let (bwrap, [checkpoints, episodes, sustained]) = baselines::bwrap_around(bench.scratch.path(), steps)?;
     bench.report.timed("Checkpoint", &checkpoints).against("B", bwrap).at_most(0.4);
     bench
         .report
         .timed("An episode: rollback plus a run that writes", &episodes)
         .against("B", bwrap)
         .at_most(0.4);
+    bench.report.timed("The same, back to back", &sustained).against("B", bwrap);
     bench.report.timed("Fork plus first run", &Samples::new(forks)).against("B", bwrap);
     Ok(())
 }

@@ -56,9 +56,11 @@ pub fn crowd(bench: &mut Bench) -> Result<()> {
     let rate = (cpu_ms(&processes) - before) / WATCHED.as_secs_f64();
     bench.report.value("CPU of a gateway and 1,000 idle sessions", rate, "ms/s").at_most(1.0);
 
-    let lists = Samples::take(21, |_| time(|| connection.discard("GET", "/sessions", None)))?;
-    bench.report.timed("A list of them", &lists);
+    let mut list = |_| time(|| connection.discard("GET", "/sessions", None));
+    let first = list(0)?;
+    let row = bench.report.timed("A list of them, if none has changed", &Samples::take(21, list)?);
+    row.against("if all have", first);
     let (bwrap, samples) = baselines::bwrap_around(bench.scratch.path(), || cycles(&mut connection, &body))?;
-    bench.report.timed("Sustained create-run-delete beside them", &samples).against("B", bwrap);
+    bench.report.value("Sustained create-run-delete beside them", samples.p50(), "ms").against("B", bwrap);
     sessions.iter().try_for_each(|session| connection.delete(session))
 }

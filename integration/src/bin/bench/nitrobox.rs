@@ -31,11 +31,11 @@ pub fn compare(bench: &mut Bench) -> Result<()> {
     for (name, ours) in [
         ("create plus first run", first_runs(&target, REST, |_| body.clone())?),
         ("sustained create-run-delete", cycles(&mut connection, &body)?),
-        ("an episode", checkpoints::episodes(&mut connection, &session, &checkpoint)?),
+        ("an episode", checkpoints::episodes(&mut connection, &session, &checkpoint, REST)?),
         ("a short pipeline", Samples::take(300, |_| time(|| connection.run(&session, PIPELINE)))?),
     ] {
         let theirs = Samples::new(theirs.remove(name).ok_or(name)?).p50();
-        bench.report.timed(format!("Beside nitrobox: {name}"), &ours).against("nitrobox", theirs);
+        bench.report.value(format!("Beside nitrobox: {name}"), ours.p50(), "ms").against("nitrobox", theirs);
     }
     connection.delete(&session)
 }

@@ -76,7 +76,7 @@ pub fn cycle(bench: &mut Bench) -> Result<()> {
         let (body, mut connection) = (on(&import_small(&target, 1)?[0]), target.connect()?);
         let (bwrap, samples) =
             baselines::bwrap_around(bench.scratch.path(), || cycles(&mut connection, &body))?;
-        let row = bench.report.timed(format!("Sustained create-run-delete, {isolator}"), &samples);
+        let row = bench.report.value(format!("Sustained create-run-delete, {isolator}"), samples.p50(), "ms");
         row.against("B", bwrap).at_most(most);
     }
     Ok(())

@@ -47,7 +47,7 @@ impl Chroot {
         Ok(Self(root))
     }
 
-    /// Undoes what commands have done. It is never timed, though a session's create does as much.
+    /// Undoes what commands have done. That is never timed.
     fn reset(&self) -> Result<()> {
         baselines::shell(&self.0, "rm -r project && cp -a pristine project && sync")
     }

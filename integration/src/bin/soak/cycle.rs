@@ -13,6 +13,7 @@ use rustix::process::{Pid, PidfdFlags, pidfd_open, pidfd_send_signal};
 /// One of so many cycles loses its shell, one its supervisor, and far fewer the zygote.
 const KILL_PERIOD: u32 = 100;
 const ZYGOTE_KILL_PERIOD: u32 = 2000;
+const ROLLBACK_PERIOD: u32 = 100;
 /// Prints the number of a session's image, and the mark that it has in a variable and in a file.
 const LOOK: &str = "echo $(</image) $MARK $(</mark)";
 
@@ -151,6 +152,13 @@ impl<'a> Churn<'a> {
                 run(client, &session, "sleep 1000 & kill -9 $$", 137, "")?;
                 run(client, &session, LOOK, 0, &look)?;
                 self.tally.shells_killed.fetch_add(1, Relaxed);
+            }
+            if one_in(ROLLBACK_PERIOD) {
+                let checkpoint = ask(client, "POST", &format!("{session}/checkpoints"), &json!({}))?;
+                run(client, &session, &marking("astray"), 0, "")?;
+                let back = json!({"checkpoint_id": checkpoint["checkpoint_id"]});
+                ask(client, "POST", &format!("{session}/rollback"), &back)?;
+                run(client, &session, LOOK, 0, &look)?;
             }
             if is_saved {
                 ask(client, "POST", &format!("{session}/snapshot"), &json!({"name": snapshot}))?;

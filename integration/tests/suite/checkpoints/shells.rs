@@ -38,6 +38,14 @@ fn a_fork_gets_its_shell_with_the_first_run_in_it() {
 }
 
 #[test]
+fn a_server_that_comes_first_leaves_the_shell_its_pid() {
+    let gateway = without_spares().start();
+    let fork = gateway.session().fork();
+    fork.background(json!({"code": "sleep 100"}));
+    assert_eq!(fork.sh("echo $$"), "2\n");
+}
+
+#[test]
 fn a_lone_process_of_a_session_with_no_shell_is_held_to_its_limit() {
     let gateway = without_spares().start();
     let fork = gateway.session_with(crate::fixtures::limited_to_2_mib()).fork();

@@ -145,3 +145,16 @@ fn where_it_cannot_be_had_a_default_falls_back_aloud_and_a_request_is_refused() 
     let create = merged(json!({"workspace": {"path": gateway.workspace()}}), private);
     gateway.post("/session", create).expect_error_naming(503, "NOT_SUPPORTED", "network.mode private");
 }
+
+#[test]
+fn a_mount_point_made_in_the_root_spoils_no_later_network() {
+    let gateway = Gateway::builder().args(["--spares", "0"]).allow_writable().start();
+    for mode in ["private", "none"] {
+        let bind = json!({"source": gateway.directory("data"), "dest": "/no-such-place", "readonly": true});
+        let session = gateway.session_with(json!({"binds": [bind], "network": {"mode": mode}}));
+        (0..2).for_each(|_| session.rollback(None));
+        for session in [session.fork(), session] {
+            assert_eq!(session.sh("cat /proc/sys/net/ipv4/ip_unprivileged_port_start"), "0\n");
+        }
+    }
+}
