@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
-use rustix::process::{self, Pid, Signal, WaitOptions};
+use rustix::process::{self, DumpableBehavior, Pid, Signal, WaitOptions};
 
 use crate::log::OrLog;
 
@@ -64,13 +64,16 @@ impl Holder {
         // use no descriptor and take no lock that another thread could have held.
         let forked = unsafe { libc::syscall(libc::SYS_clone, flags, 0, 0, 0, 0) };
         if let Some(child) = outcome(forked)? {
-            return Ok(Self(child));
+            let holder = Self(child);
+            return Ok(process::waitpid(Some(child), WaitOptions::UNTRACED).map(|_| holder)?);
         }
-        // This call fails only for a number that is no signal.
+        // These calls fail only for a number that has no meaning.
         let _ = process::set_parent_process_death_signal(Some(Signal::KILL));
-        // The parent may have been killed before that.
+        // A process is undumpable once any thread has changed its uid, and the namespaces of such a one cannot be opened.
+        let _ = process::set_dumpable_behavior(DumpableBehavior::Dumpable);
+        // The parent may have been killed before that. Otherwise stopping tells it to go on.
         while process::getppid() == Some(parent) {
-            rustix::event::pause();
+            let _ = process::kill_process(process::getpid(), Signal::STOP);
         }
         // SAFETY: ends the copy without running anything that belongs to the original.
         unsafe { libc::_exit(0) }
