@@ -31,6 +31,7 @@ pub fn commit(bench: &mut Bench) -> Result<()> {
         std::thread::sleep(REST);
         let session = connection.create(over(&workspace))?;
         connection.run(&session, CHANGE)?;
+        std::thread::sleep(REST);
         // A commit that writes nothing is fast.
         let took = time(|| match connection.post(&format!("{session}/commit"), json!({}))? {
             reply if reply["committed"].as_u64() >= Some(10) => Ok(()),
