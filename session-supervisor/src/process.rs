@@ -120,6 +120,13 @@ pub fn give_way() {
     unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &raw const wish, 0) };
 }
 
+/// Grows the table of descriptors while that is cheap. Once there are threads, the kernel waits some 15 ms to do it.
+pub fn make_room_for_descriptors() {
+    const HIGHEST: i32 = 255;
+    // Under a lower limit the table has no need to grow so far.
+    let _ = rustix::io::fcntl_dupfd_cloexec(io::stdin(), HIGHEST);
+}
+
 /// Keeps the heap in one piece and small, since a thousand supervisors may be idle at once.
 pub fn tune_allocator() {
     // SAFETY: the allocator changes this setting under its own lock.

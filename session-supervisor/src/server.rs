@@ -47,6 +47,7 @@ pub unsafe fn main(id: Uuid) -> ExitCode {
     // SAFETY: nothing has opened a descriptor yet.
     let cleaned = unsafe { process::start_clean(c"isoexec") }.cannot("drop what the supervisor inherited");
     process::tune_allocator();
+    process::make_room_for_descriptors();
     let ended = cleaned.and_then(|()| supervise(id));
     threads::finish_chores();
     match ended {
