@@ -3,7 +3,6 @@
 use std::collections::HashSet;
 use std::ffi::OsString;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
@@ -140,11 +139,9 @@ impl Launcher {
         let is_spare = matches!(role, Role::Spare(_));
         let bwrap =
             (is_spare && self.host.isolator == IsolatorKind::Bwrap).then(|| self.bwrap()).transpose()?;
-        let (ours, theirs) = UnixStream::pair().cannot("make a socket pair")?;
-        let process =
-            Process::of_child(self.starter.start(id, theirs.into())?).cannot("watch a supervisor")?;
+        let (process, socket) = self.starter.start(id)?;
         let supervisor = self.watch(id, process, is_spare);
-        let channel = Channel::new(ours);
+        let channel = Channel::new(socket);
         let boot = Boot { host: self.host.clone(), environment: self.environment.clone(), role };
         channel.send_with(&boot, bwrap.map(AsFd::as_fd).as_slice())?;
         let link = Link::new(AsyncChannel::new(channel)?, Peer::unwatched(self.runtime_dir.clone(), id));

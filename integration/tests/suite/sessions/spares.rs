@@ -109,7 +109,7 @@ fn a_session_is_the_same_with_and_without_a_spare() {
 fn a_session_on_an_image_is_the_same_whatever_its_spare_was_prepared_for() {
     const LOOK: &str =
         "echo $$ $- $PWD $saved; id; env | sort; ls -A / /dev /dev/shm; cat /etc/hosts; ip -o address
-        cut -d' ' -f5,6 /proc/self/mountinfo | grep -v /isoexec- | sort; touch /written";
+        cut -d' ' -f5,6 /proc/self/mountinfo | grep -v /isoexec- | sort; touch /tmp/written";
     let views = |spares: usize| {
         let gateway = Gateway::builder().args(["--spares", &spares.to_string()]).start();
         let image = Image::busybox().with_bash();
@@ -123,31 +123,40 @@ fn a_session_on_an_image_is_the_same_whatever_its_spare_was_prepared_for() {
         let modes = ["private", "private", "private", "shared", "none", "private"].into_iter().enumerate();
         let differing =
             modes.map(|(uid, mode)| json!({"image": "task", "uid": uid, "network": {"mode": mode}}));
-        let view = |body| {
-            await_spares_with(&gateway, spares, "init");
+        let view = |(index, body)| {
+            // By the fourth of a kind, the spare has been prepared for it.
+            await_spares_with(
+                &gateway,
+                spares,
+                if [3, 7].contains(&index) { "/dev/shell/commands" } else { "init" },
+            );
             let session = gateway.create(body);
-            let view = (session.run(LOOK).stdout, session.changes(), session.created["warnings"].clone());
+            let view = (session.run(LOOK).success(), session.changes(), session.created["warnings"].clone());
             session.end();
             view
         };
-        recurring.chain(differing).map(view).collect::<Vec<_>>()
+        recurring.chain(differing).enumerate().map(view).collect::<Vec<_>>()
     };
-    assert_eq!(views(0), views(1));
+    let cold = views(0);
+    assert!(cold[4].0.lines().next().unwrap().ends_with(" /etc yes"), "{}", cold[4].0);
+    assert_eq!(cold, views(1));
 }
 
 #[test]
-fn the_loss_of_the_zygote_costs_no_session_and_no_create() {
+fn a_zygote_that_is_lost_or_hangs_costs_no_session_and_no_create() {
     let gateway = without_spares().start();
     let first = gateway.session();
-    let zygote = process::zygote_of(gateway.pid()).unwrap();
-    process::signal(zygote, Signal::KILL);
-    for session in [gateway.session(), first] {
-        let supervisor = session.supervisor_pid();
-        assert_eq!(process::command_line(supervisor), format!("isoexec supervise {}", session.id));
-        assert_eq!(process::parent(supervisor), Some(gateway.pid()));
-        assert_eq!(session.sh("echo served"), "served\n");
+    for signal in [Signal::KILL, Signal::STOP] {
+        let zygote = process::zygote_of(gateway.pid()).unwrap();
+        process::signal(zygote, signal);
+        for session in [&gateway.session(), &first] {
+            let supervisor = session.supervisor_pid();
+            assert_eq!(process::command_line(supervisor), format!("isoexec supervise {}", session.id));
+            assert_eq!(process::parent(supervisor), Some(gateway.pid()));
+            assert_eq!(session.sh("echo served"), "served\n");
+        }
+        eventually("the zygote is reaped", || process::parent(zygote).is_none());
     }
-    assert_eq!(process::parent(zygote), None, "it has been reaped");
 }
 
 #[test]
