@@ -49,7 +49,7 @@ fields!(log_wait, run_truncated, stream_truncated);
 fields!(allow, is_relayed, names_network);
 fields!(kept_alive_at, needs_keepalive, provenance);
 fields!(steps_aside, tty);
-fields!(socket_time);
+fields!(commits_dir, socket_time);
 
 pub(crate) trait Field: Serialize + DeserializeOwned + Default + PartialEq {}
 

@@ -203,6 +203,13 @@ pub fn read_link(directory: impl AsFd, name: &OsStr) -> io::Result<PathBuf> {
     Ok(OsString::from_vec(fs::readlinkat(directory, name, Vec::new())?.into_bytes()).into())
 }
 
+/// Sets the times of a `path` of our own, more finely than the kernel stamps a change.
+pub fn stamp(path: &Path, time: Time) -> io::Result<()> {
+    let time = Timespec::try_from(time.since(Time(0))).map_err(io::Error::other)?;
+    let times = fs::Timestamps { last_access: time, last_modification: time };
+    Ok(fs::utimensat(fs::CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW)?)
+}
+
 /// Whether `fd` is open on a directory. Its file system is not asked, so one that hangs does no harm.
 pub fn is_dir(fd: impl AsFd) -> io::Result<bool> {
     let stat = fs::statx(fd, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE)?;

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use isoexec_protocol::{Context, Kind, Result, Time, Uuid};
 use isoexec_tree::{self as tree, Meta};
-use rustix::fs::{AtFlags, Timespec, Timestamps};
+use rustix::fs::AtFlags;
 use rustix::io::Errno;
 
 use super::layout::{Area, CONFIG, LAYER_ROOT, MANIFEST, PINS, Record};
@@ -69,16 +69,8 @@ impl Store {
 
     /// Makes an image the last to be evicted.
     pub(crate) fn mark_used(&self, image: &Digest) {
-        // The kernel's own stamps are too coarse to order two uses in a row.
-        let Ok(now) = Timespec::try_from(Time::now().since(Time(0))) else { return };
-        let times = Timestamps { last_access: now, last_modification: now };
         // An image that cannot be stamped can still be used.
-        let _ = rustix::fs::utimensat(
-            rustix::fs::CWD,
-            self.path_of(&Area::Images.piece(image)),
-            &times,
-            AtFlags::empty(),
-        );
+        let _ = tree::stamp(&self.path_of(&Area::Images.piece(image)), Time::now());
     }
 
     /// The image's directory, which no one can hold until it is closed. `None` if it is held or pinned, or gone.

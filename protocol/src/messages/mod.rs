@@ -124,6 +124,9 @@ pub struct Status {
     /// another session's commit changes anything without that.
     #[serde(default, with = "appended::socket_time")]
     pub socket_time: Option<Time>,
+    /// Where such a commit leaves its stamp. `None` if the session has no workspace that one could be made to.
+    #[serde(default, with = "appended::commits_dir")]
+    pub commits_dir: Option<BytePath>,
 }
 
 impl Status {

@@ -90,6 +90,7 @@ impl Record {
             provenance: self.provenance.clone(),
             kept_alive_at: None,
             socket_time: None,
+            commits_dir: None,
         }
     }
 

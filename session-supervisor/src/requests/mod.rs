@@ -85,7 +85,9 @@ fn status(session: &Session) -> Status {
             storage.workspaces().filter_map(|volume| Some((volume.base.as_ref()?, &volume.ledger)));
         based.any(|(base, ledger)| stamps::read(&directory, &base.path).is_stale(ledger))
     });
-    Status { stale, socket_time: session.activity.beacon.promise(), ..session.status() }
+    let can_be_stale = session.peek(|storage| storage.workspaces().next().is_some());
+    let commits_dir = can_be_stale.then(|| directory.into());
+    Status { stale, commits_dir, socket_time: session.activity.beacon.promise(), ..session.status() }
 }
 
 async fn inspect(session: &Session) -> Result<Inspection> {

@@ -3,12 +3,9 @@
 //! A list of thousands of sessions would otherwise wake every supervisor. The sign is the time of the supervisor's socket.
 
 use std::cell::Cell;
-use std::io;
 use std::path::PathBuf;
-use std::time::Duration;
 
 use isoexec_protocol::Time;
-use rustix::fs::{self, AtFlags, Timespec, Timestamps};
 
 use crate::log::OrLog;
 use crate::tree;
@@ -27,22 +24,16 @@ impl Beacon {
     /// The time to send with a status. `None` if the session has no socket.
     pub fn promise(&self) -> Option<Time> {
         if self.promised.get().is_none() {
-            self.promised.set(Some(Time::now()).filter(|&now| self.stamp(now).is_ok()));
+            self.promised.set(Some(Time::now()).filter(|&now| tree::stamp(&self.socket, now).is_ok()));
         }
         self.promised.get()
     }
 
     /// Comes with each change to the status. Only the first after a promise costs anything.
     pub fn withdraw(&self) {
-        if let Some(promised) = self.promised.take() {
-            let stamped = self.stamp(promised.after(Duration::from_nanos(1)));
-            tree::if_present(stamped).or_log("mark the session's status as changed");
+        if self.promised.take().is_some() {
+            tree::if_present(tree::stamp(&self.socket, Time(0)))
+                .or_log("mark the session's status as changed");
         }
-    }
-
-    fn stamp(&self, time: Time) -> io::Result<()> {
-        let time = Timespec::try_from(time.since(Time(0))).map_err(io::Error::other)?;
-        let times = Timestamps { last_access: time, last_modification: time };
-        Ok(fs::utimensat(fs::CWD, &self.socket, &times, AtFlags::SYMLINK_NOFOLLOW)?)
     }
 }

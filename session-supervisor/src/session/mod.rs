@@ -212,6 +212,7 @@ impl Session {
             provenance: self.provenance.clone(),
             kept_alive_at: self.activity.kept_alive_at(),
             socket_time: None,
+            commits_dir: None,
         }
     }
 

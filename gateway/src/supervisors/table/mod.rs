@@ -3,6 +3,7 @@
 mod adopt;
 
 use std::collections::HashMap;
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
@@ -87,9 +88,15 @@ impl Entry {
     /// Whether the supervisor would give the same status as last time.
     fn is_current(&self, host: &Host, last_commit: Time) -> bool {
         let seen = lock(&self.seen);
-        let Some(promised) = seen.status.as_ref().and_then(|status| status.socket_time) else { return false };
+        let Some(Status { socket_time: Some(promised), commits_dir, .. }) = seen.status.as_deref() else {
+            return false;
+        };
+        // `last_commit` says nothing of a session that was started with another upper root.
+        let has_no_commit =
+            |directory: &Path| directory == host.commits_dir() && seen.last_commit == last_commit;
         let modified = || std::fs::symlink_metadata(host.runtime_dir.socket(seen.id))?.modified();
-        seen.last_commit == last_commit && modified().is_ok_and(|time| time == SystemTime::from(promised))
+        commits_dir.as_deref().is_none_or(has_no_commit)
+            && modified().is_ok_and(|time| time == SystemTime::from(*promised))
     }
 
     /// Asks the supervisor, and updates what is known.
