@@ -40,6 +40,7 @@ impl Runner {
         }
         start.raw("\n{\n").settings(spec, &self.workspace);
         start.raw("} && {\n").raw(&last.text).builtin(&format!(". {CONTROL}/{}\n}}\n", files.code));
+        launcher.share_libraries()?;
         launcher.write(&files.state, &restore.text)?;
         launcher.write(&files.start, &start.text)?;
         launcher.write(&files.code, spec.code.as_bytes())?;

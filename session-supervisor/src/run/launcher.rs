@@ -85,12 +85,13 @@ impl Launcher {
         Ok(())
     }
 
-    /// The same for a shell beside the main one, as `name`. That reports nothing, and dumps to the FIFO `dump`.
+    /// Other shells share those files. None is written anew, since the main shell must not find one missing.
+    pub fn share_libraries(&self) -> Result<()> {
+        if self.has_libraries.get() { Ok(()) } else { self.write_saving() }
+    }
+
+    /// A `saving` for a shell beside the main one, as `name`. That reports nothing, and dumps to the FIFO `dump`.
     pub fn write_saving_to(&self, name: &str, dump: &str) -> Result<()> {
-        // It shares the other files with the main shell, which must not find one of them missing.
-        if !self.has_libraries.get() {
-            self.write_saving()?;
-        }
         let saving = match self.plan.dialect {
             Dialect::Bash => include_str!("saving.bash"),
             Dialect::Posix => include_str!("saving.sh"),

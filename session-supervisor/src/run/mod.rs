@@ -67,7 +67,7 @@ pub struct Runner {
     workspace: PathBuf,
     /// The pid of the latest main shell. A fork, or a session that is rolled back, may have none until a run needs it,
     /// since many only ever have fresh runs.
-    shell_pid: Cell<Option<u32>>,
+    latest_shell: Cell<Option<u32>>,
     foreground_tag: Cell<u64>,
     job_tag: Cell<u64>,
 }
@@ -103,7 +103,7 @@ impl Runner {
             directory: RefCell::default(),
             state: RefCell::default(),
             workspace: "/".into(),
-            shell_pid: Cell::new(None),
+            latest_shell: Cell::new(None),
             foreground_tag: Cell::new(FIRST_TAG),
             job_tag: Cell::new(FIRST_TAG),
         }
@@ -121,7 +121,7 @@ impl Runner {
     async fn start_shell(&self, main: &mut Main) -> Result<()> {
         // Below every earlier run's tag and above the next one's.
         let shell = main.shell.insert(Shell::start(&self.launcher, self.foreground_tag.get()).await?);
-        self.shell_pid.set(Some(shell.pid()));
+        self.latest_shell.set(Some(shell.pid()));
         Ok(())
     }
 
@@ -147,7 +147,7 @@ impl Runner {
         self.workspace = workspace.into();
         match main.shell_pid() {
             Some(_) => self.enter(main, has_state).await,
-            None if self.shell_pid.get().is_some() => self.replace_shell(main).await,
+            None if self.latest_shell.get().is_some() => self.replace_shell(main).await,
             None => {
                 self.hold_directory();
                 Ok(has_state || self.may_write_workspace().await?)
@@ -157,8 +157,12 @@ impl Runner {
 
     /// Whether the session has any process but its main shell.
     pub fn has_other_processes(&self) -> Result<bool> {
+        self.has_processes_besides(self.latest_shell.get())
+    }
+
+    fn has_processes_besides(&self, shell: Option<u32>) -> Result<bool> {
         let pids = self.launcher.sandbox.procfs.pids().cannot("list the session's processes")?;
-        Ok(pids.into_iter().any(|pid| Some(pid) != self.shell_pid.get()))
+        Ok(pids.into_iter().any(|pid| Some(pid) != shell))
     }
 
     /// What a shell would have said.
@@ -185,14 +189,13 @@ impl Runner {
     pub fn has_other_users(&self, main: &Main) -> Result<bool> {
         // This is asked before mounts are replaced, after which a moved directory could not be found.
         self.follow_directory();
-        let pids = self.launcher.sandbox.procfs.pids().cannot("list the session's processes")?;
-        Ok(pids.iter().any(|&pid| Some(pid) != main.shell_pid())
+        Ok(self.has_processes_besides(main.shell_pid())?
             || main.shell.as_ref().is_some_and(|shell| shell.is_alive() && shell.holds_files(&self.launcher)))
     }
 
     /// Has the shell look its directory up again. One that does not is replaced.
     pub async fn reenter(&self, main: &mut Main) -> Result<()> {
-        if self.shell_pid.get().is_none() {
+        if self.latest_shell.get().is_none() {
             self.hold_directory();
         } else if self.enter(main, false).await.is_err() {
             self.replace_shell(main).await?;
@@ -210,7 +213,7 @@ impl Runner {
             return self.replace_shell(main).await.map(drop);
         }
         self.drop_shell(main).await;
-        self.shell_pid.set(None);
+        self.latest_shell.set(None);
         self.hold_directory();
         Ok(())
     }

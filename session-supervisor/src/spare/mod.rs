@@ -9,6 +9,7 @@ mod namespace;
 mod originals;
 mod session;
 mod shell;
+mod startup;
 
 use std::os::fd::OwnedFd;
 use std::rc::Rc;

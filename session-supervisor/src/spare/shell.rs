@@ -1,19 +1,17 @@
 //! The second step toward a session: its network, its root, its private directories, and a shell that has run nothing.
 
-use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use isoexec_protocol::Result;
-use rustix::fs::OFlags;
 
 use super::Supervisor;
 use super::namespace::Namespace;
+use super::startup::can_wait;
 use crate::cgroup::Cgroup;
 use crate::layers::LayerStore;
 use crate::plan::{BindPlan, Plan, ShellPlan, Sources};
 use crate::run::{Launcher, Main, Runner};
-use crate::storage::{Manifest, Storage, Volume};
-use crate::tree::{self, Meta};
+use crate::storage::{Manifest, Storage};
 use crate::view::{BindMount, Layout};
 
 pub struct PreparedShell {
@@ -63,25 +61,17 @@ impl PreparedShell {
         self.runner.ready(&mut self.main).await
     }
 
-    /// Mounts the rest of a fork's plan. If no shell is waiting, the first run in it will start one, unless the parent
-    /// has removed or replaced the program. Then the pristine root's is started now.
+    /// Mounts the rest of a fork's plan. If no shell is waiting, one is started now unless that [can wait](can_wait).
     pub(super) async fn mount_fork(
         &mut self,
         supervisor: &Supervisor,
         sources: &Sources,
         inherited: &Manifest,
     ) -> Result<Mounted> {
-        let mut mounted = self.mount(inherited.plan.clone(), sources, Some(inherited))?;
-        let root = mounted.storage.volumes().iter().find(|volume| volume.plan.is_root());
-        let Some(root) = root.and_then(Volume::root) else { return Ok(mounted) };
-        let program = |root: BorrowedFd<'_>| {
-            let found = tree::follow_in(root, self.plan().program.as_ref()?, OFlags::PATH);
-            found.and_then(Meta::of).ok().map(|meta| (meta.size, meta.changed))
-        };
-        if !self.is_started && program(root.as_fd()) != program(sources.session_root().as_fd()) {
+        if !self.is_started && !can_wait(self.plan(), inherited, sources.session_root()) {
             self.start(supervisor).await?;
-            mounted = self.mount(inherited.plan.clone(), sources, Some(inherited))?;
         }
+        let mounted = self.mount(inherited.plan.clone(), sources, Some(inherited))?;
         // The fork's root replaces the one that a shell is starting in, and `/dev` is away meanwhile.
         self.ready().await.map(|()| mounted)
     }
