@@ -51,7 +51,7 @@ enum Hold {
     Parked(Option<Arc<File>>),
 }
 
-/// The one descriptor that [parked](Layer::park) layers of a pool share.
+/// The one descriptor that [parked](Layer::park) layers of a volume share.
 #[derive(Default)]
 pub struct Anchor(Weak<File>);
 
@@ -85,7 +85,7 @@ impl Layer {
         self.path.file_name().unwrap_or_default().to_string_lossy().into_owned()
     }
 
-    /// The layer's own directory.
+    /// The layer's own directory. A parked one is opened by its path, which a thread among the session's mounts lacks.
     pub fn directory(&self) -> io::Result<Arc<OwnedFd>> {
         match &*locked(&self.hold) {
             Hold::Open(directory) => Ok(directory.clone()),

@@ -44,7 +44,10 @@ pub async fn serve(
         }
         ArtifactRequest::Patch => {
             let spool = spool();
-            let send = move |reading, client: &Channel| send_patch(reading, limit, spool, client);
+            let send = move |reading, client: &Channel| {
+                crate::process::give_way();
+                send_patch(reading, limit, spool, client)
+            };
             read(session, workspace.id, filter, client, send).await
         }
         ArtifactRequest::Apply => apply(session, workspace, client).await,

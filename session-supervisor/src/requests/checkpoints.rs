@@ -145,11 +145,11 @@ pub async fn rollback(session: &Session, id: Option<Uuid>, client: &Client) -> R
 
 /// Fails unless what `saved` takes from the workspaces is still as it was.
 pub async fn check_unchanged(session: &Session, Saved { manifest, at }: &Saved) -> Result<()> {
-    let (storage, hidden) = (session.peek(Storage::clone), session.restorable()?.covering_points());
+    let (storage, live) = (session.peek(Storage::clone), session.restorable()?);
     if storage.workspaces().next().is_none() {
         return Ok(());
     }
-    let (chains, at) = (manifest.chains.clone(), *at);
+    let (chains, at, hidden) = (manifest.chains.clone(), *at, live.covering_points());
     on_thread(move || storage.check_unchanged(&chains, at, &hidden)).await
 }
 
