@@ -15,16 +15,20 @@ pub fn diff(bench: &mut Bench) -> Result<()> {
     let mut connection = target.connect()?;
     let session = connection.create(over(&bench.directory("workspace")?))?;
     connection.run(&session, &format!("cp -a {}/venv . || ({MAKE_VENV})", plain.display()))?;
-    let tar = baselines::piped(&plain, "tar czf - venv", 1)?;
+    let tar = baselines::piped(&plain, "tar cf - venv | gzip -1", 1)?;
     let samples = Samples::take(1, |_| time(|| connection.discard("GET", &format!("{session}/diff"), None)))?;
-    bench.report.timed("Diff of 200 MB in 5,000 files", &samples).against("`tar czf`", tar).at_most(0.5);
+    bench
+        .report
+        .timed("Diff of 200 MB in 5,000 files", &samples)
+        .against("`tar` and `gzip -1`", tar)
+        .at_most(0.5);
     connection.delete(&session)
 }
 
 pub fn commit(bench: &mut Bench) -> Result<()> {
     const CHANGE: &str = "for d in 1 2 3 4 5 6 7 8 9 10; do echo changed >>tree/$d/f1.py; done";
     let (target, workspace) = (bench.target(&[])?, bench.directory("large")?);
-    baselines::shell(&workspace, &format!("{} && cp -al tree ../large-copy && sync", make_tree(100_000)))?;
+    baselines::shell(&workspace, &format!("{} && cp -a tree ../large-copy && sync", make_tree(100_000)))?;
     let mut connection = target.connect()?;
     let commits = Samples::take(15, |_| {
         // Before Linux 6.13, a write in the same tick as a session's start counts as a conflict.

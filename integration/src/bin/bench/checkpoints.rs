@@ -55,7 +55,8 @@ pub fn rollout(bench: &mut Bench) -> Result<()> {
         connection.run(&session, "echo >/prepared")?;
         let checkpoint = connection.checkpoint(&session)?;
         let rested = episodes(&mut connection, &session, &checkpoint, REST)?;
-        Ok([checkpoints, rested, episodes(&mut connection, &session, &checkpoint, Duration::ZERO)?])
+        let sustained = episodes(&mut connection, &session, &checkpoint, Duration::ZERO)?;
+        connection.delete(&session).map(|()| [checkpoints, rested, sustained])
     };
     let (bwrap, [checkpoints, episodes, sustained]) = baselines::bwrap_around(bench.scratch.path(), steps)?;
     bench.report.timed("Checkpoint", &checkpoints).against("B", bwrap).at_most(0.4);

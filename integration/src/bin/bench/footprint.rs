@@ -34,7 +34,9 @@ fn cpu_ms(pids: &[u32]) -> f64 {
 pub fn crowd(bench: &mut Bench) -> Result<()> {
     const SESSIONS: u32 = 1000;
     let target = bench.target(&[])?;
+    let gateway = target.own()?.pid();
     let (body, mut connection) = (on(&import_small(&target, 1)?[0]), target.connect()?);
+    let alone = cycles(&mut connection, &body)?.p50();
     let sessions = (0..SESSIONS).map(|_| {
         let session = connection.create(body.clone())?;
         connection.run(&session, "for n in {1..100}; do echo $n >f$n; done").map(|()| session)
@@ -43,7 +45,6 @@ pub fn crowd(bench: &mut Bench) -> Result<()> {
     std::thread::sleep(SETTLE);
     baselines::shell(bench.scratch.path(), "sync")?;
 
-    let gateway = target.own()?.pid();
     let mut processes = process::descendants(gateway);
     let memory = processes.iter().copied().map(proportional_mebibytes).sum::<f64>() / f64::from(SESSIONS);
     bench
@@ -60,7 +61,7 @@ pub fn crowd(bench: &mut Bench) -> Result<()> {
     let first = list(0)?;
     let row = bench.report.timed("A list of them, if none has changed", &Samples::take(21, list)?);
     row.against("if all have", first);
-    let (bwrap, samples) = baselines::bwrap_around(bench.scratch.path(), || cycles(&mut connection, &body))?;
-    bench.report.value("Sustained create-run-delete beside them", samples.p50(), "ms").against("B", bwrap);
+    let crowded = cycles(&mut connection, &body)?.p50();
+    bench.report.value("Sustained create-run-delete beside them", crowded, "ms").against("alone", alone);
     sessions.iter().try_for_each(|session| connection.delete(session))
 }

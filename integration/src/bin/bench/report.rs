@@ -27,7 +27,7 @@ impl Samples {
 
     /// `None` if there are too few for it to mean anything.
     pub fn p99(&self) -> Option<f64> {
-        (self.0.len() >= 50).then(|| self.0[self.0.len() * 99 / 100])
+        (self.0.len() >= 50).then(|| self.0[(self.0.len() * 99).div_ceil(100) - 1])
     }
 }
 

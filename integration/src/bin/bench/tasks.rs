@@ -1,9 +1,10 @@
 //! Real tools and a whole task, on a Debian image and in a plain chroot of the same files.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
 use isoexec_integration::{Value, host, json};
+use rustix::thread::{UnshareFlags, unshare_unsafe};
 
 use crate::client::{Connection, Result};
 use crate::report::{in_turns, time};
@@ -52,11 +53,18 @@ impl Chroot {
         baselines::shell(&self.0, "rm -r project && cp -a pristine project && sync")
     }
 
+    /// A thread enters the root first, so that only bash is timed and no program that would take it there.
     fn time(&self, code: &str) -> Result<f64> {
-        let mut chroot = Command::new("unshare");
-        chroot.env_clear().env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin").env("HOME", "/root");
-        chroot.args([Path::new("--root"), &self.0]).args(["--wd", "/project", "/bin/bash", "-c", code]);
-        baselines::timed(&mut chroot)
+        let mut bash = Command::new("/bin/bash");
+        bash.env_clear().env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin").env("HOME", "/root");
+        bash.args(["-c", code]).current_dir("/project");
+        let inside = || {
+            // SAFETY: the thread goes on sharing its descriptors.
+            unsafe { unshare_unsafe(UnshareFlags::FS) }?;
+            std::os::unix::fs::chroot(&self.0)?;
+            baselines::timed(&mut bash)
+        };
+        std::thread::scope(|scope| scope.spawn(inside).join()).map_err(|_| "the chroot's thread panicked")?
     }
 }
 

@@ -43,7 +43,9 @@ struct Options {
 
 fn main() -> ExitCode {
     let options = Options::parse();
-    let flags = ["--spares", &SPARES.to_string(), "--isolator", &options.isolator];
+    // Each client has one session at a time, and may have lost one with the last gateway.
+    let most = (options.sessions + 2 * options.clients).to_string();
+    let flags = ["--spares", &SPARES.to_string(), "--isolator", &options.isolator, "--max-sessions", &most];
     let mut gateway = tagged(Gateway::builder()).args(flags).start();
     let base = Image::busybox().with_bash();
     for number in 0..options.images {
