@@ -12,19 +12,31 @@ fn entry(gateway: &Gateway, session: &Session) -> Value {
     entries.find(|entry| entry["session_id"] == session.id).cloned().unwrap_or_default()
 }
 
-#[test]
-fn a_list_does_not_wake_an_idle_session_that_no_commit_concerns() {
-    let gateway = without_spares().start();
-    gateway.import("task", Image::busybox().archive());
-    let (session, committer) = (gateway.create(json!({"image": "task"})), gateway.session());
+fn assert_lists_leave_asleep(gateway: &Gateway, session: &Session, meanwhile: impl Fn()) {
     let supervisor = session.supervisor_pid();
     let wakings = || process::status_field(supervisor, "voluntary_ctxt_switches");
     eventually("lists leave the supervisor asleep", || {
         let before = wakings();
+        meanwhile();
+        (0..5).for_each(|_| assert_eq!(entry(gateway, session)["status"], "active"));
+        wakings() == before
+    });
+}
+
+#[test]
+fn a_list_does_not_wake_an_idle_session() {
+    let gateway = without_spares().start();
+    assert_lists_leave_asleep(&gateway, &gateway.session(), || {});
+}
+
+#[test]
+fn a_commit_does_not_have_a_list_wake_a_session_with_only_an_image() {
+    let gateway = without_spares().start();
+    gateway.import("task", Image::busybox().archive());
+    let (session, committer) = (gateway.create(json!({"image": "task"})), gateway.session());
+    assert_lists_leave_asleep(&gateway, &session, || {
         committer.sh("echo >>file");
         committer.commit(json!({}));
-        (0..5).for_each(|_| assert_eq!(entry(&gateway, &session)["status"], "active"));
-        wakings() == before
     });
 }
 
